@@ -1,0 +1,25 @@
+"""One API for fast PyTorch kernels: each call runs the fastest implementation shown to be right for it."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from popcorn import _registry, kernels
+from popcorn._config import config
+from popcorn._dispatch.op import KERNELS, kernel
+from popcorn._errors import DispatchError, UnvalidatedWarning
+
+if TYPE_CHECKING:
+    from popcorn import bench
+
+__all__ = ["KERNELS", "DispatchError", "UnvalidatedWarning", "bench", "config", "kernel", "kernels"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "bench":  # calling an op must not import the harness
+        return importlib.import_module("popcorn.bench")
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("popcorn-core")
+    raise AttributeError(f"module 'popcorn' has no attribute {name!r}")
+
+
+_registry.load_plugins()

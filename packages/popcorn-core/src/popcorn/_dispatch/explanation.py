@@ -1,0 +1,116 @@
+"""A dispatch decision, put into words."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from popcorn._config import Policy
+from popcorn._errors import UnvalidatedWarning, warn_once
+from popcorn._records.record import REFERENCE, Record, Stack
+from popcorn._selection.evidence import FAILED, STALE, UNMEASURED
+from popcorn._selection.ranking import NEEDS_CHECK, Verdict
+from popcorn._selection.space import EXTRAPOLATED
+from popcorn._text import duration, size, table
+from popcorn.spec._case import Case
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """Who wins a call, on which record, and why each other implementation lost. Print it."""
+
+    _op: str
+    _case: Case
+    _stack: Stack
+    _policy: Policy
+    winner: str
+    _verdicts: tuple[Verdict, ...]
+
+    def as_dict(self) -> dict[str, Any]:
+        """The same as plain data, ready for `json.dumps`."""
+        candidates = [
+            {
+                "name": v.name,
+                "evidence": v.level,
+                "cost_ms": v.estimate and v.estimate.cost_ms,
+                "peak_bytes": v.estimate and v.estimate.peak_bytes,
+                "reason": self._reason(v),
+            }
+            for v in self._verdicts
+        ]
+        heading = {"op": self._op, "case": str(self._case), "device": self._stack.device}
+        return {**heading, "winner": self.winner, "candidates": candidates}
+
+    def __repr__(self) -> str:
+        rows = [
+            (" *"[c["name"] == self.winner], c["name"], c["evidence"], duration(c["cost_ms"]), c["reason"])
+            for c in self.as_dict()["candidates"]
+        ]
+        lines = [f"{self._op}({self._case}) on {self._stack.device} runs {self.winner}"]
+        lines.append(table([("", "backend", "evidence", "cost", "why"), *rows]))
+        if estimate := self._chosen.estimate:
+            lines.append(f"nearest record: {_cite(estimate.nearest)}")
+        return "\n".join(lines)
+
+    @property
+    def _chosen(self) -> Verdict:
+        return next(v for v in self._verdicts if v.name == self.winner)
+
+    def _reason(self, verdict: Verdict) -> str:
+        if verdict.refusal:
+            return verdict.refusal
+        if verdict is self._chosen:
+            return self._why_it_wins()
+        if failure := verdict.failure:
+            where = "" if verdict.level == FAILED else f" with {_versions(failure.stack)}"
+            return f"{failure.status} on {failure.case}{where}: {failure.detail}"
+        if verdict.level == UNMEASURED:
+            return "has no pass for these dtypes and options, or none at this scale"
+        if self._verdicts.index(verdict) < self._verdicts.index(self._chosen):
+            if verdict.level == EXTRAPOLATED:
+                return "has not passed at this size, which strict requires"
+            return "has not been checked on this machine; pass bench=True"
+        ours, best = verdict.estimate, self._chosen.estimate
+        if not ours or not best:
+            return "has no timing; pass bench=True"
+        if self._policy.objective == "memory" and (ours.peak_bytes or 0) > (best.peak_bytes or 0):
+            return f"peaks at {size(ours.peak_bytes)}, against {size(best.peak_bytes)}"
+        return f"takes {ours.cost_ms / best.cost_ms:.2f}x as long"
+
+    def _why_it_wins(self) -> str:
+        chosen = self._chosen
+        rivals = [v for v in self._verdicts if v is not chosen and not v.refusal]
+        if not any(v.is_vouched(self._policy.strict) or v.level in NEEDS_CHECK for v in rivals):
+            return "is the only choice"
+        merit = "is the fastest" if self._policy.objective == "time" else "needs the least memory"
+        if not chosen.estimate:
+            merit = "passed, and nothing is timed"
+        origin = "other code or options" if chosen.level == STALE else "another stack"
+        return f"{merit} on {origin}; the first call checks it" if chosen.level in NEEDS_CHECK else merit
+
+
+def _versions(stack: Stack) -> str:
+    return f"{stack.device}, torch {stack.torch}" + (f", Triton {stack.triton}" if stack.triton else "")
+
+
+def _cite(record: Record) -> str:
+    took = duration(record.timing.cost_ms if record.timing else None)
+    return f"{record.case} took {took} on {_versions(record.stack)}, {record.date:%Y-%m-%d}"
+
+
+def warn_about(decision: Explanation) -> None:
+    """Warn, once for each op, of a call that more evidence would serve better."""
+    op, chosen = decision._op, decision._chosen
+    rivals = [v for v in decision._verdicts if v is not chosen and not v.refusal]
+    if chosen.level == EXTRAPOLATED:
+        problem = f"running {chosen.name} outside the sizes it passed at, on {decision._case}"
+    elif chosen.name == REFERENCE and rivals and not _lost_on_merit(decision, rivals):
+        problem = f"running the PyTorch reference, as no kernel has passed {decision._case} on this machine"
+    else:
+        return
+    command = f"popcorn bench run {op} --device {decision._stack.kind} --case {decision._case.having()}"
+    message = f"{op}: {problem}. To measure it, pass bench=True or run `{command}`"
+    warn_once((op, chosen.level), message, UnvalidatedWarning)
+
+
+def _lost_on_merit(decision: Explanation, rivals: list[Verdict]) -> bool:
+    behind = decision._verdicts[decision._verdicts.index(decision._chosen) :]
+    return any(v in behind and v.level not in (FAILED, UNMEASURED) for v in rivals)

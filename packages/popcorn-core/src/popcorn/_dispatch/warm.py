@@ -1,0 +1,60 @@
+"""Generates an op's `__call__`: build a key, look it up, call.
+
+It is generated because `Signature.bind` alone costs several times the whole of this function.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from popcorn._config import SCOPE
+from popcorn._dispatch.router import Router
+from popcorn.spec._params import REQUIRED, Param, TensorParam
+
+_TEMPLATE = """\
+def __call__(_op, {parameters}, *, backend=None, validate=None, bench=None):
+    if _compiling():
+        return _op._traced(({values},), backend)
+    try:
+        _key = ({key}, backend, validate, bench, _grad(), _autocast(), _forward_ad._current_level, _scope())
+        _run = _lookup(_key)
+    except (AttributeError, RuntimeError, TypeError):
+        _key = _run = None  # bad input or tensors without storage: the router sorts it out
+    if _run is None:
+        return _miss(_key, ({values},), backend, validate, bench)
+    return _run({values})
+"""
+_TENSOR_KEY = ("shape", "dtype", "device", "requires_grad", "is_contiguous()", "data_ptr() & 15", "__class__")
+
+
+def _key(param: Param) -> str:
+    name = param.name
+    if isinstance(param, TensorParam):
+        fields = ", ".join(f"{name}.{field}" for field in _TENSOR_KEY)
+        return f"None if {name} is None else ({fields})" if param.type.optional else fields
+    return f"None if {name} is None else (*{name},)" if list in param.types else name
+
+
+def generate_call(router: Router) -> Callable[..., Any]:
+    spec = router.spec
+    source = _TEMPLATE.format(
+        parameters=", ".join(p.name if p.default is REQUIRED else f"{p.name}=_{p.name}_" for p in spec.params),
+        values=", ".join(p.name for p in spec.params),
+        key=", ".join(map(_key, spec.params)),
+    )
+    scope: dict[str, Any] = {
+        "_compiling": torch.compiler.is_compiling,
+        "_grad": torch.is_grad_enabled,
+        "_autocast": torch._C._is_any_autocast_enabled,
+        "_forward_ad": forward_ad,
+        "_scope": SCOPE.get,
+        "_lookup": router.cache.get,
+        "_miss": router.miss,
+        **{f"_{p.name}_": p.default for p in spec.params},
+    }
+    exec(compile(source, f"<popcorn {spec.name}>", "exec"), scope)
+    call = scope["__call__"]
+    call.__qualname__ = spec.name  # Python's own errors about missing arguments then name the op
+    return call

@@ -1,0 +1,84 @@
+"""Precision, value domains and scalar types that several families share."""
+
+from typing import Annotated
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from popcorn.spec import Rule, Tries, Values
+from popcorn.spec._values import REAL
+
+
+def wide(x: Tensor) -> Tensor:
+    """The working precision: float32, or float64 if that is what came in."""
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def default_scale(softmax_scale: float | None, q: Tensor) -> float:
+    return q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
+
+
+def share_heads(x: Tensor, heads: int) -> Tensor:
+    """Repeat each head of [batch, seq, heads, ...] for the consecutive heads that share it."""
+    return x if x.shape[2] == heads else x.repeat_interleave(heads // x.shape[2], 2)
+
+
+def _offsets(z: Tensor, rng: torch.Generator, length: int, coarse: bool = False) -> Tensor:
+    cuts = torch.randint(length + 1, z.shape, generator=rng, device=z.device).sort().values
+    if coarse:
+        cuts[1::2] = cuts[:-1:2].clone()
+    cuts[0], cuts[-1] = 0, length
+    return cuts
+
+
+def offsets_into(dim: str) -> Values:
+    """Boundaries of sequences packed along the dimension `dim`."""
+    return Values(
+        f"starts at 0, never decreases and ends at {dim}",
+        lambda z, rng, facts: _offsets(z, rng, facts[dim]),
+        {"empty segments": lambda z, rng, facts: _offsets(z, rng, facts[dim], coarse=True)},
+    )
+
+
+def positive(name: str) -> Rule:
+    """The scalar `name` is above zero, if it is given."""
+    return Rule.about(name, "must be positive", lambda value: value is None or value > 0)
+
+
+def _mask_front(z: Tensor) -> Tensor:
+    """Whole blocks of −∞, with the last quarter of each row left finite."""
+    z[..., : z.shape[-1] * 3 // 4] = -torch.inf
+    return z
+
+
+def _decay_strongly(z: Tensor) -> Tensor:
+    """The first third of axis 1 stays ordinary, or the gate's whole gradient would be rounding error."""
+    gates = F.logsigmoid(2 * z + 3)
+    gates[:, z.shape[1] // 3 :] -= 20
+    return gates
+
+
+NORMAL = Values("", lambda z: z)
+# For operands of products, where a hundredfold scale would only test overflow.
+MODERATE = Values("", lambda z: z, {"large": lambda z: 3 * z, "tiny": lambda z: 0.05 * z})
+LOGITS = Values("may hold −∞", lambda z: 2 * z, {**REAL.hazards, "masked": _mask_front})
+GAIN = Values("", lambda z: 1 + 0.5 * z)
+WEIGHT = Values("", lambda z: z / max(1, z.shape[-1]) ** 0.5)  # [..., output, input]
+UNIT = Values("has unit length", lambda z: F.normalize(z, dim=-1))
+RATE = Values("lies in (0, 1)", lambda z: z.sigmoid())
+LOG_GATE = Values(
+    "is a natural logarithm, at most 0",
+    lambda z: F.logsigmoid(2 * z + 3),
+    {
+        "strong decay": _decay_strongly,
+        "sudden decay": lambda z: F.logsigmoid(2 * z + 3).masked_fill(z < -1.8, -30),
+        "weak decay": lambda z: -1e-3 * z.abs(),
+    },
+)
+
+Eps = Annotated[float, Tries(1e-5, 0.1)]
+Scale = Annotated[float | None, Tries(0.07)]
+Softcap = Annotated[float | None, Tries(30.0, 2.0, apart=(None,))]
+
+EPS = Rule("eps must not be negative", lambda eps: eps >= 0)

@@ -1,0 +1,1 @@
+"""Evidence: what a record holds, and the Parquet store that keeps it."""

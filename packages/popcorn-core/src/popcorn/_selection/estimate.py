@@ -1,0 +1,58 @@
+"""Predicts an implementation's cost at one size from its timings at others."""
+
+import heapq
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from popcorn._records.record import Record, Timing, cost
+from popcorn._selection.space import Point
+
+_NEIGHBOURS = 4
+_SMALL_WORK = 2**16  # at this size a call's time is all latency
+
+
+@dataclass(frozen=True)
+class Sample:
+    record: Record
+    timing: Timing
+    point: Point
+    remoteness: float  # added to the distance, for a timing from another stack, code or variant
+
+
+@dataclass(frozen=True)
+class Estimate:
+    cost_ms: float
+    peak_bytes: float | None
+    nearest: Record
+
+
+class Timings:
+    def __init__(self, samples: Sequence[Sample]) -> None:
+        best: dict[tuple[int, ...], Sample] = {}
+        for sample in sorted(samples, key=lambda s: (-s.remoteness, s.record.date, s.timing.fwd_ms)):
+            best[sample.point.sizes] = sample
+        self._samples = [best[sizes] for sizes in sorted(best)]
+        small = [s.timing.device_ms for s in self._samples if s.point.work < _SMALL_WORK]
+        self._latency = min(small, default=0.0)
+
+    def estimate(self, at: Point) -> Estimate | None:
+        """A weighted mean over the nearest timings, each scaled by the ratio of the work."""
+        if not self._samples:
+            return None
+        distances = [math.dist(at.features, s.point.features) + s.remoteness for s in self._samples]
+        nearest = heapq.nsmallest(_NEIGHBOURS, range(len(distances)), key=distances.__getitem__)
+        total = log_device = host = peak = 0.0
+        for index in nearest:
+            sample, weight = self._samples[index], (distances[index] + 1e-6) ** -2
+            timing, ratio = sample.timing, at.work / sample.point.work
+            latency = min(self._latency, timing.device_ms)
+            log_device += weight * math.log(latency + (timing.device_ms - latency) * ratio)
+            host += weight * timing.host_ms
+            peak += weight * ratio * (math.nan if timing.peak_bytes is None else timing.peak_bytes)
+            total += weight
+        return Estimate(
+            cost(math.exp(log_device / total), host / total),
+            None if math.isnan(peak) else peak / total,
+            self._samples[nearest[0]].record,
+        )

@@ -1,0 +1,60 @@
+"""Orders an op's implementations for one call."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from popcorn._records.record import REFERENCE, Record, Stack
+from popcorn._selection.estimate import Estimate
+from popcorn._selection.evidence import CARRIED, CHECKED, STALE, Candidate, Evidence
+from popcorn._selection.space import BRACKETED, EXACT, EXTRAPOLATED, Point
+from popcorn.spec._case import Case
+
+TRUSTED = "reference"
+UNAVAILABLE, UNSUPPORTED = "unavailable", "unsupported"
+NEEDS_CHECK = (CARRIED, STALE)
+_VOUCHED = (TRUSTED, EXACT, BRACKETED, CHECKED)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    name: str
+    level: str
+    refusal: str = ""  # why it is unavailable or unsupported
+    estimate: Estimate | None = None
+    failure: Record | None = None
+    graded: bool = False  # on this very case and stack
+    timed: bool = False
+
+    def is_vouched(self, strict: bool) -> bool:
+        return self.level in _VOUCHED or (self.level == EXTRAPOLATED and not strict)
+
+
+def rank(
+    evidence: Evidence, case: Case, at: Point, stack: Stack, candidates: Sequence[Candidate], objective: str
+) -> list[Verdict]:
+    """A verdict on each candidate, cheapest first. One with no timing comes after all that have one."""
+    variant = evidence.spec.variant(case)
+    verdicts = []
+    for candidate in candidates:
+        dossier = evidence.dossier(candidate, case, variant, stack)
+        standing = None if candidate.name == REFERENCE else dossier.standing(case, at)
+        verdicts.append(
+            Verdict(
+                candidate.name,
+                standing.level if standing else TRUSTED,
+                estimate=dossier.estimate(at),
+                failure=standing.failure if standing else None,
+                graded=dossier.is_graded(at),
+                timed=dossier.is_timed(at),
+            )
+        )
+
+    def order(verdict: Verdict) -> tuple[float, float, bool, str]:
+        estimate = verdict.estimate
+        peak = math.inf if estimate is None or estimate.peak_bytes is None else estimate.peak_bytes
+        # Whole mebibytes, so that a few bytes of difference don't outweigh time.
+        memory = 0 if objective == "time" else peak if peak == math.inf else peak // 2**20
+        return memory, estimate.cost_ms if estimate else math.inf, verdict.name == REFERENCE, verdict.name
+
+    return sorted(verdicts, key=order)

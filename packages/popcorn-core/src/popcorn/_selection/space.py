@@ -1,0 +1,60 @@
+"""Cases as points, so that evidence can speak about sizes that lie between them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from popcorn.spec._case import Case
+from popcorn.spec._contract import Spec
+from popcorn.spec._rules import Facts
+
+EXACT, BRACKETED, EXTRAPOLATED = "exact", "bracketed", "extrapolated"
+# Past this many elements a 32-bit index wraps, which no smaller pass can rule out.
+_INDEX_LIMIT = 2**31
+
+
+@dataclass(frozen=True)
+class Point:
+    sizes: tuple[int, ...]  # each dimension, then the largest tensor's element count
+    work: float
+    logs: tuple[float, ...]  # where it lies, for failures
+    features: tuple[float, ...]  # where it lies, for timings
+
+    @staticmethod
+    def of(spec: Spec, case: Case, facts: Facts) -> "Point":
+        given = dict(case.dims)
+        dims = [given.get(name, 0) for name in spec.dims]
+        logs = [math.log2(size or 0.5) for size in dims]
+        work = spec.work(facts)
+        # Time follows the total work first, then the sizes that kernels are compiled for, and whether
+        # those allow vector loads.
+        features = [math.log2(work)]
+        for name, size, log in zip(spec.dims, dims, logs, strict=True):
+            features += [log / 2] if name in spec.varying else [log, 2.0 * bool(size % 8)]
+        return Point((*dims, max(spec.elements(facts))), work, tuple(logs), tuple(features))
+
+
+class Passes:
+    """The region that some passing cases cover."""
+
+    def __init__(self, points: Sequence[Point], indexes_in_64_bits: bool) -> None:
+        self._limit = math.inf if indexes_in_64_bits else _INDEX_LIMIT
+        self.points = list({point.sizes: point for point in points}.values())
+        self._exact = {point.sizes for point in points}
+        self._ranges = [(min(axis), max(axis)) for axis in zip(*self._exact, strict=True)]
+
+    def cover(self, at: Point) -> str | None:
+        if at.sizes in self._exact:
+            return EXACT
+        if not self._exact or at.sizes[-1] >= self._limit > self._ranges[-1][1]:
+            return None
+        inside = all(low <= size <= high for size, (low, high) in zip(at.sizes, self._ranges, strict=True))
+        return BRACKETED if inside else EXTRAPOLATED
+
+    def shield(self, at: Point, failure: Point) -> bool:
+        """Whether a pass lies between the call and the failure: in the ball that has them as its poles."""
+        if at.sizes in self._exact:
+            return True
+        middle = [(a + b) / 2 for a, b in zip(at.logs, failure.logs, strict=True)]
+        radius = math.dist(middle, at.logs)
+        return any(math.dist(middle, point.logs) <= radius for point in self.points)

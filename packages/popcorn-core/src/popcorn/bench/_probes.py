@@ -1,0 +1,193 @@
+"""The hazards: ways of calling an op that break real kernels. Each op's follow from its spec."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from popcorn.bench import _inputs
+from popcorn.bench._inputs import Arguments, broadcast_axes, draw
+from popcorn.bench._problem import Function, Problem, Wrong
+from popcorn.bench._sizes import is_valid, resize
+from popcorn.spec._case import AUTOCAST, EMPTY, FROZEN, STRIDED, Case
+from popcorn.spec._contract import Spec
+
+_REPEATS = 24  # autotuners and caches change their behaviour after some calls
+
+
+@dataclass(frozen=True)
+class Probe:
+    """`case.traits` are those that a call needs in order to meet this hazard."""
+
+    name: str
+    case: Case
+    run: Callable[[Function], float]  # the worst error; raises Wrong
+
+
+class _Prober:
+    def __init__(self, spec: Spec, case: Case, device: torch.device) -> None:
+        self.spec, self.case, self.device = spec, case, device
+        self.names = [name for name in spec.tensors if name in dict(case.dtypes)]
+
+    @functools.cached_property
+    def plain(self) -> Problem:
+        return Problem(self.spec, draw(self.spec, self.case, self.device), self.case.grad)
+
+    def _fresh(self, name: str, case: Case, make: Callable[[], Arguments]) -> Probe:
+        return Probe(name, case, lambda fn: Problem(self.spec, make(), case.grad).attempt(fn))
+
+    def _drawn(self, name: str, case: Case, **how: object) -> Probe:
+        return self._fresh(name, case, functools.partial(draw, self.spec, case, self.device, **how))  # type: ignore[arg-type]
+
+    def values(self) -> Iterator[Probe]:
+        yield Probe("plain values", self.case, lambda fn: self.plain.attempt(fn))
+        for hazard in dict.fromkeys(h for name in self.names for h in self.spec.tensors[name].type.values.hazards):
+            yield self._drawn(f"{hazard} values", self.case, hazard=hazard)
+
+    def scalars(self) -> Iterator[Probe]:
+        facts, choices = self.spec.facts(self.case), {}
+        for name, param in self.spec.scalars.items():
+            if param.tries and param.kind_of(facts[name]) == "*":
+                tried = dict.fromkeys([*param.tries.values, param.default])
+                alike = [v for v in tried if isinstance(v, param.types) and param.kind_of(v) == "*"]
+                choices[name] = [value for value in alike if value != facts[name]]
+        for turn in range(max(map(len, choices.values()), default=0)):
+            changed = {name: values[turn] for name, values in choices.items() if turn < len(values)}
+            case = replace(self.case, scalars=tuple(sorted((dict(self.case.scalars) | changed).items())))
+            if is_valid(self.spec, case):
+                yield self._drawn(", ".join(f"{name}={value}" for name, value in changed.items()), case)
+        other = {"int64": "int32", "int32": "int64"}
+        if any(dtype in other for _, dtype in self.case.dtypes):
+            dtypes = tuple((name, other.get(dtype, dtype)) for name, dtype in self.case.dtypes)
+            yield self._drawn("the other integer width", replace(self.case, dtypes=dtypes))
+
+    def shapes(self) -> Iterator[Probe]:
+        axes = broadcast_axes(self.spec, self.case)
+        for chosen in dict.fromkeys([(), tuple(axes), *((axis,) for axis in axes)]) if axes else ():
+            label = " ".join(f"{name}[{i}]" for name, i in chosen) or "nothing"
+            yield self._drawn(f"broadcasting {label}", self.case, broadcast=chosen)
+        if axes:
+            yield self._fresh("leading axes left out", self.case, self._without_broadcast_axes)
+        outermost = next(name for name in self.spec.dims if name in self.spec.varying)
+        empty = resize(self.spec, self.case, {outermost: 0}).having(EMPTY)
+        if is_valid(self.spec, empty):
+            yield self._drawn(f"{outermost}=0", empty)
+        if self.spec.rows in self.spec.dims:
+            single, stacked = (resize(self.spec, self.case, {self.spec.rows: rows}) for rows in (1, 6))
+            yield self._fresh("no leading axes", single, lambda: self._with_leading(single, ()))
+            yield self._fresh("two leading axes", stacked, lambda: self._with_leading(stacked, (2, 3)))
+            swapped = functools.partial(self._with_leading, stacked, (2, 3), _inputs.swapped_axes)
+            yield self._fresh("swapped leading axes", stacked.having(STRIDED), swapped)
+
+    def _without_broadcast_axes(self) -> Arguments:
+        arguments = draw(self.spec, self.case, self.device)
+        for name in self.names:
+            for _ in itertools.takewhile(lambda axis: axis.broadcasts, self.spec.tensors[name].axes[:-2]):
+                arguments[name] = arguments[name][0]
+        return arguments
+
+    def _with_leading(self, case: Case, front: tuple[int, ...], layout: _inputs.Layout = Tensor.clone) -> Arguments:
+        arguments = draw(self.spec, case, self.device)
+        for name in self.names:
+            if self.spec.tensors[name].leading:
+                arguments[name] = layout(arguments[name].reshape((*front, *arguments[name].shape[1:])))
+        return arguments
+
+    def layouts(self) -> Iterator[Probe]:
+        def laid_out(label: str, layouts: dict[str, _inputs.Layout]) -> Probe:
+            return Probe(
+                label, self.case.having(STRIDED), lambda fn: self.plain.attempt(fn, self.plain.copies(layouts))
+            )
+
+        # Neighbouring arguments differ, so a kernel that takes one tensor's strides for another's is caught.
+        for turn in range(len(_inputs.LAYOUTS)):
+            layouts = dict(
+                zip(self.names, itertools.islice(itertools.cycle(_inputs.LAYOUTS), turn, None), strict=False)
+            )
+            odd = [f"{name} {layout.__name__}" for name, layout in layouts.items() if layout is not _inputs.as_given]
+            if odd:
+                yield laid_out(", ".join(odd).replace("_axes", " axes"), layouts)
+        yield laid_out("views one element into their storage", dict.fromkeys(self.names, _inputs.misaligned))
+
+    def autograd(self) -> Iterator[Probe]:
+        if not self.case.grad:
+            return
+        for label, layout in (("transposed", _inputs.reversed_axes), ("misaligned", _inputs.misaligned)):
+            run = functools.partial(lambda fn, layout: self.plain.attempt(fn, upstream=layout), layout=layout)
+            yield Probe(f"a {label} upstream gradient", self.case, run)
+        yield Probe("an expanded upstream gradient", self.case, self._expanded_upstream)
+        yield Probe("a second backward", self.case, self._second_backward)
+        floats = [name for name, dtype in self.case.dtypes if "float" in dtype]
+        trainable = [name for name in floats if not self.spec.tensors[name].type.constant]
+        if trainable != floats:
+            yield self._trained("constants that ask for a gradient", self.case, floats)
+        for name in trainable if len(trainable) > 1 else ():
+            yield self._trained(f"a gradient for {name} alone", self.case.having(FROZEN), [name])
+
+    def _trained(self, label: str, case: Case, names: list[str]) -> Probe:
+        return Probe(label, case, lambda fn: self.plain.attempt(fn, self.plain.copies(trainable=names)))
+
+    def _expanded_upstream(self, fn: Function) -> float:
+        problem = Problem(self.spec, self.plain.arguments, grad=True, uniform=True)
+        return problem.attempt(fn, upstream=lambda seed: seed)
+
+    def _second_backward(self, fn: Function) -> float:
+        run = self.plain.forward(fn, self.plain.copies())
+        try:
+            worst = self.plain.grade_backward(run, retain=True)
+            return max(worst, self.plain.grade_backward(run))
+        except RuntimeError:  # saying that it cannot is within the contract; the other probes cover the first
+            return 0.0
+
+    def context(self) -> Iterator[Probe]:
+        yield Probe("new values at the same addresses", self.case, self._reuse)
+        if self.spec.facts(self.case)["dtype"] != torch.float64:
+            yield Probe("autocast", self.case.having(AUTOCAST), self._autocast)
+        if self.device.type == "cuda":
+            yield Probe("a side stream", self.case, self._side_stream)
+
+    def _reuse(self, fn: Function) -> float:
+        other = Problem(self.spec, draw(self.spec, self.case, self.device, seed=1), self.case.grad)
+        arguments = self.plain.copies()
+        first = self.plain.forward(fn, arguments)
+        kept = [y.detach().clone() for y in first.outputs if y is not None]
+        for name in self.names:
+            arguments[name].data.copy_(other.arguments[name])  # through .data, so no version counter tells
+        with torch.set_grad_enabled(self.case.grad):
+            for _ in range(_REPEATS):
+                fn(*arguments.values())
+        worst = other.attempt(fn, arguments)
+        now = [y for y in first.outputs if y is not None]
+        if not all(torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in zip(kept, now, strict=True)):
+            raise Wrong("an earlier result changed in a later call")
+        return worst
+
+    def _autocast(self, fn: Function) -> float:
+        half = torch.float16 if self.spec.facts(self.case)["dtype"] == torch.float16 else torch.bfloat16
+        return Problem(self.spec, self.plain.arguments, self.case.grad, autocast=half).attempt(fn)
+
+    def _side_stream(self, fn: Function) -> float:
+        """The inputs arrive late on another stream, so a kernel launched on the default one reads NaN."""
+        problem, stream = self.plain, torch.cuda.Stream(self.device)
+        arguments = problem.copies()
+        floats = [name for name in self.names if arguments[name].is_floating_point()]
+        for name in floats:
+            arguments[name].data.fill_(torch.nan)
+        torch.cuda.synchronize(self.device)
+        try:
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(2_000_000)
+                for name in floats:
+                    arguments[name].data.copy_(problem.arguments[name])
+                return problem.attempt(fn, arguments)
+        finally:
+            torch.cuda.synchronize(self.device)
+
+
+def probes(spec: Spec, case: Case, device: torch.device, values_only: bool = False) -> list[Probe]:
+    prober = _Prober(spec, case.having(), device)
+    kinds = [prober.values, prober.scalars, prober.autograd, prober.context, prober.shapes, prober.layouts]
+    return [probe for kind in kinds[: 1 if values_only else None] for probe in kind()]

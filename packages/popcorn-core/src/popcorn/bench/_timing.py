@@ -1,0 +1,113 @@
+"""Times forward and backward passes. On a GPU each pass starts with a cold L2 cache."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from popcorn._records.record import Timing
+from popcorn.bench._problem import Function, as_tuple
+from popcorn.spec._binding import differentiable
+from popcorn.spec._contract import Spec
+
+_FEWEST_REPEATS, _MOST_REPEATS = 3, 15
+_SECONDS = 0.02  # what the repeats aim to take; slow calls get the fewest
+_CYCLES_PER_MS = 2_000_000
+_LONGEST_HEAD_START_MS = 4.0  # a pass that takes longer to issue is bound by the host, and is timed as such
+
+
+class Step:
+    """One call of `fn`, with a backward pass if `grad`."""
+
+    def __init__(self, spec: Spec, fn: Function, arguments: Mapping[str, Any], grad: bool) -> None:
+        own = {name: value.detach() if isinstance(value, Tensor) else value for name, value in arguments.items()}
+        self._leaves = [x.requires_grad_() for x in differentiable(spec, own).values()] if grad else []
+        self.device = next(value.device for value in own.values() if isinstance(value, Tensor))
+        self.forward = functools.partial(fn, *own.values())
+        with torch.set_grad_enabled(grad):
+            outputs = as_tuple(self.forward())
+        self._live = [i for i, y in enumerate(outputs) if y is not None and y.requires_grad]
+        self._upstream = [torch.randn_like(outputs[i], memory_format=torch.contiguous_format) for i in self._live]
+        self.grad = bool(self._live)
+
+    def backward(self, result: Any) -> Any:
+        outputs = as_tuple(result)
+        return torch.autograd.grad([outputs[i] for i in self._live], self._leaves, self._upstream, allow_unused=True)
+
+    def __call__(self) -> Any:
+        return self.backward(self.forward()) if self.grad else self.forward()
+
+
+def measure(step: Step) -> Timing:
+    # On this thread, because in a model the hand-over to autograd's thread is paid once, not by each op.
+    with torch.set_grad_enabled(step.grad), torch.autograd.set_multithreading_enabled(False):
+        step()
+        return _on_gpu(step) if step.device.type == "cuda" else _on_host(step)
+
+
+def _repeats(seconds: float) -> int:
+    return max(_FEWEST_REPEATS, min(_MOST_REPEATS, int(_SECONDS / seconds)))
+
+
+def _summary(samples: Sequence[float]) -> tuple[float, float]:
+    if not samples:
+        return 0.0, 0.0
+    low, middle, high = statistics.quantiles(samples, n=4, method="inclusive")
+    return middle, high - low
+
+
+def _clocked(fn: Callable[..., Any], *args: Any) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return fn(*args), (time.perf_counter() - start) * 1e3
+
+
+def _on_host(step: Step) -> Timing:
+    forward, backward = [], []
+    for _ in range(_repeats(_clocked(step)[1] / 1e3)):
+        result, took = _clocked(step.forward)
+        forward.append(took)
+        if step.grad:
+            backward.append(_clocked(step.backward, result)[1])
+        del result
+    return Timing(*_summary(forward), *_summary(backward), 0.0, None)
+
+
+def _on_gpu(step: Step) -> Timing:
+    device = step.device
+    # Reading, not writing: dirty lines would be written back during the pass that is being timed.
+    buffer = torch.empty(torch.cuda.get_device_properties(device).L2_cache_size // 2, device=device)
+    torch.cuda.synchronize(device)
+    before = torch.cuda.memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    start = time.perf_counter()
+    issue_ms = _clocked(step)[1]
+    torch.cuda.synchronize(device)
+    repeats = _repeats(time.perf_counter() - start)
+    peak = torch.cuda.max_memory_allocated(device) - before
+    # The device waits while the host queues the whole pass, so that the events time the device alone.
+    head_start = int(min(issue_ms + 0.05, _LONGEST_HEAD_START_MS) * _CYCLES_PER_MS)
+    passes: list[list[tuple[Any, Any, float]]] = [[], []]
+
+    def timed(index: int, fn: Callable[..., Any], *args: Any) -> Any:
+        begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda._sleep(head_start)
+        buffer.sum()
+        begin.record()
+        result, host_ms = _clocked(fn, *args)
+        end.record()
+        passes[index].append((begin, end, host_ms))
+        return result
+
+    for _ in range(repeats):
+        result = timed(0, step.forward)
+        if step.grad:
+            timed(1, step.backward, result)
+        del result
+        torch.cuda.synchronize(device)
+    forward, backward = ([begin.elapsed_time(end) for begin, end, _ in samples] for samples in passes)
+    host = sum(_summary([host_ms for _, _, host_ms in samples])[0] for samples in passes)
+    return Timing(*_summary(forward), *_summary(backward), host, peak)

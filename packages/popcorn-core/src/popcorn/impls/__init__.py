@@ -1,0 +1,12 @@
+"""The implementations that ship in the core. They arrive through the same entry point as any plugin's."""
+
+from popcorn.impls._aten import ATEN
+from popcorn.impls._chunked import CHUNKED
+from popcorn.impls._first_party import POPCORN
+from popcorn.impls._inductor import INDUCTOR
+from popcorn.plugin import Backend, hookimpl
+
+
+@hookimpl
+def popcorn_backends() -> list[Backend]:
+    return [POPCORN, ATEN, CHUNKED, INDUCTOR]

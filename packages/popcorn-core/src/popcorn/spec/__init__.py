@@ -1,0 +1,7 @@
+"""The vocabulary for declaring an op: tensor annotations, value domains and rules."""
+
+from popcorn.spec._annotations import Bool, Float, Int, Int8, Mask, MixedFloat, Size, Tries, constant
+from popcorn.spec._rules import Rule
+from popcorn.spec._values import Values
+
+__all__ = ["Bool", "Float", "Int", "Int8", "Mask", "MixedFloat", "Rule", "Size", "Tries", "Values", "constant"]

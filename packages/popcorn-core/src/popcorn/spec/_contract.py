@@ -1,0 +1,159 @@
+"""An op's whole declaration, and what follows from it for any case."""
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+
+from popcorn.spec._case import TRAITS, Case
+from popcorn.spec._params import Param, ScalarParam, TensorParam, parse_params
+from popcorn.spec._rules import Facts, Rule, ask, wanted
+
+# Dimensions that change from call to call in one model. The others are the model's own, and kernels
+# are usually compiled for them.
+VARYING = frozenset(
+    {"rows", "leading", "batch", "seq", "kv_seq", "tokens", "total", "kv_total", "boundaries", "response"}
+)
+# An H100 does about this many 16-bit matrix FLOPs in the time it moves one element (800 TFLOP/s, 3 TB/s).
+_FLOPS_PER_ELEMENT = 530
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True, eq=False)
+class Spec:
+    """A reference and what its annotations cannot say.
+
+    requires: rules that valid inputs satisfy.
+    derived: dimensions that are functions of the others.
+    twins: dimensions that usually equal another one. `shapes` may leave them out.
+    shapes: sizes from real models. A tuple of sizes stands for each of them.
+    options: the combinations of optional arguments that models use, commonest first. A tensor is given
+        as True (present) or as a dtype.
+    flops: matrix FLOPs of the forward pass, for ops that are not bound by memory.
+    """
+
+    reference: Callable[..., Any]
+    requires: Sequence[Rule] = ()
+    derived: Mapping[str, Callable[..., int]] = field(default_factory=dict)
+    twins: Mapping[str, str] = field(default_factory=dict)
+    shapes: Sequence[Mapping[str, int | tuple[int, ...]]] = ()
+    options: Sequence[Mapping[str, Any]] = ({},)
+    flops: Callable[..., float] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.reference.__name__
+
+    @cached_property
+    def params(self) -> tuple[Param, ...]:
+        return parse_params(self.reference)
+
+    @cached_property
+    def tensors(self) -> dict[str, TensorParam]:
+        return {p.name: p for p in self.params if isinstance(p, TensorParam)}
+
+    @cached_property
+    def scalars(self) -> dict[str, ScalarParam]:
+        return {p.name: p for p in self.params if isinstance(p, ScalarParam)}
+
+    @cached_property
+    def rows(self) -> str:
+        """The dimension that stands for the product of the axes under `...`."""
+        taken = any("rows" in axis.names for p in self.tensors.values() for axis in p.axes)
+        return "leading" if taken or "rows" in self.scalars else "rows"
+
+    def dims_of(self, tensors: Sequence[str]) -> list[str]:
+        """The free dimensions of a call that has these tensors."""
+        params = [self.tensors[name] for name in tensors]
+        names = [self.rows for p in params if p.leading]
+        names += [axis.text for p in params for axis in p.axes if axis.binds]
+        return [n for n in dict.fromkeys(names) if n not in self.derived and n not in self.scalars]
+
+    @cached_property
+    def dims(self) -> tuple[str, ...]:
+        """Every dimension that a case can have."""
+        return (*self.dims_of(list(self.tensors)), *(name for name, p in self.scalars.items() if p.size))
+
+    @cached_property
+    def varying(self) -> frozenset[str]:
+        return VARYING.intersection(self.dims) or frozenset(self.dims[:1])
+
+    @cached_property
+    def contract(self) -> str:
+        """Changes when the op's meaning does: the reference's code, or a parameter's type or default."""
+        from popcorn.spec._fingerprint import fingerprint
+
+        return fingerprint(self.reference, *(repr(p.type) for p in self.tensors.values()))
+
+    def verify(self) -> None:
+        """Raise if the declaration names something that no call could supply."""
+        if not self.tensors:
+            raise TypeError(f'{self.name}: no tensor parameter; annotate one as Float[Tensor, "... hidden"]')
+        if clash := set(self.dims) & set(self.tensors):
+            raise TypeError(f"{self.name}: {min(clash)} names both a tensor and an axis; rename one")
+        known = {*self.dims, *self.derived, *self.tensors, *self.scalars, "dtype", "grad"}
+        used = {name for fn in (*self.derived.values(), self.flops) if fn for name in wanted(fn)}
+        used |= {name for rule in self.requires for name in rule.facts}
+        used |= {name for p in self.tensors.values() for axis in p.axes for name in axis.names}
+        used |= {name for entry in (*self.shapes, *self.options, self.twins) for name in entry}
+        if unknown := used - known:
+            raise TypeError(f"{self.name}: {min(unknown)} is not a parameter or a plain axis of any tensor")
+
+    def facts(self, case: Case) -> dict[str, Any]:
+        facts: dict[str, Any] = dict.fromkeys(self.tensors)
+        facts.update((name, p.default) for name, p in self.scalars.items())
+        facts.update((name, getattr(torch, dtype)) for name, dtype in case.dtypes)
+        facts.update(case.scalars)
+        facts.update(case.dims)
+        present = [p for p in self.tensors.values() if facts[p.name]]
+        facts["dtype"] = facts[next((p for p in present if p.type.tied), present[0]).name]
+        facts["grad"] = case.grad
+        facts.update((trait, trait in case.traits) for trait in TRAITS)
+        for name, formula in self.derived.items():
+            facts[name] = ask(formula, facts)
+        return facts
+
+    def shape(self, name: str, facts: Facts) -> tuple[int, ...]:
+        """A tensor's shape with `...` as one axis, and no broadcasting."""
+        param = self.tensors[name]
+        return (*[facts.get(self.rows, 1)] * param.leading, *(axis.size(facts) for axis in param.axes))
+
+    def broken_rule(self, facts: Facts) -> str | None:
+        return next(filter(None, (rule.broken_by(facts) for rule in self.requires)), None)
+
+    def elements(self, facts: Facts) -> list[int]:
+        return [math.prod(self.shape(name, facts)) for name in self.tensors if facts[name]]
+
+    def work(self, facts: Facts) -> float:
+        """A number that run time is roughly proportional to, in elements moved."""
+        flops = ask(self.flops, facts) if self.flops else 0
+        return max(1.0, sum(self.elements(facts)) + flops / _FLOPS_PER_ELEMENT)
+
+    def variant(self, case: Case) -> Hashable:
+        """What two cases must share for evidence about one to bear on the other."""
+        given = dict(case.scalars + case.dims)
+        kinds = tuple(p.kind_of(given.get(name, p.default)) for name, p in self.scalars.items())
+        dtypes = tuple((name, "int64" if dtype == "int32" else dtype) for name, dtype in case.dtypes)
+        return dtypes, kinds, case.grad
+
+    def model_dims(self, case: Case) -> tuple[tuple[str, int], ...]:
+        return tuple((name, size) for name, size in case.dims if name not in self.varying)
+
+
+SPECS: dict[str, Spec] = {}
+
+
+def declare(**declaration: Any) -> Callable[[Function], Function]:
+    """Declare a built-in op; the keywords are `Spec`'s. The function stays plain, for other references."""
+
+    def add(reference: Function) -> Function:
+        if reference.__name__ in SPECS:
+            raise ValueError(f"{reference.__name__} is declared twice")
+        SPECS[reference.__name__] = Spec(reference, **declaration)
+        return reference
+
+    return add

@@ -1,0 +1,36 @@
+"""What a tensor's entries may be, and how the harness draws them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Values:
+    """A tensor's domain. It is documented and drawn from, but not checked: that would stall the GPU.
+
+    `draw` names what it needs: `z` (standard normal float32 of the tensor's shape and device), `rng` (a
+    generator on that device), `into` (the dtype that the result is cast to), any dimension or scalar, or
+    `facts` for all of those by name.
+    `hazards` are further draws that stay in the domain and tend to break kernels. Hazards of one name
+    are applied to all of an op's tensors together.
+    """
+
+    about: str
+    draw: Callable[..., Tensor]
+    hazards: Mapping[str, Callable[..., Tensor]] = field(default_factory=dict)
+
+
+REAL = Values(
+    "",
+    lambda z: z,
+    # The shift is as far as each dtype still tells the entries apart.
+    {
+        "large": lambda z: 100 * z,
+        "tiny": lambda z: 1e-3 * z,
+        "shifted": lambda z, into: z + (1000 if into.itemsize >= 4 else 8),
+    },
+)
+FLAGS = Values("", lambda z: z > -1)
+SMALL_INTEGERS = Values("", lambda z: z.abs().clamp_max(1.5))

@@ -11,6 +11,7 @@ import importlib.util
 import linecache
 import sys
 import types
+from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -23,9 +24,7 @@ _PLAIN = (bool, int, float, str, bytes, types.NoneType)
 
 
 def fingerprint(fn: Callable[..., Any], *extras: str) -> str:
-    walk = _Walk()
-    walk.value(fn)
-    return hashlib.sha256("\0".join([*walk.tokens, *extras]).encode()).hexdigest()[:16]
+    return hashlib.sha256("\0".join([*_Walk(fn).tokens, *extras]).encode()).hexdigest()[:16]
 
 
 class _Source:
@@ -100,14 +99,29 @@ def _locals(node: ast.AST) -> set[str]:
 
 
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, root: Callable[..., Any]) -> None:
         self.tokens: list[str] = []
+        self._package = (getattr(root, "__module__", None) or "").partition(".")[0]
         self._seen: set[object] = set()
+        self._pending: deque[tuple[str, str, str]] = deque()
+        self.value(root)
+        while self._pending:
+            self._define(*self._pending.popleft())
 
     def _is_new(self, key: object) -> bool:
         new = key not in self._seen
         self._seen.add(key)
         return new
+
+    def _is_library(self, value: Any) -> bool:
+        """Libraries are told apart by their versions, which records hold separately."""
+        module = getattr(value, "__module__", None) or ""
+        package = module.partition(".")[0]
+        if package == "popcorn":
+            return not module.startswith((*_COMPUTING, "popcorn._autograd"))
+        installed = "-packages" in (getattr(sys.modules.get(module), "__file__", None) or "")
+        foreign = package in ("torch", "triton") or package in sys.stdlib_module_names
+        return foreign or (installed and package != self._package)
 
     def value(self, value: Any) -> None:
         """A live object: the function itself, or something it closes over."""
@@ -119,16 +133,16 @@ class _Walk:
         elif isinstance(value, functools.partial):
             self.value((value.func, value.args, tuple(value.keywords.items())))
         elif isinstance(value, types.MethodType):
-            self.value(value.__self__)
+            self.value((value.__func__, value.__self__))
+        elif callable(value) and (inner := getattr(value, "__wrapped__", None) or getattr(value, "fn", None)):
+            self.value(inner)  # a decorated function, or a Triton kernel
+        elif not callable(value) or self._is_library(value) or isinstance(value, types.BuiltinFunctionType):
+            self.tokens.append(str(getattr(value, "__name__", type(value).__name__)))
         elif isinstance(value, types.FunctionType):
             self._function(value)
-        elif callable(value) and (inner := getattr(value, "__wrapped__", None) or getattr(value, "fn", None)):
-            self.value(inner)
-        elif callable(value) and not isinstance(value, types.BuiltinFunctionType):
+        else:
             members = vars(value if isinstance(value, type) else type(value)).values()
             self.value(tuple(m for m in members if isinstance(m, types.FunctionType | staticmethod)))
-        else:
-            self.tokens.append(getattr(value, "__name__", type(value).__name__))
 
     def _function(self, fn: types.FunctionType) -> None:
         if not self._is_new(fn):
@@ -173,10 +187,12 @@ class _Walk:
                     self._import(node, alias, module, filename)
 
     def _global(self, name: str, module: str, filename: str) -> None:
-        if not self._is_new((filename, name)):
-            return
+        if self._is_new((filename, name)):
+            self._pending.append((name, module, filename))
+
+    def _define(self, name: str, module: str, filename: str) -> None:
         statements = _source(filename).definitions.get(name, [])
-        if not statements and filename.startswith("<") | ("ipykernel" in filename):
+        if not statements and (filename.startswith("<") or "ipykernel" in filename):
             self.value(getattr(sys.modules.get(module), name, None))  # defined in another notebook cell
         for statement in statements:
             if not isinstance(statement, ast.Import | ast.ImportFrom):

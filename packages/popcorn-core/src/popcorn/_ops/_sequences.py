@@ -23,7 +23,8 @@ Result = Tensor | tuple[Tensor, Tensor]
 
 def at_lengths(*models: Mapping[str, int]) -> list[Shape]:
     """Each model from decoding to training."""
-    return sequences(*({**model} for model in models), lengths=[(1, 1), (64, 1), (2, 64), (4, 512), (1, 4096)])
+    shapes: list[Shape] = [{**model} for model in models]
+    return sequences(*shapes, lengths=[(1, 1), (64, 1), (2, 64), (4, 512), (1, 4096)])
 
 
 HEAD_RULES = [positive("key_dim"), *PACKING]

@@ -39,7 +39,7 @@ def differentiable(forward: Forward, backward: Backward) -> Callable[..., Any]:
         def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
             if torch.is_grad_enabled():
                 raise RuntimeError(
-                    f"the kernel in {forward.__module__} has no second derivative; "
+                    "this Popcorn kernel has no second derivative; "
                     'call the op with backend="torch" where you need create_graph=True'
                 )
             found = backward(ctx.needs_input_grad, grads, ctx.saved_tensors, *ctx.constants)

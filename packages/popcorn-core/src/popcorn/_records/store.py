@@ -1,6 +1,7 @@
 """A store is a folder with one subfolder of Parquet files for each op. Files are added whole, never edited."""
 
 import os
+import tempfile
 import uuid
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -94,3 +95,9 @@ def distinct(records: Iterable[Record]) -> list[Record]:
     settled = {r.subject for r in best.values() if r.timing or r.status in FAILURES}
     kept = [r for r in best.values() if r.status not in INCONCLUSIVE or r.subject not in settled]
     return sorted(kept, key=lambda r: (r.op, r.stack.device, r.impl, str(r.case), r.date, r.status))
+
+
+def require_writable(store: Path) -> None:
+    """Raises OSError now, so that a long run doesn't find out at its end."""
+    store.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=store).close()

@@ -54,6 +54,20 @@ def _same_bits(a: Tensor, b: Tensor) -> Tensor:
     return (a.detach().view(bits) == b.view(bits)).all()
 
 
+def _residuals_rounded_to(dtype: torch.dtype) -> Any:
+    """Kernels keep 16-bit values for the backward pass, which shows wherever a gradient's terms cancel."""
+    if dtype.itemsize != 2 or not dtype.is_floating_point:
+        return contextlib.nullcontext()
+    step = int(torch.finfo(dtype).eps * 2**23)  # in float32's last place; its range is kept
+
+    def rounded(saved: Tensor) -> Tensor:
+        if saved.dtype != torch.float32:
+            return saved
+        return (saved.view(torch.int32) + step // 2).bitwise_and_(-step).view(torch.float32)
+
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, rounded)
+
+
 class Problem:
     """`uniform` makes each upstream gradient one number, as `.sum().backward()` does."""
 
@@ -109,20 +123,22 @@ class Problem:
         floats = [self.arguments[name].dtype for name in self.tensors if self.spec.tensors[name].type.tied]
         dtype = floats[0] if floats else self.arguments[self.tensors[0]].dtype
         arguments = self._leaves(lambda x: x)
-        outputs = self._forward(self.spec.reference, arguments, self.autocast)
+        with _residuals_rounded_to(dtype):
+            outputs = self._forward(self.spec.reference, arguments, self.autocast)
         self.output_count = len(outputs)
         for i, y in enumerate(outputs):
             if y is not None and y.requires_grad:
                 seed = torch.randn(() if uniform else y.shape, generator=self._rng, device=y.device, dtype=y.dtype)
                 # Never near 0 or 1, so that a kernel which ignores a scalar upstream gradient is caught.
                 self.upstream[i] = (1.5 + seed.abs().clamp_max(1) if seed.ndim == 0 else seed).expand(y.shape)
+        y = None
         if self.spec.flops and dtype.itemsize == 2 and not self.autocast:
             # Matrix units round their operands to 16 bits, so the reference's error is taken with that too.
             dtypes = [y if y is None else y.dtype for y in outputs]
             del outputs
-            rounded = self._forward(self.spec.reference, arguments, dtype)
-            outputs = tuple(y if y is None else y.to(wanted) for y, wanted in zip(rounded, dtypes, strict=True))
-            del rounded
+            with _residuals_rounded_to(dtype):
+                outputs = self._forward(self.spec.reference, arguments, dtype)
+            outputs = tuple(y if y is None else y.to(wanted) for y, wanted in zip(outputs, dtypes, strict=True))
         narrow = self._results(outputs, arguments, lambda x: x)
         del outputs
 

@@ -23,7 +23,7 @@ def bind(spec: Spec, arguments: Mapping[str, Any]) -> Case:
     dims = _bind_dims(spec, tensors)
     scalars = {}
     for name, param in spec.scalars.items():
-        value = _checked_scalar(spec, param, arguments[name])
+        value = checked_scalar(spec, param, arguments[name])
         if param.size and value is not None:
             dims[name] = value
         elif value != param.default:
@@ -130,7 +130,7 @@ def _check_shape(
         )
 
 
-def _checked_scalar(spec: Spec, param: ScalarParam, value: Any) -> Any:
+def checked_scalar(spec: Spec, param: ScalarParam, value: Any) -> Any:
     if param.choices:
         if not isinstance(value, param.types) or value not in param.choices:
             allowed = ", ".join(map(repr, param.choices))

@@ -1,0 +1,3 @@
+from popcorn._cli import main
+
+raise SystemExit(main())

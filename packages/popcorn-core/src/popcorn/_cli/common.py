@@ -1,0 +1,77 @@
+"""What the commands share: options, lookups and output."""
+
+import argparse
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from popcorn._dispatch.op import KERNELS, Op
+from popcorn._errors import unknown
+from popcorn._text import table
+from popcorn.bench._devices import resolve_device
+
+
+class UsageError(Exception):
+    """A mistake in the command; the message says how to mend it."""
+
+
+def command(commands: Any, name: str, run: Callable[[argparse.Namespace], int | None]) -> argparse.ArgumentParser:
+    """Add a command, described by the docstring of `run`."""
+    summary = (run.__doc__ or "").partition("\n")[0]
+    parser = commands.add_parser(name, help=summary[:1].lower() + summary[1:].rstrip("."), description=run.__doc__)
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    parser.add_argument(
+        "--import",
+        dest="modules",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="import a module that defines your own ops or implementations",
+    )
+    parser.set_defaults(run=run)
+    return parser
+
+
+def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def positive_number(text: str) -> float:
+        if not 0 < (value := kind(text)) < math.inf:
+            raise ValueError(text)
+        return value
+
+    return positive_number
+
+
+def find_ops(names: Sequence[str]) -> list[Op[Any]]:
+    """The named ops, or all of them."""
+    try:
+        return [KERNELS[name] for name in dict.fromkeys(names or KERNELS)]
+    except KeyError as error:
+        raise UsageError(str(error)) from None
+
+
+def check_backends(names: Sequence[str], ops: Sequence[Op[Any]]) -> None:
+    known = {name for op in ops for i in op._router.implementations().values() for name in (i.name, i.backend.name)}
+    for name in names:
+        if name not in known:
+            where = f" for {ops[0].__name__}" if len(ops) == 1 else ""
+            raise UsageError(unknown(f"backend{where}", name, known))
+
+
+def find_device(name: str | None) -> torch.device:
+    try:
+        return resolve_device(name)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+def print_json(data: object) -> None:
+    print(json.dumps(data, indent=2))
+
+
+def print_rows(rows: Sequence[Mapping[str, Any]], **formats: Callable[[Any], str]) -> None:
+    """A table of the rows. A column's unit suffix is left to its format."""
+    heading = [name.removesuffix("_ms").removesuffix("_bytes").replace("_", " ") for name in rows[0]]
+    print(table([heading, *([formats.get(name, str)(value) for name, value in row.items()] for row in rows)]))

@@ -1,0 +1,63 @@
+"""`popcorn demo`."""
+
+import argparse
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from popcorn._cli.common import command, find_device, print_json
+from popcorn._cli.measure import execute_with_progress
+from popcorn._config import config
+from popcorn._dispatch.op import KERNELS
+from popcorn._records import store
+from popcorn._records.record import stack_of
+from popcorn.bench._cases import parse_case
+from popcorn.bench._inputs import draw
+from popcorn.bench._plan import plan, runnable
+from popcorn.bench._run import Settings
+from popcorn.spec._binding import differentiable
+
+_CASES = {
+    "cpu": {
+        "layer_norm": "rows=512,hidden=768,x+weight+bias=fp32,grad",
+        "cross_entropy": "tokens=64,vocab=8192,logits=fp32,labels=int64,grad",
+        "attn": "batch=1,seq=512,q_heads=4,kv_heads=2,head_dim=32,q+k+v=fp32,causal=true,grad",
+        "gated_delta_rule": "batch=1,seq=256,heads=2,key_dim=32,value_dim=32,q+k+v+g+beta=fp32,grad",
+    },
+    "cuda": {
+        "rms_norm": "rows=8192,hidden=4096,x+weight=bf16,grad",
+        "swiglu": "rows=4096,hidden=14336,a+b=bf16,grad",
+        "cross_entropy": "tokens=2048,vocab=32000,logits=bf16,labels=int64,grad",
+        "attn": "batch=2,seq=1024,q_heads=16,kv_heads=4,head_dim=128,q+k+v=bf16,causal=true,grad",
+    },
+}
+
+
+def add_to(commands: Any) -> None:
+    command(commands, "demo", demo).add_argument("--device", metavar="D", help="the GPU by default, if there is one")
+
+
+def demo(options: argparse.Namespace) -> None:
+    """Measure a few ops on this machine, and show who wins and why.
+
+    Everything shown is measured now, forward and backward. Nothing is kept.
+    """
+    device = find_device(options.device)
+    cases = {KERNELS[name]: parse_case(KERNELS[name]._spec, text) for name, text in _CASES[device.type].items()}
+    quick = {impl.backend.name for op in cases for impl in runnable(op, device.type, []) if not impl.backend.slow_start}
+    explanations = []
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        config(cache_dir=scratch, skip_reports=True, validate=False, bench=False),
+    ):
+        todo = plan({op: {case: 0} for op, case in cases.items()}, stack_of(device), sorted(quick), [])
+        execute_with_progress(todo, Settings(device, store.local_store(Path(scratch))))
+        for op, case in cases.items():
+            arguments = draw(op._spec, case, device)
+            for tensor in differentiable(op._spec, arguments).values():
+                tensor.requires_grad_()
+            explanations.append(op.explain(**arguments))
+    if options.json:
+        return print_json([explanation.as_dict() for explanation in explanations])
+    print("Each kernel was graded against float64, on hostile inputs too, and then timed forward and backward.\n")
+    return print(*explanations, sep="\n\n")

@@ -1,0 +1,81 @@
+"""Works out what a measuring run has to do, most valuable first."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from popcorn._dispatch.op import Op
+from popcorn._records.record import FAILURES, PROBED, REFERENCE, Record, Stack
+from popcorn._registry import code_of, limit_facts, load_failure, unavailable, unsupported
+from popcorn.plugin import Implementation
+from popcorn.spec._case import Case
+
+# A backend that takes seconds to compile is measured on real shapes in the usual dtype, unless it is named.
+_SLOW_START_TIERS = 1
+
+
+@dataclass
+class Item:
+    """The work on one case."""
+
+    op: Op[object]
+    case: Case
+    series: int  # the same for cases that differ only in sizes that vary by call
+    to_grade: list[str] = field(default_factory=list)
+    to_time: list[Record] = field(default_factory=list)
+
+
+@dataclass
+class Plan:
+    items: list[Item]
+    refusals: list[Record]  # declared limits, which need no run
+
+
+def runnable(op: Op[object], kind: str, backends: Sequence[str]) -> list[Implementation]:
+    """The implementations to measure. The reference is always timed beside them."""
+    return [
+        impl
+        for impl in op._router.implementations().values()
+        if not backends or {impl.name, impl.backend.name} & {*backends, REFERENCE}
+        if not (unavailable(impl.backend, kind) or load_failure(op._spec, impl))
+    ]
+
+
+def plan(
+    cases: Mapping[Op[object], Mapping[Case, int]], stack: Stack, backends: Sequence[str], known: Iterable[Record]
+) -> Plan:
+    """What `known` doesn't settle. Ops take turns, so that a run which is cut short has something for each."""
+    settled = defaultdict(list)
+    for record in known:
+        if record.stack == stack and (record.status != "pass" or record.depth == PROBED):
+            settled[record.subject].append(record)
+    refusals: list[Record] = []
+    ranked = []
+    for op, tiers in cases.items():
+        spec, impls = op._spec, runnable(op, stack.kind, backends)
+        series = defaultdict(list)
+        for case, tier in tiers.items():
+            family = hash((spec.name, case.dtypes, case.scalars, spec.model_dims(case)))
+            item, facts = Item(op, case, family), limit_facts(spec.facts(case), stack)
+            for impl in impls:
+                if impl.backend.slow_start and tier >= _SLOW_START_TIERS and not backends:
+                    continue
+                blank = Record(spec.name, impl.name, code_of(spec, impl), stack, case, "unsupported")
+                earlier = settled.get(blank.subject, [])
+                passes = [record for record in earlier if record.status == "pass"]
+                if reason := unsupported(spec, impl, facts):
+                    refusals += [] if earlier else [replace(blank, detail=reason)]
+                elif any(record.status in FAILURES or record.timing for record in earlier):
+                    continue
+                elif passes:
+                    item.to_time.append(passes[0])
+                else:
+                    item.to_grade.append(impl.name)
+            if item.to_grade or item.to_time:
+                series[tier, family].append((spec.work(facts), item))
+        for tier, groups in itertools.groupby(sorted(series.items(), key=lambda pair: pair[0][0]), lambda p: p[0][0]):
+            ladders = [sorted(items, key=lambda pair: pair[0]) for _, items in groups]
+            ranked += [((tier, turn / len(ladders)), ladder) for turn, ladder in enumerate(ladders)]
+    ranked.sort(key=lambda pair: pair[0])
+    return Plan([item for _, ladder in ranked for _, item in ladder], refusals)

@@ -1,0 +1,197 @@
+"""Runs tasks in worker processes, and outlives their crashes and hangs."""
+
+import contextlib
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from popcorn._records.record import Record
+from popcorn.bench._worker import BEGIN, DONE, READY, RESULT, Task
+
+_CONTEXT_BYTES = 2**30  # what a CUDA context and its libraries take outside PyTorch's allocator
+_START_SECONDS = 300
+_GONE = "gone"
+
+
+class WorkerError(RuntimeError):
+    """A worker could not start, so no case is to blame."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """What became of one implementation of a task: its records, or how its process was lost."""
+
+    task: Task
+    impl: str
+    records: Sequence[Record] = ()
+    lost: tuple[str, str] | None = None  # status and detail
+
+
+class _Worker:
+    def __init__(self, arguments: Sequence[str], inbox: "queue.Queue[tuple[_Worker, str, Any]]") -> None:
+        self.task: Task | None = None
+        self.started: str | None = None  # the implementation that is running
+        self.ready = False
+        self.since = time.monotonic()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", "from popcorn.bench._worker import main; main()", *arguments],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            # Every core already has a worker, so compilers get no pools of their own.
+            env={"TORCHINDUCTOR_COMPILE_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+            start_new_session=True,
+        )
+        threading.Thread(target=self._listen, args=(inbox,), daemon=True).start()
+
+    def _listen(self, inbox: "queue.Queue[tuple[_Worker, str, Any]]") -> None:
+        assert self._process.stdout
+        with contextlib.suppress(EOFError, pickle.UnpicklingError), self._process.stdout as replies:
+            while True:
+                kind, content = pickle.load(replies)
+                inbox.put((self, kind, content))
+        inbox.put((self, _GONE, None))
+
+    def give(self, task: Task) -> None:
+        assert self._process.stdin
+        self.task, self.since = task, time.monotonic()
+        with contextlib.suppress(BrokenPipeError):  # the listener reports it
+            pickle.dump(task, self._process.stdin)
+            self._process.stdin.flush()
+
+    def stop(self) -> str:
+        """End the process and any compiler it started. Returns how it ended."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL) if hasattr(os, "killpg") else self._process.kill()
+        code = self._process.wait()
+        with contextlib.suppress(BrokenPipeError), self._log, self._process.stdin or contextlib.nullcontext():
+            self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 2000))
+            lines = self._log.read().decode(errors="replace").strip().splitlines()
+        ending = (signal.strsignal(-code) if code < 0 else None) or f"exit status {code}"
+        return f"{ending}: {lines[-1][:200]}" if lines else ending
+
+
+class Pool:
+    def __init__(
+        self,
+        device: torch.device,
+        size: int,
+        timeout: float,
+        modules: Sequence[str] = (),
+    ) -> None:
+        usable = 1.0
+        if device.type == "cuda":
+            free, total = torch.cuda.mem_get_info(device)
+            size = max(1, min(size, free // (4 * _CONTEXT_BYTES)))
+            usable = max(0.05, (free - size * _CONTEXT_BYTES) / total)
+        self.size, self._timeout = size, timeout
+        self._arguments = [str(device), str(usable), *modules]
+        self._inbox: queue.Queue[tuple[_Worker, str, Any]] = queue.Queue()
+        self._workers: list[_Worker] = []
+        self._homes: dict[int, _Worker] = {}
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for worker in self._workers[:]:
+            self._retire(worker)
+
+    def start(self, count: int) -> None:
+        while len(self._workers) < min(count, self.size):
+            self._workers.append(_Worker(self._arguments, self._inbox))
+
+    def run(self, pending: list[Task], is_open: Callable[[], bool], grace: float) -> Iterator[Result | None]:
+        """Work through `pending`, which the caller may add to; None marks a quiet moment.
+
+        Once `is_open` is false nothing new starts, and running tasks have `grace` more seconds.
+        """
+        closed_at = None
+        while (pending and closed_at is None) or any(worker.task for worker in self._workers):
+            if closed_at is None and not is_open():
+                closed_at = time.monotonic()
+            if closed_at is None:
+                self._assign(pending)
+            elif time.monotonic() > closed_at + grace:
+                for worker in [w for w in self._workers if w.task]:
+                    self._retire(worker)
+                return
+            try:
+                message = self._inbox.get(timeout=0.5)
+            except queue.Empty:
+                yield None
+            else:
+                yield from self._receive(pending, *message)
+            for worker in self._workers[:]:
+                waited = time.monotonic() - worker.since
+                if waited > (self._timeout if worker.ready else _START_SECONDS) and (worker.task or not worker.ready):
+                    yield from self._lose(pending, worker, f"no answer within {waited:.0f} s")
+
+    def _assign(self, pending: list[Task]) -> None:
+        self.start(1 if pending and pending[0].memory == 1 else len(pending))
+        idle = [worker for worker in self._workers if worker.ready and not worker.task]
+        free = 1.0 - sum(worker.task.memory for worker in self._workers if worker.task)
+        starved = 2.0  # once a task must wait for memory, only much smaller ones may pass it
+        index = 0
+        while idle and free > 0 and index < len(pending):
+            task = pending[index]
+            home = self._homes.get(task.series, idle[0])
+            if home not in idle or task.memory >= starved:
+                index += 1
+            elif task.memory > free + 1e-9:
+                starved, index = min(starved, max(task.memory / 4, 1.01 / (2 * self.size))), index + 1
+            else:
+                self._homes[task.series] = home
+                idle.remove(home)
+                free -= task.memory
+                home.give(pending.pop(index))
+
+    def _receive(self, pending: list[Task], worker: _Worker, kind: str, content: Any) -> Iterator[Result]:
+        if worker not in self._workers:
+            return
+        worker.since = time.monotonic()
+        if kind == READY:
+            worker.ready = True
+        elif kind == BEGIN:
+            worker.started = content
+        elif kind == RESULT and worker.task:
+            task, worker.started = worker.task, None
+            worker.task = _after_first(task)
+            yield Result(task, task.impls[0], content)
+        elif kind == DONE:
+            worker.task = None
+        else:
+            yield from self._lose(pending, worker, None)
+
+    def _lose(self, pending: list[Task], worker: _Worker, silence: str | None) -> Iterator[Result]:
+        ending, task = self._retire(worker), worker.task
+        if not worker.ready:
+            raise WorkerError(f"a worker could not start: {silence or ending}")
+        if task and worker.started:
+            # Only the kernel sends SIGKILL unasked, and it does so when the machine runs out of memory.
+            status = "hang" if silence else "oom" if ending.startswith("Killed") else "crash"
+            yield Result(task, worker.started, lost=(status, silence or ending))
+            task = _after_first(task)
+        if task and task.impls:
+            pending.insert(0, task)
+
+    def _retire(self, worker: _Worker) -> str:
+        self._workers.remove(worker)
+        self._homes = {series: home for series, home in self._homes.items() if home is not worker}
+        return worker.stop()
+
+
+def _after_first(task: Task) -> Task:
+    return replace(task, impls=task.impls[1:], passes=task.passes[1:])

@@ -1,0 +1,143 @@
+"""Carries out a plan: workers grade side by side, then one at a time has the device to itself to time."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from popcorn._dispatch.op import KERNELS
+from popcorn._records import store
+from popcorn._records.record import Record, stack_of
+from popcorn._registry import code_of
+from popcorn.bench._plan import Item, Plan
+from popcorn.bench._pool import Pool, Result
+from popcorn.bench._worker import Task
+
+_SAVE_SECONDS = 10.0
+_GRADING_BYTES_PER_ELEMENT = 64
+_SECONDS_PER_TIMING = 0.03  # about the mean on an H100
+_MOST_WORKERS = 32
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: torch.device
+    store: Path
+    budget: float = math.inf  # seconds
+    timeout: float = 300.0  # for one implementation on one case
+    workers: int | None = None
+    modules: Sequence[str] = ()  # that workers import, for users' own ops and implementations
+
+
+def default_workers() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _MOST_WORKERS)
+
+
+class _Run:
+    def __init__(self, plan: Plan, settings: Settings, pool: Pool, progress: Callable[[int], object]) -> None:
+        self.settings, self.pool, self.progress = settings, pool, progress
+        self.records = list(plan.refusals)
+        self._items = {(item.op.__name__, item.case): item for item in plan.items}
+        self._untimed = sum(len(item.to_time) for item in plan.items)
+        self._saved, self._saved_at = 0, time.monotonic()
+
+    def save(self) -> None:
+        store.append(self.settings.store, self.records[self._saved :])
+        self._saved, self._saved_at = len(self.records), time.monotonic()
+
+    def _results(
+        self, tasks: list[Task], is_open: Callable[[], bool], grace: float
+    ) -> Iterator[tuple[Result, list[Record]]]:
+        for result in self.pool.run(tasks, is_open, grace):
+            if result:
+                yield result, list(result.records) or [self._lost(result)]
+            if time.monotonic() - self._saved_at > _SAVE_SECONDS:
+                self.save()
+
+    def _lost(self, result: Result) -> Record:
+        router = KERNELS[result.task.op]._router
+        code = code_of(router.spec, router.implementations()[result.impl])
+        stack = stack_of(self.settings.device)
+        assert result.lost
+        return Record(result.task.op, result.impl, code, stack, result.task.case, *result.lost)
+
+    def _memory_for(self, item: Item) -> float:
+        """A first guess at the share of memory that grading needs. Too low a guess only costs a retry."""
+        share = 1 / (2 * self.pool.size)
+        if self.settings.device.type == "cuda":
+            spec = item.op._spec
+            needed = sum(spec.elements(spec.facts(item.case))) * _GRADING_BYTES_PER_ELEMENT
+            total = torch.cuda.get_device_properties(self.settings.device).total_memory
+            share = min(1.0, max(share, needed / (0.75 * total)))
+        return share if share <= 0.5 else 1.0
+
+    def grade(self, deadline: float) -> None:
+        tasks = [
+            Task(*key, tuple(i.to_grade), self._memory_for(i), i.series) for key, i in self._items.items() if i.to_grade
+        ]
+        # A task that needs the whole device would stall every other worker, so those run last, in turn.
+        whole = [task for task in tasks if task.memory == 1]
+        shared = [task for task in tasks if task.memory < 1]
+        grace = min(20.0, self.settings.budget / 20)
+
+        def has_time(spare: float) -> Callable[[], bool]:
+            return lambda: time.monotonic() + _SECONDS_PER_TIMING * self._untimed + spare < deadline
+
+        for queue, spare in ((shared, 3 * grace), (whole, grace)):
+            for result, records in self._results(queue, has_time(spare), grace):
+                task = result.task
+                if records[0].status == "oom" and task.memory < 1:
+                    larger = 1.0 if task.memory > 0.3 else min(0.5, 4 * task.memory)
+                    _retry(whole if larger == 1 else shared, replace(task, impls=(result.impl,), memory=larger))
+                    continue
+                self.records += records
+                if records[0].status == "pass":
+                    self._items[task.op, task.case].to_time.append(records[0])
+                    self._untimed += 1
+                self.progress(1 if records[0].status == "pass" else 2)
+
+    def time(self, deadline: float) -> None:
+        tasks = [
+            Task(*key, tuple(record.impl for record in item.to_time), 1.0, item.series, tuple(item.to_time))
+            for key, item in self._items.items()
+            if item.to_time
+        ]
+        for _, records in self._results(tasks, lambda: time.monotonic() < deadline, 5.0):
+            self.records += records
+            self.progress(1)
+
+
+def _retry(queue: list[Task], task: Task) -> None:
+    """Implementations that ran out of memory on one case go again together, to share its float64 answers."""
+    for index, other in enumerate(queue):
+        if replace(other, impls=task.impls) == task:
+            queue[index] = replace(other, impls=other.impls + task.impls)
+            return
+    queue.insert(len(queue) * (task.memory == 1), task)
+
+
+def steps_of(plan: Plan) -> int:
+    """The total that `execute` reports progress towards."""
+    return sum(2 * len(item.to_grade) + len(item.to_time) for item in plan.items)
+
+
+def execute(plan: Plan, settings: Settings, progress: Callable[[int], object] = lambda steps: None) -> list[Record]:
+    """Returns the new records. They are saved as they come, so an interrupted run can be resumed."""
+    deadline = time.monotonic() + settings.budget
+    size = settings.workers or default_workers()
+    with Pool(settings.device, size, settings.timeout, settings.modules) as pool:
+        run = _Run(plan, settings, pool, progress)
+        try:
+            run.grade(deadline)
+            run.time(deadline)
+        finally:
+            run.save()
+    for op in {record.op for record in run.records}:
+        store.compact(settings.store, op)
+        KERNELS[op]._router.refresh()
+    return store.distinct(run.records)

@@ -1,0 +1,62 @@
+"""Reads records across stores, tells which are stale, and joins stores."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from popcorn._config import current_policy
+from popcorn._dispatch.ledger import stores
+from popcorn._dispatch.op import KERNELS
+from popcorn._records import store
+from popcorn._records.record import PROBED, REFERENCE, RULES, Record
+from popcorn._registry import BACKENDS, code_of, library_version, load_failure, unavailable
+
+
+def known_records(ops: Iterable[str], extra: Sequence[Path] = ()) -> list[Record]:
+    folders = dict.fromkeys([*stores(current_policy()), *extra])
+    return store.distinct(record for op in ops for folder in folders for record in store.read(folder, op))
+
+
+def is_stale(record: Record) -> bool:
+    """Whether the op, the implementation, its library or the harness has changed since, as far as can be told here."""
+    if record.op not in KERNELS:
+        return False
+    router = KERNELS[record.op]._router
+    impl = router.implementations().get(record.impl)
+    if record.code.contract != router.spec.contract or record.code.rules != RULES:
+        return True
+    if impl is None:
+        return record.impl.partition(":")[0] in BACKENDS
+    if (unavailable(impl.backend) and not library_version(impl.backend)) or load_failure(router.spec, impl):
+        return False
+    return record.code != code_of(router.spec, impl)
+
+
+def merge(sources: Sequence[Path], target: Path) -> int:
+    """Add the records of `sources` to `target`. Returns how many were read."""
+    count = 0
+    for op in sorted({op for source in sources for op in store.ops_in(source)}):
+        records = [record for source in sources for record in store.read(source, op)]
+        store.append(target, records)
+        store.compact(target, op)
+        count += len(records)
+    return count
+
+
+def ship(sources: Sequence[Path]) -> int:
+    """Put each fully probed record in the package of its backend, and drop the stale ones there."""
+    homes = {name: Path(backend.records) for name, backend in BACKENDS.items() if backend.records}
+    homes[REFERENCE] = Path(__file__).parent.parent / "records"
+    count = 0
+    for op in KERNELS:
+        by_home = defaultdict(list)
+        for record in (r for source in sources for r in store.read(source, op)):
+            if (home := homes.get(record.impl.partition(":")[0])) and record.depth == PROBED:
+                by_home[home].append(record)
+                count += 1
+        for home in set(homes.values()):
+            shipped = store.read(home, op)
+            kept = store.distinct(r for r in [*shipped, *by_home[home]] if not is_stale(r))
+            if kept != shipped:
+                store.overwrite(home, op, kept)
+    return count

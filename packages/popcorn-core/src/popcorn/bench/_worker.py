@@ -1,0 +1,106 @@
+"""A worker process: it grades or times one case at a time, so that a crash costs one case.
+
+It reads pickled tasks from standard input and answers with pickled messages.
+"""
+
+import contextlib
+import functools
+import gc
+import importlib
+import os
+import pickle
+import sys
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from popcorn._dispatch.op import KERNELS
+from popcorn._records.record import REFERENCE, Record
+from popcorn.bench._devices import isolated
+from popcorn.bench._examiner import Examiner, Outcome, is_alive, timed_record
+from popcorn.bench._inputs import draw
+from popcorn.bench._problem import Function, Problem
+from popcorn.spec._case import Case
+
+READY, BEGIN, RESULT, DONE = "ready", "begin", "result", "done"
+
+
+@dataclass(frozen=True)
+class Task:
+    op: str
+    case: Case
+    impls: tuple[str, ...]
+    memory: float = 1.0  # the share of the device's memory that it may take
+    series: int = 0  # tasks of one series go to one worker, which has their kernels compiled
+    passes: tuple[Record, ...] = ()  # if given, one for each implementation, to be timed instead of graded
+
+
+@functools.cache
+def _examiner(op: str, impl: str, device: torch.device) -> Examiner:
+    router = KERNELS[op]._router
+    return Examiner(router.spec, router.implementations()[impl], device)
+
+
+def _perform(task: Task, device: torch.device) -> Iterator[tuple[str, Any]]:
+    spec = KERNELS[task.op]._spec
+    arguments = functools.cache(lambda: draw(spec, task.case, device))
+    problem = functools.cache(lambda: Problem(spec, arguments(), task.case.grad))
+
+    def trial(fn: Function) -> float:
+        return problem().attempt(fn)
+
+    unsolved: Outcome | None = None
+    for index, name in enumerate(task.impls):
+        yield BEGIN, name
+        examiner = _examiner(task.op, name, device)
+        if task.passes:
+            records = [timed_record(examiner, task.passes[index], arguments)]
+        elif name == REFERENCE:
+            records = [examiner.record(task.case, Outcome("pass"))]
+        else:
+            # The hazards come first: they are small, and compile the kernels while little memory is held.
+            outcomes = list(examiner.hazards_for(task.case))
+            if all(outcome.status == "pass" or outcome.traits for outcome in outcomes) and is_alive(device):
+                outcomes.append(unsolved or examiner.outcome(trial))
+                unsolved = None if problem.cache_info().currsize else outcomes[-1]
+            records = examiner.records(task.case, outcomes)
+        yield RESULT, records
+        if not is_alive(device):
+            os._exit(1)
+
+
+def _serve(device: torch.device, usable_memory: float, modules: list[str]) -> None:
+    # Libraries print; only our messages may reach the pipe.
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    warnings.simplefilter("ignore")
+
+    def send(*message: Any) -> None:
+        pickle.dump(message, replies)
+        replies.flush()
+
+    for module in modules:
+        importlib.import_module(module)
+    threads = torch.get_num_threads()
+    gc.freeze()  # the collections below then skip everything that the imports made
+    send(READY, None)
+    with contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt), isolated(device):
+        while task := pickle.load(sys.stdin.buffer):
+            torch.set_num_threads(threads if task.passes else 1)  # graders share the cores
+            if device.type == "cuda":
+                torch.cuda.set_per_process_memory_fraction(task.memory * usable_memory, device)
+            for message in _perform(task, device):
+                send(*message)
+            if device.type == "cuda" and torch.cuda.memory_reserved(device) > 2**29:
+                if torch.cuda.memory_allocated(device) > 2**28:
+                    gc.collect()
+                torch.cuda.empty_cache()
+            send(DONE, None)
+
+
+def main() -> None:
+    _serve(torch.device(sys.argv[1]), float(sys.argv[2]), sys.argv[3:])
+    os._exit(0)  # without waiting for compilers' thread pools

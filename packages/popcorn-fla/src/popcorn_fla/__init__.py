@@ -1,12 +1,8 @@
-"""The `fla` backend."""
-
-from pathlib import Path
+"""The `fla` backend: the Triton kernels of Flash Linear Attention."""
 
 from popcorn.plugin import Backend, hookimpl
-
-FLA = Backend(
-    "fla", library="fla-core>=0.6.2,<0.7", devices=("cuda",), records=Path(__file__).parent / "records", api=1
-)
+from popcorn_fla import _activations, _attention, _delta_rule, _losses, _norms, _positions  # noqa: F401
+from popcorn_fla._backend import FLA
 
 
 @hookimpl

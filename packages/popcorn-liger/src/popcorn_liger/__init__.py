@@ -1,12 +1,8 @@
-"""The `liger` backend."""
-
-from pathlib import Path
+"""The `liger` backend. It calls the launchers in `liger_kernel.ops.*`, which always run the Triton kernels."""
 
 from popcorn.plugin import Backend, hookimpl
-
-LIGER = Backend(
-    "liger", library="liger-kernel>=0.8.7,<0.9", devices=("cuda",), records=Path(__file__).parent / "records", api=1
-)
+from popcorn_liger import _activations, _losses, _norms, _positions  # noqa: F401
+from popcorn_liger._backend import LIGER
 
 
 @hookimpl

@@ -1,0 +1,6 @@
+"""The `aten` backend: PyTorch's own fused kernels."""
+
+from popcorn.impls._aten import _attention, _rows  # noqa: F401
+from popcorn.impls._aten._backend import ATEN
+
+__all__ = ["ATEN"]

@@ -26,6 +26,7 @@ OPS = ("add_rms_norm", "cross_entropy", "layer_norm", "rms_norm", "rope", "softm
 
 # Inductor chooses its schedule and tunes its kernels on the first tensors that it sees, so those are of this size.
 _TUNING_ELEMENTS = {"cpu": 2**20, "cuda": 2**25}
+_MOST_TUNING_ROWS = {"cpu": 4000, "cuda": 2**18}  # on the CPU, a sum over more than 4096 rows is a kernel apart
 _AUTOCAST_DEFAULTS = {"cpu": torch.bfloat16, "cuda": torch.float16}
 _SERIALS = itertools.count()
 
@@ -64,8 +65,11 @@ def _compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
     from torch._functorch import config
     from torch._inductor.compile_fx import compile_fx
 
+    # Otherwise the fused backward of a norm is guarded by three ranges of row counts, and compiled for each.
+    options = {"triton.mix_order_reduction_non_strict_mode": True}
+    options = {name: value for name, value in options.items() if name in torch._inductor.list_options()}
     with config.patch(donated_buffer=False):  # a backward that reuses its saved tensors refuses retain_graph
-        return compile_fx(graph, inputs)
+        return compile_fx(graph, inputs, config_patches=options)
 
 
 def _compile(reference: Callable[..., Any]) -> Callable[..., Any]:
@@ -93,17 +97,26 @@ class _Compiled:
     def axes(self) -> dict[int, list[str | None]]:
         """For each tensor's position, the name of each axis that varies by call, and None for the others."""
         return {
-            i: [self.spec.rows] * p.leading + [a.text if a.text in self.spec.varying else None for a in p.axes]
+            i: [*[self.spec.rows] * p.leading, *(a.text if a.text in self.spec.varying else None for a in p.axes)]
             for i, p in enumerate(self.spec.params)
             if isinstance(p, TensorParam)
         }
 
+    @functools.cached_property
+    def alike(self) -> list[list[int]]:
+        """The positions of tensors that have the same axes and may broadcast, such as a pair of tables."""
+        groups: dict[str, list[int]] = {}
+        for i, p in enumerate(self.spec.params):
+            if isinstance(p, TensorParam) and not p.type.optional and any(axis.broadcasts for axis in p.axes):
+                groups.setdefault(p.type.shape, []).append(i)
+        return list(groups.values())
+
     def __call__(self, *given: Any) -> Any:
-        args, front = self._normalize(given)
-        kind = args[0].device.type
+        kind = given[0].device.type
         if torch.is_autocast_enabled(kind):  # it changes nothing in these references, but Dynamo would recompile
             with torch.autocast(kind, _AUTOCAST_DEFAULTS[kind], enabled=False):
                 return self(*given)
+        args, front = self._normalize(given)
         key = (torch.is_grad_enabled(), args[0].device, *map(self._kind, args, map(self.axes.get, range(len(args)))))
         if (function := self.functions.get(key)) is None:
             function = _compile(self.spec.reference)
@@ -133,6 +146,10 @@ class _Compiled:
             elif x.ndim < len(param.axes):
                 x = x[(None,) * (len(param.axes) - x.ndim)]
             args[i] = x.detach() if param.type.constant else x.long() if x.dtype == torch.int32 else x
+        for group in self.alike:
+            if any(args[i].shape != args[group[0]].shape for i in group):
+                for i, x in zip(group, torch.broadcast_tensors(*(args[i] for i in group)), strict=True):
+                    args[i] = dense(x)
         return args, front
 
     @staticmethod
@@ -148,14 +165,12 @@ class _Compiled:
         first, names = args[0], self.axes[0]
         dynamic = [name for name, size in zip(names, first.shape, strict=True) if name and size > 1]
         width = math.prod(size for name, size in zip(names, first.shape, strict=True) if not name)
-        # Sizes differ from each other and from the model's, or the compiler would take them to be equal always.
-        sizes = dict(zip(dynamic, itertools.count(3, 2)))
-        if dynamic:
-            sizes[dynamic[-1]] = max(64, _TUNING_ELEMENTS[first.device.type] // width // 3 ** (len(dynamic) - 1)) + 3
+        rows = max(64, min(_TUNING_ELEMENTS[first.device.type] // width, _MOST_TUNING_ROWS[first.device.type]))
+        sizes = dict.fromkeys(dynamic[:-1], 2) | dict.fromkeys(dynamic[-1:], rows // 2 ** len(dynamic[:-1]))
         samples = list(args)
         for i, axes in self.axes.items():
             if (x := args[i]) is not None:
-                shape = [sizes[name] if name and size > 1 else size for name, size in zip(axes, x.shape, strict=True)]
+                shape = [sizes.get(name, n) if name and n > 1 else n for name, n in zip(axes, x.shape, strict=True)]
                 with torch.inference_mode(x.is_inference()):
                     zeros = torch.zeros(shape, dtype=x.dtype, device=x.device)
                     samples[i] = torch.nn.Parameter(zeros) if isinstance(x, torch.nn.Parameter) else zeros

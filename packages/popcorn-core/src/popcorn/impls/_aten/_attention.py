@@ -32,8 +32,8 @@ def _aligned(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def _heads_first(*tensors: Tensor) -> list[Tensor]:
-    return [_aligned(x).transpose(1, 2) for x in tensors]
+def _heads_first(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return _aligned(q).transpose(1, 2), _aligned(k).transpose(1, 2), _aligned(v).transpose(1, 2)
 
 
 def _align_upstream(y: Tensor) -> Tensor:

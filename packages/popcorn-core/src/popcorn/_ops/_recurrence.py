@@ -54,3 +54,18 @@ def read(state: Tensor, x: Tensor) -> Tensor:
 
 def outer(x: Tensor, y: Tensor) -> Tensor:
     return x[..., :, None] * y[..., None, :]
+
+
+def scan_blocks(
+    step: Step, size: int, state: Tensor, tokens: Sequence[Tensor], cu_seqlens: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """`scan`, with a step that takes and returns up to `size` tokens. Each sequence starts a new block."""
+    if cu_seqlens is not None:
+        pieces = zip(state.split(1), *(x.split(cu_seqlens.diff().tolist(), 1) for x in tokens), strict=True)
+        outputs, lasts = zip(*(scan_blocks(step, size, first, rest, None) for first, *rest in pieces), strict=True)
+        return torch.cat(outputs, 1), torch.cat(lasts)
+    blocks = []
+    for block in zip(*(x.split(size, 1) for x in tokens), strict=True):  # an empty sequence is one empty block
+        state, output = step(state, *block)
+        blocks.append(output)
+    return torch.cat(blocks, 1), state

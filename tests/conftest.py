@@ -1,0 +1,30 @@
+import copy
+
+import pytest
+import torch
+
+import popcorn
+from popcorn import _errors, _registry
+from popcorn._dispatch import op as op_module
+
+
+@pytest.fixture(autouse=True)
+def fresh_popcorn(tmp_path, monkeypatch):
+    """An empty cache, no warning given yet, and nothing left of the ops and backends that a test registers."""
+    for name in ("POPCORN_SKIP_REPORTS", "POPCORN_VALIDATE", "POPCORN_BENCH"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("POPCORN_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(_errors, "_warned", set())
+    monkeypatch.setattr(op_module, "_OPS", dict(op_module._OPS))
+    registered = {op: copy.copy(impls) for op, impls in _registry.IMPLEMENTATIONS.items()}
+    torch.manual_seed(0)
+    yield
+    _registry.IMPLEMENTATIONS.clear()
+    _registry.IMPLEMENTATIONS.update(registered)
+    for op in popcorn.KERNELS.values():
+        op._router.refresh()
+
+
+def pytest_configure(config):
+    # The tests are small, and run side by side under xdist.
+    torch.set_num_threads(1)

@@ -1,0 +1,106 @@
+"""What only a GPU can show. The shipped records cover the kernels' numerics."""
+
+import warnings
+
+import pytest
+import torch
+
+import popcorn
+from popcorn.bench._grid import modes, real_cases, template
+from popcorn.bench._inputs import draw
+from popcorn.bench._problem import Problem
+from popcorn.kernels import cross_entropy, rms_norm, softmax, swiglu
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+CUDA = torch.device("cuda", 0)
+FIRST_OPS = [
+    *("rms_norm", "add_rms_norm", "layer_norm", "swiglu", "softmax", "rope"),
+    *("cross_entropy", "linear_cross_entropy", "attn", "gated_delta_rule"),
+]
+
+
+def randn(*shape):
+    return torch.randn(shape, device=CUDA, dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize("name", FIRST_OPS)
+def test_shipped_records_give_a_right_kernel_for_training(name):
+    op = popcorn.KERNELS[name]
+    spec = op._spec
+    cases = real_cases(spec, modes(spec, template(spec, spec.options[0], torch.bfloat16))[0], "cuda")
+    case = sorted(cases, key=lambda c: spec.work(spec.facts(c)))[len(cases) * 2 // 3]
+    case = case.resized(**{dim: n - 3 for dim, n in case.dims if dim in spec.varying and n > 64})
+    problem = Problem(spec, draw(spec, case, CUDA), grad=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", popcorn.UnvalidatedWarning)
+        assert problem.attempt(op) <= 1
+    explanation = op.explain(**problem.copies())
+    print(explanation)
+    assert explanation.winner != "torch"
+
+
+def test_first_party_kernels_can_be_captured_in_a_graph():
+    x, weight = randn(8, 512), randn(512)
+    rms_norm["popcorn"](x, weight)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = rms_norm["popcorn"](x, weight)
+    x.copy_(randn(8, 512))
+    graph.replay()
+    assert torch.equal(y, rms_norm["popcorn"](x, weight))
+
+
+def test_no_check_runs_during_graph_capture(tmp_path):
+    x = randn(8, 520)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = softmax(x, validate=True)
+    graph.replay()
+    torch.testing.assert_close(y, softmax.reference(x))
+    assert not list(tmp_path.rglob("*.parquet"))
+
+
+def test_first_call_check_admits_a_kernel_on_another_stack(monkeypatch, tmp_path):
+    from popcorn._dispatch import call
+    from popcorn._records.record import stack_of
+    from popcorn.bench import _examiner
+
+    def newer(device):
+        return type(stack_of(device))(**{**vars(stack_of(device)), "triton": "99"})
+
+    monkeypatch.setattr(call, "stack_of", newer)
+    monkeypatch.setattr(_examiner, "stack_of", newer)
+    x, weight = randn(4, 2048, 4096).requires_grad_(), randn(4096).requires_grad_()
+    assert rms_norm.explain(x, weight).as_dict()["candidates"][0]["evidence"] == "carried"
+    state = torch.cuda.get_rng_state()
+    torch.utils.checkpoint.checkpoint(rms_norm, x, weight, use_reentrant=False).sum().backward()
+    assert torch.equal(state, torch.cuda.get_rng_state())
+    after = rms_norm.explain(x, weight)
+    assert (after.as_dict()["candidates"][0]["evidence"], after.winner != "torch") == ("checked", True)
+    assert list(tmp_path.rglob("*.parquet"))
+
+
+@pytest.mark.parametrize("op", [rms_norm, softmax, swiglu, cross_entropy], ids=lambda op: op.__name__)
+def test_first_party_kernels_are_right_past_32_bit_indices(op):
+    if torch.cuda.mem_get_info()[0] < 40 * 2**30:
+        pytest.skip("needs 40 GiB")
+    rows = 2**23 + 16
+    x = randn(rows, 256).requires_grad_()
+    second = {rms_norm: lambda: [randn(256)], swiglu: lambda: [randn(rows, 256)], softmax: list}
+    others = second.get(op, lambda: [torch.randint(256, (rows,), device=CUDA)])()
+    options = {"reduction": "none"} if op is cross_entropy else {}
+    y = op(x, *others, **options, backend="popcorn")
+    upstream = torch.randn_like(y)
+    (grad,) = torch.autograd.grad(y, x, upstream)
+
+    tail = x[-32:].detach().requires_grad_()
+    expected = op(tail, *(t[-32:] if len(t) == rows else t for t in others), **options, backend="popcorn")
+    assert torch.equal(y[-32:], expected)
+    assert torch.equal(grad[-32:], torch.autograd.grad(expected, tail, upstream[-32:].clone())[0])
+
+
+def test_a_label_outside_the_vocabulary_gives_nan_and_no_bad_read():
+    labels = torch.tensor([3, 10**9, -7], device=CUDA)
+    losses = cross_entropy(randn(3, 100), labels, reduction="none", backend="popcorn")
+    assert losses.isnan().tolist() == [False, True, True]

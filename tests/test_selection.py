@@ -1,0 +1,107 @@
+import random
+from dataclasses import replace
+
+import pytest
+
+from popcorn._selection.evidence import Candidate, Evidence
+from popcorn._selection.ranking import rank
+from popcorn._selection.space import Point
+from popcorn.kernels import rms_norm
+from support.records import CODE, H100, case, record
+
+SPEC = rms_norm._spec
+A100 = replace(H100, device="NVIDIA A100", arch="sm_80")
+
+
+def ranked(records, rows, hidden=1024, stack=H100, objective="time"):
+    call = case(rows, hidden)
+    candidates = [Candidate(name, CODE) for name in sorted({r.impl for r in records})]
+    return rank(Evidence(SPEC, records), call, Point.of(SPEC, call, SPEC.facts(call)), stack, candidates, objective)
+
+
+def level(records, *args, **kwargs):
+    return ranked(records, *args, **kwargs)[0].level
+
+
+def test_levels_of_evidence():
+    passes = [record("k", 64), record("k", 4096)]
+    assert [level(passes, rows) for rows in (64, 500, 8, 5000)] == ["exact", "bracketed", *["extrapolated"] * 2]
+    assert level(passes, 500, hidden=2048) == "extrapolated"
+
+
+@pytest.mark.parametrize("status", ["unsupported", "oom", "bench_error"])
+def test_a_case_without_a_verdict_neither_passes_nor_blocks(status):
+    assert level([record("k", 64, status)], 64) == "unmeasured"
+    assert level([record("k", 8), record("k", 64, status), record("k", 512)], 64) == "bracketed"
+
+
+@pytest.mark.parametrize("status", ["fail", "crash", "hang", "error"])
+def test_a_failure_is_sticky_and_blocks_up_to_the_nearest_passes(status):
+    records = [record("k", rows) for rows in (8, 64, 512, 4096, 32768)] + [record("k", 512, status)]
+    blocked = [rows for rows in (8, 63, 64, 65, 512, 4095, 4096, 5000) if level(records, rows) == "failed"]
+    assert blocked == [65, 512, 4095]
+
+
+def test_nothing_is_extrapolated_past_32_bit_indices():
+    assert level([record("k", 2**20)], 2**21) == "unmeasured"
+    assert level([record("k", 2**21)], 2**22) == "extrapolated"
+
+
+def test_verdicts_stay_on_their_stack_and_timings_carry_over():
+    records = [record(name, rows, ms=ms) for name, ms in (("slow", 2.0), ("fast", 1.0)) for rows in (8, 4096)]
+    assert [(v.name, v.level) for v in ranked(records, 64, stack=A100)] == [("fast", "carried"), ("slow", "carried")]
+    records += [record("fast", 64, "fail", stack=A100)]
+    assert (level(records, 64, stack=A100), level(records, 64)) == ("failed", "bracketed")
+
+
+def test_a_failure_elsewhere_is_not_carried_over_as_a_pass():
+    records = [record("k", 8, ms=1.0), record("k", 64, "fail"), record("k", 512, ms=1.0)]
+    assert level(records, 64, stack=A100) == "unmeasured"
+
+
+@pytest.mark.parametrize("change", [{"fingerprint": "old"}, {"library": "0.1"}, {"contract": "old"}, {"rules": 0}])
+def test_a_stale_record_ranks_but_does_not_vouch(change):
+    (verdict,) = ranked([record("k", 64, ms=1.0, code=replace(CODE, **change))], 64)
+    assert (verdict.level, verdict.is_vouched(False)) == ("stale", False)
+    assert verdict.estimate.cost_ms == pytest.approx(1.0)
+
+
+def test_unmeasured_never_beats_measured():
+    assert ranked([record("a", 64), record("torch", 64, ms=100.0)], 64)[0].name == "torch"
+    assert ranked([record("z", 64), record("torch", 64)], 64)[0].name == "z"
+
+
+def test_host_time_decides_small_calls_and_device_time_large_ones():
+    sizes = (1, 64, 1024, 16384, 131072)
+    records = [record("light", rows, ms=0.002 + rows * 4e-6, host=0.008) for rows in sizes]
+    records += [record("tuned", rows, ms=0.002 + rows * 1.4e-6, host=0.04) for rows in sizes]
+    assert [ranked(records, rows)[0].name for rows in (3, 2000, 40000, 10**6)] == ["light", "light", "tuned", "tuned"]
+
+
+def test_this_devices_timing_outweighs_a_siblings():
+    records = [record("a", 64, ms=1.0), record("b", 64, ms=2.0)]
+    records += [record("a", 64, ms=9.0, stack=A100), record("b", 64, ms=5.0, stack=A100)]
+    assert (ranked(records, 64)[0].name, ranked(records, 64, stack=A100)[0].name) == ("a", "b")
+
+
+def test_the_memory_objective_ranks_by_peak():
+    records = [record("quick", 64, ms=1.0, peak=2**30), record("lean", 64, ms=2.0, peak=2**20)]
+    assert [ranked(records, 64, objective=o)[0].name for o in ("time", "memory")] == ["quick", "lean"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_order_of_records_never_matters_and_no_failed_case_is_vouched_for(seed):
+    rng = random.Random(seed)
+    records = [
+        record(
+            rng.choice("abc"), 4 ** rng.randrange(7), status, ms=rng.uniform(0.1, 1), hidden=4 ** rng.randrange(3, 7)
+        )
+        for status in rng.choices(["pass", "fail"], [5, 1], k=60)
+    ]
+    for probe in records[:15]:
+        dims = dict(probe.case.dims)
+        verdicts = ranked(records, **dims)
+        shuffled = ranked(rng.sample(records, len(records)), **dims)
+        assert [(v.name, v.level) for v in verdicts] == [(v.name, v.level) for v in shuffled]
+        if probe.status == "fail":
+            assert next(v.level for v in verdicts if v.name == probe.impl) == "failed"

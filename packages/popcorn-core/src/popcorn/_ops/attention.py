@@ -1,13 +1,25 @@
 """Softmax attention. Query head h reads key head ⌊h / (q_heads / kv_heads)⌋."""
 
-from typing import Annotated
+from itertools import pairwise
+from typing import Annotated, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from popcorn._ops._common import MODERATE, NORMAL, Scale, Softcap, default_scale, positive, share_heads, wide
+from popcorn._ops._common import (
+    MODERATE,
+    NORMAL,
+    Scale,
+    Softcap,
+    default_scale,
+    offsets_into,
+    positive,
+    share_heads,
+    wide,
+)
 from popcorn._ops._shapes import Shape
-from popcorn.spec import Float, Mask, MixedFloat, Rule, Size, Values
+from popcorn.spec import Float, Int, Mask, MixedFloat, Rule, Size, Tries, Values
 from popcorn.spec._contract import declare
 
 
@@ -97,3 +109,115 @@ def attn(
     if window is not None:
         scores = scores.masked_fill(behind.abs() >= window, -torch.inf)
     return attend(scores.to(queries.dtype), values, sinks).transpose(1, 2).to(q.dtype).contiguous()
+
+
+def segments(name: str, offsets: Tensor, total: int) -> list[slice]:
+    """The packed sequences. The offsets have to come to the host anyway, so they are checked."""
+    bounds = offsets.tolist()
+    if bounds[0] != 0 or bounds[-1] != total or bounds != sorted(bounds):
+        raise ValueError(f"attn_varlen: {name} must start at 0, never decrease and end at {total}, got {offsets}")
+    return [slice(start, stop) for start, stop in pairwise(bounds)]
+
+
+def paired_segments(q: Tensor, k: Tensor, cu_seqlens: Tensor, cu_seqlens_k: Tensor | None) -> list[tuple[slice, slice]]:
+    """Each sequence's queries and keys."""
+    queries = segments("cu_seqlens", cu_seqlens, len(q))
+    keys = queries if cu_seqlens_k is None else segments("cu_seqlens_k", cu_seqlens_k, len(k))
+    return list(zip(queries, keys, strict=True))
+
+
+@declare(
+    requires=[
+        GROUPED_HEADS,
+        *map(positive, ("head_dim", "window", "softcap")),
+        Rule("cu_seqlens needs at least two entries", lambda boundaries: boundaries >= 2),
+        Rule(
+            "without cu_seqlens_k, k and v must be as long as q",
+            lambda cu_seqlens_k, total, kv_total: cu_seqlens_k is not None or total == kv_total,
+        ),
+    ],
+    twins={"kv_total": "total", "value_dim": "head_dim"},
+    shapes=[
+        {"q_heads": h, "kv_heads": g, "head_dim": d, "boundaries": count + 1, "total": t, "kv_total": s}
+        for h, g, d in [(12, 12, 64), (32, 8, 64), (32, 8, 128)]
+        for count, t, s in [(2, 64, 64), (8, 1024, 1024), (4, 4096, 4096), (64, 16384, 16384), (16, 64, 16384)]
+    ],
+    options=[{"causal": True}, {}, {"causal": True, "cu_seqlens_k": True}],
+    flops=lambda q_heads, total, kv_total, boundaries, head_dim, value_dim: (
+        2 * q_heads * total * kv_total * (head_dim + value_dim) / max(1, boundaries - 1)
+    ),
+)
+def attn_varlen(
+    q: Float[Tensor, "total q_heads head_dim", QUERIES],
+    k: Float[Tensor, "kv_total kv_heads head_dim", KEYS],
+    v: Float[Tensor, "kv_total kv_heads value_dim", MODERATE],
+    cu_seqlens: Int[Tensor, "boundaries", offsets_into("total")],
+    causal: bool = False,
+    softmax_scale: Scale = None,
+    cu_seqlens_k: Int[Tensor, "boundaries", offsets_into("kv_total")] | None = None,
+    window: Annotated[int | None, Size(256)] = None,
+    softcap: Softcap = None,
+    sinks: MixedFloat[Tensor, "q_heads", NORMAL] | None = None,
+) -> Float[Tensor, "total q_heads value_dim"]:
+    """`attn` on sequences of different lengths, laid end to end.
+
+        y[a_n : a_(n+1)] = attn(q[a_n : a_(n+1)], k[b_n : b_(n+1)], v[b_n : b_(n+1)], ...)
+
+    a is `cu_seqlens`, and b is `cu_seqlens_k`, or a without it. A sequence may have no queries or no keys.
+    In each one the last query is level with the last key, which `causal` and `window` go by. The result
+    has q's dtype.
+
+    Source: FlashAttention, https://arxiv.org/abs/2205.14135
+    """
+    outputs = [
+        attn(q[None, own], k[None, seen], v[None, seen], causal, softmax_scale, None, window, softcap, sinks)[0]
+        for own, seen in paired_segments(q, k, cu_seqlens, cu_seqlens_k)
+    ]
+    return torch.cat(outputs)
+
+
+SCORES = Values("lies far above −1e9", lambda z: 2 * z, {"large": lambda z: 30 * z, "shifted": lambda z: z - 40})
+FILTERS = Values("", lambda z: z / max(1, z.shape[1:].numel()) ** 0.5)
+
+
+@declare(
+    requires=[
+        *map(positive, ("heads", "out_heads", "kernel_size")),
+        Rule("padding must not be negative", lambda padding: padding >= 0),
+        Rule(
+            "the kernel must fit into the padded scores",
+            lambda kernel_size, seq, padding: kernel_size <= seq + 2 * padding,
+        ),
+    ],
+    twins={"kernel_size": "out_heads"},  # only so that test kernels are as small as test head counts
+    shapes=[
+        {"heads": heads, "out_heads": heads, "kernel_size": size, "batch": batch, "seq": seq}
+        for heads, size in [(4, 3), (16, 5)]
+        for batch, seq in [(1, 16), (2, 128), (4, 512), (1, 2048)]
+    ],
+    options=[{"bias": True, "padding": 2}, {}],
+    flops=lambda batch, heads, out_heads, seq, kernel_size: 2 * batch * heads * out_heads * (seq * kernel_size) ** 2,
+)
+def multi_token_attention(
+    scores: Float[Tensor, "batch heads seq seq", SCORES],
+    weight: MixedFloat[Tensor, "out_heads heads kernel_size kernel_size", FILTERS],
+    bias: MixedFloat[Tensor, "out_heads", NORMAL] | None = None,
+    padding: Annotated[int, Tries(2, 1, 5, apart=(0,))] = 0,
+    sparse: Literal[False] = False,
+) -> Tensor:
+    """Causal attention maps, mixed across heads and across nearby queries and keys by a convolution.
+
+        P_a = softmax_j(scores_a, with −1e9 where j > i), and 0 outside the map
+        y_oij = bias_o + Σ_a Σ_m Σ_n weight_oamn · P_a,(i + m − padding),(j + n − padding)    for j ≤ i, else 0
+
+    P is rounded to the dtype of `scores`, which the result has too. The result is [batch, out_heads, n, n]
+    with n = seq + 2 · padding − kernel_size + 1, and its rows are not normalized again. Row i reads the rows
+    up to i + kernel_size − 1 − padding, so it ignores later queries only if padding ≥ kernel_size − 1.
+
+    Source: Multi-Token Attention, https://arxiv.org/abs/2504.00927
+    """
+    z = wide(scores)
+    maps = z.masked_fill(distances(z.shape[2], z.shape[3], z.device) < 0, -1e9).softmax(-1).to(scores.dtype)
+    padded = F.pad(wide(maps), [padding] * 4)
+    mixed = F.conv2d(padded, weight.to(z.dtype), None if bias is None else bias.to(z.dtype))
+    return mixed.tril().to(scores.dtype).contiguous()

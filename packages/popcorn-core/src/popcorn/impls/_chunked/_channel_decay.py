@@ -46,3 +46,27 @@ def channel_scores(reads: Sequence[Tensor], writes: Sequence[Tensor], decay: Ten
         y.squeeze(-3).unflatten(-2, (size, len(writes))).unbind(-2),
         across.squeeze(-3).mT,
     )
+
+
+def own_scores(x: Tensor, y: Tensor) -> Tensor:
+    """x_t · y_t on the diagonal of [..., size, size]."""
+    return torch.diag_embed((x * y).sum(-1))
+
+
+def channel_sums(scores: Tensor, y: Tensor, decay: Tensor, first: Tensor) -> Tensor:
+    """Σ scores_(t,j) · decay_(j+1) ⊙ … ⊙ decay_(t−1) ⊙ y_j over j < t, plus first_t ⊙ decay_0 ⊙ … ⊙ decay_(t−1).
+
+    The counterpart of `channel_scores` for a gate on the channels of the result.
+    """
+    y, across, merges = y[..., None, :], decay[..., None, :], []
+    while across.shape[-3] > 1:
+        (y0, y1), (across0, across1) = _pairs(y), _pairs(across)
+        merges.append((y0, across0))
+        y, across = torch.cat([y0 * across1, y1], -2), across0 * across1
+    sums, scores = first[..., None, :, :], scores[..., None, :, :]
+    for y0, across0 in reversed(merges):
+        (sums0, sums1), (upper, lower) = sums.chunk(2, -2), scores.chunk(2, -2)
+        (scores0, _), (between, scores1) = upper.chunk(2, -1), lower.chunk(2, -1)
+        sums = torch.stack([sums0, torch.addcmul(between @ y0, across0, sums1)], -3).flatten(-4, -3)
+        scores = torch.stack([scores0, scores1], -3).flatten(-4, -3)
+    return sums.squeeze(-2)

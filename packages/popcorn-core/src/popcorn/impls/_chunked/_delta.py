@@ -4,11 +4,13 @@ Token t writes u_t = β_t (v_t − what it reads), and it reads the chunk's firs
 So the rows u_t solve a triangular system, U = T (V − R S), in which only S depends on earlier chunks.
 """
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 
-from popcorn.impls._chunked._carry import carry, carry_linear
-from popcorn.impls._chunked._chunks import Chunks, add_product, is_launch_bound
+from popcorn.impls._chunked._carry import carry, carry_linear, first_state
+from popcorn.impls._chunked._chunks import Chunks, add_product, chunkwise, is_launch_bound
 
 
 def write_weights(overlaps: Tensor, beta: Tensor) -> Tensor:
@@ -69,3 +71,17 @@ def single_tokens(
 ) -> list[Tensor]:
     """Decoding: with chunks of one token there is no system to solve. The gate has one channel or all."""
     return carry(chunks, _token_step, state, q, k, v, g.exp(), beta)
+
+
+def run_memory(
+    mix: Callable[..., Sequence[Tensor]],
+    tokens: Sequence[Tensor],
+    scale: float,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """`chunkwise` over a key_dim × value_dim state, with scaled outputs. Tokens start with q, k, v."""
+    _, k, v, *_ = tokens
+    state = first_state(initial_state, v, cu_seqlens, v.shape[2], k.shape[3], v.shape[3])
+    o, state = chunkwise(mix, state, tokens, cu_seqlens)
+    return (scale * o).to(v.dtype), state

@@ -24,6 +24,23 @@ def resolve_device(device: torch.device | str | None) -> torch.device:
 
 
 @contextlib.contextmanager
+def _without_saved_tensor_hooks() -> Iterator[None]:
+    """Activation checkpointing counts the tensors that are saved under its hooks.
+
+    They are removed, not covered by others, because any hook turns off autograd's check for overwritten tensors.
+    """
+    autograd, removed = torch._C._autograd, []
+    while hooks := autograd._top_saved_tensors_default_hooks(True):
+        removed.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(removed):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+@contextlib.contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
     """Undo whatever modes the caller is in, and leave its random state as it was."""
     on_gpu = device.type == "cuda"
@@ -32,8 +49,7 @@ def isolated(device: torch.device) -> Iterator[None]:
         torch.random.fork_rng([device] * on_gpu),
         torch.inference_mode(False),
         torch.autocast(device.type, enabled=False),
-        # Activation checkpointing counts the tensors that are saved under its own hooks.
-        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
+        _without_saved_tensor_hooks(),
         # Backward on this thread: the caller may itself be autograd's thread for the device.
         torch.autograd.set_multithreading_enabled(False),
     ):

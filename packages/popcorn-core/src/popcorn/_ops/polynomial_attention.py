@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from popcorn._ops._common import EPS, Scale, default_scale, wide
-from popcorn._ops._recurrence import STATES, Offsets, outer
+from popcorn._ops._recurrence import STATES, Offsets
 from popcorn._ops._sequences import (
     HEAD_RULES,
     HeadValues,
@@ -33,13 +33,14 @@ def taylor(x: Tensor) -> Tensor:
 
 
 def square_features(x: Tensor) -> Tensor:
-    """ψ with ⟨ψ(q), ψ(k)⟩ = ⟨q, k⟩²."""
-    return outer(x, x).flatten(-2)
+    """ψ with ⟨ψ(q), ψ(k)⟩ = ⟨q, k⟩²: each x_i · x_j with i ≤ j, times √2 where it also stands for x_j · x_i."""
+    i, j = torch.triu_indices(x.shape[-1], x.shape[-1], device=x.device)
+    return x[..., i] * x[..., j] * (1 + (i < j).to(x.dtype)).sqrt()
 
 
 def taylor_features(x: Tensor) -> Tensor:
     """φ with ⟨φ(q), φ(k)⟩ = taylor(⟨q, k⟩)."""
-    return torch.cat([torch.ones_like(x[..., :1]), x, square_features(x * 2**-0.25)], -1)
+    return torch.cat([torch.ones_like(x[..., :1]), x, square_features(x) / 2**0.5], -1)
 
 
 def _moments(features: Map, z: Tensor, rng: torch.Generator, key_dim: int, normalize: bool) -> Tensor:
@@ -55,6 +56,8 @@ TAYLOR_MOMENTS = Values(_ABOUT, lambda z, rng, key_dim, use_norm: _moments(taylo
 SQUARE_MOMENTS = Values(
     _ABOUT, lambda z, rng, key_dim, use_normalize: _moments(square_features, z, rng, key_dim, use_normalize)
 )
+TaylorState = MixedFloat[Tensor, "states heads (key_dim+1)*(key_dim+2)//2 use_norm+value_dim", TAYLOR_MOMENTS]
+SquareState = MixedFloat[Tensor, "states heads key_dim*(key_dim+1)//2 use_normalize+value_dim", SQUARE_MOMENTS]
 
 COMMON = {
     "derived": STATES,
@@ -65,7 +68,7 @@ COMMON = {
         {"heads": 16, "key_dim": 16, "value_dim": 128},
     ),
     "options": training_and_decoding(),
-    "flops": lambda batch, seq, heads, key_dim, value_dim: 4 * batch * seq * heads * key_dim**2 * value_dim,
+    "flops": lambda batch, seq, heads, key_dim, value_dim: 2 * batch * seq * heads * key_dim**2 * value_dim,
 }
 
 
@@ -101,8 +104,7 @@ def based(
     v: HeadValues,
     use_norm: bool = True,
     softmax_scale: Scale = None,
-    initial_state: MixedFloat[Tensor, "states heads 1+key_dim+key_dim**2 use_norm+value_dim", TAYLOR_MOMENTS]
-    | None = None,
+    initial_state: TaylorState | None = None,
     output_final_state: bool = False,
     cu_seqlens: Offsets | None = None,
 ) -> Result:
@@ -111,8 +113,9 @@ def based(
         x_tj = c · ⟨q_t, k_j⟩        a_tj = 1 + x_tj + x_tj² / 2        o_t = Σ_(j≤t) a_tj v_j / (Σ_(j≤t) a_tj + 10⁻⁶)
 
     c is `softmax_scale`, or 1 / √key_dim. Without `use_norm` there is no denominator. Returns o with the shape and
-    dtype of v; with `output_final_state`, (o, state). The state is Σ_j φ(k_j) v_jᵀ with φ(k) = (1, k, k ⊗ k / √2),
-    float32 [states, heads, 1 + key_dim + key_dim², value_dim]. With `use_norm`, Σ_j φ(k_j) is one more column in front.
+    dtype of v; with `output_final_state`, (o, state). The state is Σ_j φ(k_j) v_jᵀ with φ(k) = (1, k, ψ(k) / √2) and
+    the ψ of `rebased`: float32 [states, heads, (key_dim + 1)(key_dim + 2) / 2, value_dim]. With `use_norm`,
+    Σ_j φ(k_j) is one more column in front.
 
     Source: Simple linear attention language models balance the recall-throughput tradeoff,
     https://arxiv.org/abs/2402.18668
@@ -132,7 +135,7 @@ def rebased(
     eps: Annotated[float, Tries(0.1)] = 1e-5,
     use_scale: bool = True,
     use_normalize: bool = True,
-    initial_state: MixedFloat[Tensor, "states heads key_dim**2 use_normalize+value_dim", SQUARE_MOMENTS] | None = None,
+    initial_state: SquareState | None = None,
     output_final_state: bool = False,
     cu_seqlens: Offsets | None = None,
 ) -> Result:
@@ -142,8 +145,9 @@ def rebased(
 
     c is 1 / √key_dim with `use_scale`, and otherwise 1. Without `use_normalize` there is no denominator. The paper's
     learned map of q and k is the caller's. Returns o with the shape and dtype of v; with `output_final_state`,
-    (o, state). The state is Σ_j (k_j ⊗ k_j) v_jᵀ, float32 [states, heads, key_dim², value_dim]. With
-    `use_normalize`, Σ_j k_j ⊗ k_j is one more column in front.
+    (o, state). The state is Σ_j ψ(k_j) v_jᵀ, where ψ(k) is the upper triangle of k kᵀ, row by row, times √2 off the
+    diagonal: float32 [states, heads, key_dim (key_dim + 1) / 2, value_dim]. With `use_normalize`, Σ_j ψ(k_j) is one
+    more column in front.
 
     Source: Linear Transformers with Learnable Kernel Functions are Better In-Context Models,
     https://arxiv.org/abs/2402.10644

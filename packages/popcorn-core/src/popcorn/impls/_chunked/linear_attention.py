@@ -7,7 +7,6 @@ from torch import Tensor
 from popcorn._ops._common import default_scale, wide
 from popcorn._ops._sequences import Result, finish, normalized, with_ones
 from popcorn._ops.linear_attention import LINEAR_EPS, lightning_gates, retention_gates
-from popcorn._ops.polynomial_attention import BASED_EPS, Map, square_features, taylor, taylor_features
 from popcorn._ops.rwkv import current_token
 from popcorn._ops.state_space import skip_and_gate, step_sizes
 from popcorn.impls._chunked._backend import CHUNKED
@@ -142,49 +141,3 @@ def rwkv6(
     past, state = chunkwise(partial(mix_channel_gates, read_first=True), state, [r, k, v, w], cu_seqlens, SPLIT_CHUNK)
     o = past + current_token(r, k, u, v)
     return finish(default_scale(softmax_scale, r) * o, r, state, output_final_state)
-
-
-def _polynomial_sums(
-    weight: Map, features: Map, rows: int, tokens: list[Tensor], initial_state: Tensor | None, cu_seqlens: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """A state has a row for each feature. Chunks grow with it, so that the states take no more room than the scores."""
-    v = tokens[2]
-    state = first_state(initial_state, v, cu_seqlens, v.shape[2], rows, v.shape[3])
-    size = max(_CHUNK, 2 ** ((rows * v.shape[3]).bit_length() // 2))
-    return chunkwise(partial(mix_undecayed, weight=weight, features=features), state, tokens, cu_seqlens, size)
-
-
-@CHUNKED.implements("based")
-def based(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    use_norm: bool = True,
-    softmax_scale: float | None = None,
-    initial_state: Tensor | None = None,
-    output_final_state: bool = False,
-    cu_seqlens: Tensor | None = None,
-) -> Result:
-    tokens, rows = (
-        [default_scale(softmax_scale, q) * wide(q), k, with_ones(v, use_norm)],
-        1 + k.shape[3] + k.shape[3] ** 2,
-    )
-    sums, state = _polynomial_sums(taylor, taylor_features, rows, tokens, initial_state, cu_seqlens)
-    return finish(normalized(sums, use_norm, BASED_EPS), q, state, output_final_state)
-
-
-@CHUNKED.implements("rebased")
-def rebased(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    eps: float = 1e-5,
-    use_scale: bool = True,
-    use_normalize: bool = True,
-    initial_state: Tensor | None = None,
-    output_final_state: bool = False,
-    cu_seqlens: Tensor | None = None,
-) -> Result:
-    tokens = [default_scale(None if use_scale else 1.0, q) * wide(q), k, with_ones(v, use_normalize)]
-    sums, state = _polynomial_sums(Tensor.square, square_features, k.shape[3] ** 2, tokens, initial_state, cu_seqlens)
-    return finish(normalized(sums, use_normalize, eps), q, state, output_final_state)

@@ -63,13 +63,19 @@ def _on_device(value: float, device: torch.device) -> Tensor:
 
 def _compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
     from torch._functorch import config
-    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    def compile_pass(*args: Any, **kwargs: Any) -> Any:
+        # With donation switched off this stays None, which the check in the backward takes for "some".
+        if metadata := getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None):
+            metadata.bw_donated_idxs = []
+        return compile_fx_inner(*args, **kwargs)
 
     # Otherwise the fused backward of a norm is guarded by three ranges of row counts, and compiled for each.
     options = {"triton.mix_order_reduction_non_strict_mode": True}
     options = {name: value for name, value in options.items() if name in torch._inductor.list_options()}
     with config.patch(donated_buffer=False):  # a backward that reuses its saved tensors refuses retain_graph
-        return compile_fx(graph, inputs, config_patches=options)
+        return compile_fx(graph, inputs, compile_pass, config_patches=options)
 
 
 def _compile(reference: Callable[..., Any]) -> Callable[..., Any]:

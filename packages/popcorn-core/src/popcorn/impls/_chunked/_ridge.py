@@ -5,6 +5,7 @@ a vector takes three matrix products for the whole chunk, so conjugate gradients
 factorisation for each token. They run until the residual is rounding error, and where they stall, it is factorised.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from popcorn.impls._chunked._chunks import is_launch_bound, without_autocast
 
 _TOLERANCE = 4  # of the residual relative to the right-hand side, in units of the dtype's epsilon
 _STEPS_FOR_EACH_ROW = 3  # exact arithmetic needs at most one; rounding delays convergence
+_CACHED_ELEMENTS = 2**17  # of a right-hand side, so that a CPU iterates within its cache
 _FACTORISED_ELEMENTS = 2**24  # bounds the memory of the matrices that exist at once
 
 
@@ -37,10 +39,16 @@ class Systems(NamedTuple):
         return written + self.from_start[..., None] * self.first[:, None] + torch.diag_embed(self.ridge)
 
 
+def _in_groups(solve: Callable[[Systems, Tensor], Tensor], count: int, systems: Systems, rhs: Tensor) -> Tensor:
+    groups = zip(*(x.split(max(1, count)) for x in (rhs, *systems)), strict=True)
+    return torch.cat([solve(Systems(*parts), rows) for rows, *parts in groups])
+
+
 def _factorise(systems: Systems, rhs: Tensor) -> Tensor:
-    count = max(1, _FACTORISED_ELEMENTS // (rhs.shape[1] * rhs.shape[2] ** 2))
-    groups = zip(*(x.split(count) for x in (rhs, *systems)), strict=True)
-    return torch.cat([torch.linalg.solve_ex(Systems(*rest).matrices(), b[..., None])[0][..., 0] for b, *rest in groups])
+    def solve(systems: Systems, rhs: Tensor) -> Tensor:
+        return torch.linalg.solve_ex(systems.matrices(), rhs[..., None])[0][..., 0]
+
+    return _in_groups(solve, _FACTORISED_ELEMENTS // (rhs.shape[1] * rhs.shape[2] ** 2), systems, rhs)
 
 
 def _dot(x: Tensor, y: Tensor) -> Tensor:
@@ -82,7 +90,13 @@ class _Solve(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rhs: Tensor, *parts: Tensor) -> Tensor:
-        x = (_iterate if _may_wait_for(rhs) else _factorise)(Systems(*parts), rhs)
+        systems = Systems(*parts)
+        if not _may_wait_for(rhs):
+            x = _factorise(systems, rhs)
+        elif is_launch_bound(rhs):
+            x = _iterate(systems, rhs)
+        else:
+            x = _in_groups(_iterate, _CACHED_ELEMENTS // rhs.shape[1:].numel(), systems, rhs)
         ctx.save_for_backward(x, *parts)
         return x
 

@@ -19,17 +19,12 @@ def _error_terms(w: Tensor, b: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Te
 
 
 def _inner_error(x: Tensor, offset: Tensor, slope: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    """e, the part of e that standardising cancels, and 1 / sd(x). Means are sums, whose backward is only a view."""
-    share = 1 / x.shape[-1]
-    centred = x.sub(x.sum(-1, keepdim=True), alpha=share)
-    inverse_sd = ((centred * centred).sum(-1, keepdim=True) * share + eps).rsqrt()
+    """e, the part of e that standardising cancels, and 1 / sd(x)."""
+    centred = x - x.mean(-1, keepdim=True)
+    inverse_sd = ((centred * centred).mean(-1, keepdim=True) + eps).rsqrt()
     normed = centred * inverse_sd
     e = torch.addcmul(offset, slope, normed)
-    return (
-        e,
-        torch.addcmul(e.sum(-1, keepdim=True) * share, normed, (e * normed).sum(-1, keepdim=True) * share),
-        inverse_sd,
-    )
+    return e, torch.addcmul(e.mean(-1, keepdim=True), normed, (e * normed).mean(-1, keepdim=True)), inverse_sd
 
 
 def _with_norm(y: Tensor, w: Tensor, b: Tensor, eps: float) -> Tensor:

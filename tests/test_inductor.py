@@ -27,7 +27,7 @@ def graphs(monkeypatch):
 
 @pytest.mark.skipif(bool(_inductor._unavailable("cpu")), reason="needs a C++ compiler")
 def test_generated_code_matches_the_reference_in_two_backwards():
-    a, b = randn(2, 3, 24).requires_grad_(), (1 - randn(2, 3, 24)).requires_grad_()
+    a, b = randn(2, 3, 40).requires_grad_(), (1 - randn(2, 3, 40)).requires_grad_()
     y, expected = swiglu(a, b, backend="inductor"), swiglu.reference(a, b)
     torch.testing.assert_close(y, expected)
     gradients = torch.autograd.grad(expected.sum(), (a, b))

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from popcorn._ops._sequences import packed_lengths
 from popcorn.plugin import differentiable
 
 
@@ -85,8 +86,9 @@ class Timeline:
     def of(seq: int, cu_seqlens: Tensor | None) -> "Timeline":
         if cu_seqlens is None:
             return Timeline()
+        states = len(packed_lengths(cu_seqlens, seq))
         offsets, t = cu_seqlens.long().contiguous(), torch.arange(seq, device=cu_seqlens.device)
-        firsts = offsets + torch.arange(len(offsets), device=offsets.device)
+        firsts = offsets + torch.arange(states + 1, device=offsets.device)
         return Timeline(t + torch.bucketize(t, offsets, right=True), firsts[:-1], firsts[1:] - 1)
 
     def _lay(self, first: Tensor | float, x: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ from popcorn._text import table
 from popcorn.bench._cases import parse_case
 from popcorn.bench._grid import grid
 from popcorn.bench._plan import Plan, plan, runnable
-from popcorn.bench._run import Settings, execute, steps_of
+from popcorn.bench._run import TIMEOUT, Settings, execute, steps_of
 from popcorn.bench._stores import known_records
 from popcorn.spec._case import Case
 
@@ -46,7 +46,7 @@ def add_to(commands: Any) -> None:
         parser.add_argument("--depth", type=int, choices=range(1, 6), help="how many tiers of the grid")
         parser.add_argument("--limit", type=positive(int), metavar="N", help="at most N cases")
         parser.add_argument("--budget", type=positive(float), default=math.inf, metavar="SECONDS", help="stop by then")
-        parser.add_argument("--timeout", type=positive(float), default=300.0, metavar="SECONDS", help="for one case")
+        parser.add_argument("--timeout", type=positive(float), default=TIMEOUT, metavar="SECONDS", help="for one case")
         parser.add_argument("--workers", type=positive(int), metavar="N", help="one for each core by default")
         parser.add_argument("--out", type=Path, metavar="DIR", help="write here instead of to the cache")
 

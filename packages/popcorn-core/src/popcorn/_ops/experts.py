@@ -97,7 +97,6 @@ CHOICES = Values(
 
 @declare(
     requires=[positive("experts"), positive("top_k")],
-    twins={"top_k": "experts"},  # so that test cases size it like a number of experts, and not like a width
     shapes=[{**model, "tokens": (1, 64, 256, 4096)} for model in MODELS],
     # Routers take their softmax in float32, and some leave it so.
     options=[{}, {"routing_weights": torch.float32}],

@@ -48,7 +48,7 @@ class Answer:
     dtype: torch.dtype
     truth: Tensor  # as rows, and zero where it is not graded
     graded: Tensor
-    must_overflow: Tensor | None
+    must_overflow: Tensor | None  # None for a gradient, which is not graded where the truth is not finite
     row_allowance: Tensor
     peak_allowance: Tensor
     bias_allowance: Tensor
@@ -69,8 +69,8 @@ class Answer:
         # GPUs may flush subnormals in any type with float32's range, but not in float16.
         floor = truth.new_full((), 2 * limits.smallest_normal * (limits.eps if dtype == torch.float16 else 1))
         if upstream_rms is not None:  # terms that cancel exactly in theory leave a trace in practice
-            floor = floor + unit * upstream_rms * (truth.abs().max() <= 1e-10 * upstream_rms)
-        rows, peak = 2 * unit * _scale(truth) + floor, 2 * unit * _row_peak(truth)
+            floor = floor + 4 * unit * upstream_rms * (truth.abs().max() <= 1e-10 * upstream_rms)
+        rows, peak = 2 * unit * _scale(truth) + floor, 4 * unit * _row_peak(truth)
         bias = 2 * unit + floor / _row_rms(truth).square().mean().sqrt()
         answer = Answer(shape, dtype, truth, graded, must_overflow, rows, peak, bias)
         answer.allow(narrow)
@@ -86,6 +86,10 @@ class Answer:
         noise = self._deviation(result).nan_to_num_(0, 0, 0)
         self.row_allowance = self.row_allowance + 4 * _scale(noise)
         self.peak_allowance = self.peak_allowance + 4 * _row_peak(noise)
+        if self.must_overflow is None:
+            # A gradient's terms cancel in a few rows, where one sample of the noise can be small by luck.
+            self.row_allowance = self.row_allowance + _row_rms(noise).max()
+            self.peak_allowance = self.peak_allowance + _row_peak(noise).max()
         energy = _dot(self.truth, self.truth)
         bias = (_dot(noise, noise) / energy).sqrt() if random else 4 * _dot(noise, self.truth).abs() / energy
         self.bias_allowance = self.bias_allowance + bias

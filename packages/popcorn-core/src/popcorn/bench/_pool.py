@@ -109,6 +109,9 @@ class Pool:
         for worker in self._workers[:]:
             self._retire(worker)
 
+    def has_compiled(self, series: int) -> bool:
+        return series in self._homes
+
     def start(self, count: int) -> None:
         while len(self._workers) < min(count, self.size):
             self._workers.append(_Worker(self._arguments, self._inbox))

@@ -1,5 +1,6 @@
 """Carries out a plan: workers grade side by side, then one at a time has the device to itself to time."""
 
+import functools
 import math
 import os
 import time
@@ -19,8 +20,10 @@ from popcorn.bench._worker import Task
 
 _SAVE_SECONDS = 10.0
 _GRADING_BYTES_PER_ELEMENT = 64
-_SECONDS_PER_TIMING = 0.03  # about the mean on an H100
+_SECONDS_PER_WHOLE_TASK = 2.0
+_SECONDS_PER_TIMING = 0.02  # about the mean on an H100
 _MOST_WORKERS = 32
+TIMEOUT = 900.0  # for one implementation on one case; a library may tune itself for minutes
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Settings:
     device: torch.device
     store: Path
     budget: float = math.inf  # seconds
-    timeout: float = 300.0  # for one implementation on one case
+    timeout: float = TIMEOUT
     workers: int | None = None
     modules: Sequence[str] = ()  # that workers import, for users' own ops and implementations
 
@@ -85,11 +88,12 @@ class _Run:
         shared = [task for task in tasks if task.memory < 1]
         grace = min(20.0, self.settings.budget / 20)
 
-        def has_time(spare: float) -> Callable[[], bool]:
-            return lambda: time.monotonic() + _SECONDS_PER_TIMING * self._untimed + spare < deadline
+        def has_time(later: list[Task]) -> bool:
+            reserved = min(_SECONDS_PER_WHOLE_TASK * len(later), self.settings.budget / 5)
+            return time.monotonic() + _SECONDS_PER_TIMING * self._untimed + reserved + grace < deadline
 
-        for queue, spare in ((shared, 3 * grace), (whole, grace)):
-            for result, records in self._results(queue, has_time(spare), grace):
+        for queue, later in ((shared, whole), (whole, [])):
+            for result, records in self._results(queue, functools.partial(has_time, later), grace):
                 task = result.task
                 if records[0].status == "oom" and task.memory < 1:
                     larger = 1.0 if task.memory > 0.3 else min(0.5, 4 * task.memory)
@@ -107,6 +111,7 @@ class _Run:
             for key, item in self._items.items()
             if item.to_time
         ]
+        tasks.sort(key=lambda task: not self.pool.has_compiled(task.series))  # time may run out
         for _, records in self._results(tasks, lambda: time.monotonic() < deadline, 5.0):
             self.records += records
             self.progress(1)

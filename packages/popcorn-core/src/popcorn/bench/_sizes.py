@@ -28,7 +28,7 @@ _SMALL_SIZE = 32  # for windows and chunks, so that an edge spans several
 def _role(spec: Spec, name: str) -> str:
     if name in spec.varying:
         return "batch" if name == "batch" else "rows" if name in ("rows", "leading", "tokens") else "seq"
-    if name.endswith("heads") or name in ("experts", "groups"):
+    if name.endswith("heads") or name in ("experts", "groups", "top_k"):
         return "heads"
     return "dim" if name.endswith("_dim") or name == "slots" else "width"
 
@@ -107,6 +107,12 @@ def typical_shapes(spec: Spec, case: Case) -> list[dict[str, int]]:
     """Sizes to measure at for an op that declares none."""
     free = [_by_role(spec, case, {**_TYPICAL, **step}) for step in _TYPICAL_LADDER]
     return [{name: size for name, size in wish.items() if name not in spec.scalars} for wish in free]
+
+
+def training_case(spec: Spec, case: Case, work: float) -> Case:
+    """`case` with as many rows or tokens as a training step has, as far as `work` allows."""
+    wish = {name: size for name, size in _by_role(spec, case, _TYPICAL_LADDER[-1]).items() if name in spec.varying}
+    return shrink(spec, settle(spec, case, wish) or case, work)
 
 
 def shrink(spec: Spec, case: Case, work: float, accepts: Accepts | None = None) -> Case:

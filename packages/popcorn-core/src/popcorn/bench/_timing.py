@@ -15,7 +15,9 @@ from popcorn.spec._binding import differentiable
 from popcorn.spec._contract import Spec
 
 _FEWEST_REPEATS, _MOST_REPEATS = 3, 15
+_MOST_COLD_REPEATS = 7  # device times vary far less than host times
 _SECONDS = 0.02  # what the repeats aim to take; slow calls get the fewest
+_ONCE_FROM_SECONDS = 0.2  # a call this slow, usually a reference's loop, is timed once and has no spread
 _CYCLES_PER_MS = 2_000_000
 _LONGEST_HEAD_START_MS = 4.0  # a pass that takes longer to issue is bound by the host, and is timed as such
 
@@ -50,12 +52,12 @@ def measure(step: Step) -> Timing:
 
 
 def _repeats(seconds: float) -> int:
-    return max(_FEWEST_REPEATS, min(_MOST_REPEATS, int(_SECONDS / seconds)))
+    return 1 if seconds > _ONCE_FROM_SECONDS else max(_FEWEST_REPEATS, min(_MOST_REPEATS, int(_SECONDS / seconds)))
 
 
 def _summary(samples: Sequence[float]) -> tuple[float, float]:
-    if not samples:
-        return 0.0, 0.0
+    if len(samples) < 2:
+        return sum(samples), 0.0
     low, middle, high = statistics.quantiles(samples, n=4, method="inclusive")
     return middle, high - low
 
@@ -84,30 +86,32 @@ def _on_gpu(step: Step) -> Timing:
     before = torch.cuda.memory_allocated(device)
     torch.cuda.reset_peak_memory_stats(device)
     start = time.perf_counter()
-    issue_ms = _clocked(step)[1]
+    issued = [_clocked(step)[1]]
     torch.cuda.synchronize(device)
     repeats = _repeats(time.perf_counter() - start)
     peak = torch.cuda.max_memory_allocated(device) - before
+    # Host time is taken back to back, as in a model, and apart from the waits below, which a sync would count.
+    issued += [_clocked(step)[1] for _ in range(repeats * (repeats > _FEWEST_REPEATS))]
+    host = statistics.median(issued)
     # The device waits while the host queues the whole pass, so that the events time the device alone.
-    head_start = int(min(issue_ms + 0.05, _LONGEST_HEAD_START_MS) * _CYCLES_PER_MS)
-    passes: list[list[tuple[Any, Any, float]]] = [[], []]
+    head_start = int(min(1.5 * host + 0.06, _LONGEST_HEAD_START_MS) * _CYCLES_PER_MS)
+    events: tuple[list[Any], list[Any]] = [], []
 
     def timed(index: int, fn: Callable[..., Any], *args: Any) -> Any:
         begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         torch.cuda._sleep(head_start)
         buffer.sum()
         begin.record()
-        result, host_ms = _clocked(fn, *args)
+        result = fn(*args)
         end.record()
-        passes[index].append((begin, end, host_ms))
+        events[index].append((begin, end))
         return result
 
-    for _ in range(repeats):
+    for _ in range(min(repeats, _MOST_COLD_REPEATS)):
         result = timed(0, step.forward)
         if step.grad:
             timed(1, step.backward, result)
         del result
-        torch.cuda.synchronize(device)
-    forward, backward = ([begin.elapsed_time(end) for begin, end, _ in samples] for samples in passes)
-    host = sum(_summary([host_ms for _, _, host_ms in samples])[0] for samples in passes)
+    torch.cuda.synchronize(device)
+    forward, backward = ([begin.elapsed_time(end) for begin, end in pairs] for pairs in events)
     return Timing(*_summary(forward), *_summary(backward), host, peak)

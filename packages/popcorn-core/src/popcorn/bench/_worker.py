@@ -23,9 +23,12 @@ from popcorn.bench._devices import isolated
 from popcorn.bench._examiner import Examiner, Outcome, is_alive, timed_record
 from popcorn.bench._inputs import draw
 from popcorn.bench._problem import Function, Problem
+from popcorn.bench._sizes import training_case
+from popcorn.bench._timing import Step
 from popcorn.spec._case import Case
 
 READY, BEGIN, RESULT, DONE = "ready", "begin", "result", "done"
+_PRIMING_WORK = 2**26
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,30 @@ class Task:
 def _examiner(op: str, impl: str, device: torch.device) -> Examiner:
     router = KERNELS[op]._router
     return Examiner(router.spec, router.implementations()[impl], device)
+
+
+@functools.cache
+def _prime(examiner: Examiner, case: Case) -> list[Outcome]:
+    """Libraries tune themselves on their first call, which should be of a real size and not a probe's.
+
+    Returns a crash, if there was one. Grading will meet any other fault again.
+    """
+
+    def call(fn: Function) -> float:
+        Step(examiner.spec, fn, draw(examiner.spec, case, examiner.device), case.grad)()
+        return 0.0
+
+    outcomes = [examiner.outcome(call, f"on {case}")] if examiner.accepts(case) else []
+    return [outcome for outcome in outcomes if outcome.status == "crash"]
+
+
+def _shorten_autotuning() -> None:
+    """Triton times each configuration for 125 ms, during which no other worker gets much of the device."""
+    with contextlib.suppress(ImportError):
+        import triton.testing
+
+        do_bench = triton.testing.do_bench
+        triton.testing.do_bench = lambda fn, *_, **options: do_bench(fn, **{**options, "warmup": 1, "rep": 3})
 
 
 def _perform(task: Task, device: torch.device) -> Iterator[tuple[str, Any]]:
@@ -61,8 +88,11 @@ def _perform(task: Task, device: torch.device) -> Iterator[tuple[str, Any]]:
         elif name == REFERENCE:
             records = [examiner.record(task.case, Outcome("pass"))]
         else:
-            # The hazards come first: they are small, and compile the kernels while little memory is held.
-            outcomes = list(examiner.hazards_for(task.case))
+            outcomes = []
+            if device.type == "cuda" and not examiner.impl.backend.portable:
+                outcomes += _prime(examiner, training_case(spec, task.case, _PRIMING_WORK))
+            # The hazards come before the case: they are small, and compile while little memory is held.
+            outcomes = outcomes or list(examiner.hazards_for(task.case))
             if all(outcome.status == "pass" or outcome.traits for outcome in outcomes) and is_alive(device):
                 outcomes.append(unsolved or examiner.outcome(trial))
                 unsolved = None if problem.cache_info().currsize else outcomes[-1]
@@ -84,6 +114,8 @@ def _serve(device: torch.device, usable_memory: float, modules: list[str]) -> No
 
     for module in modules:
         importlib.import_module(module)
+    if device.type == "cuda":
+        _shorten_autotuning()
     threads = torch.get_num_threads()
     gc.freeze()  # the collections below then skip everything that the imports made
     send(READY, None)

@@ -107,21 +107,22 @@ def _sum_kernel(
         tl.store(DBias + col, summed, col < WIDTH)
 
 
+# Both tilings come from a sweep in bfloat16 on an H100, where 32 elements for each thread was at or near the best.
 @functools.cache
-def _forward_tiling(width: int, itemsize: int) -> tuple[int, int, int]:
+def _forward_tiling(width: int) -> tuple[int, int, int]:
     """Warps, rows and block."""
     block = block_for(width)
-    rows = max(1, 2048 // block)
-    return min(16, max(4, rows * block // 512)), rows, block
+    return max(4, block // 1024), max(1, 2048 // block), block
 
 
 @functools.cache
 def _backward_tiling(width: int, itemsize: int) -> tuple[int, int, int, int, int]:
-    """Warps, programs for each multiprocessor, rows, block and pipeline stages."""
+    """Warps, programs for each multiprocessor, rows, block and pipeline stages (which shared memory limits)."""
     block = block_for(width)
-    rows = max(1, 2048 // block)
-    tile = rows * block
-    return min(16, tile // 512), max(1, 8192 // tile), rows, block, 3 if tile * itemsize <= 16384 else 1
+    tile = max(block, 4096)
+    warps = 8 if block <= 128 else min(16, tile // 1024)
+    stages = 1 if tile > 8192 else 3 if tile * itemsize <= 16384 else 2
+    return warps, max(1, 8192 // tile), tile // block, block, stages
 
 
 def forward(
@@ -134,7 +135,7 @@ def forward(
     if residual is not None:
         total = empty_rows(x)
         residual, residual_stride = as_rows(residual)
-    warps, tile_rows, block = _forward_tiling(width, x.element_size())
+    warps, tile_rows, block = _forward_tiling(width)
     _forward_kernel(
         -(-rows // tile_rows),
         warps,

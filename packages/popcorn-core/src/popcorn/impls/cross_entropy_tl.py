@@ -93,10 +93,12 @@ def _backward_kernel(
 
 
 @functools.cache
-def _tiling(vocab: int, itemsize: int, backward: bool) -> tuple[int, int]:
-    """Warps and block."""
-    block = min(block_for(vocab), 2048 if backward else 4096)
-    return max(1, block // 512), block
+def _tiling(vocab: int, backward: bool) -> tuple[int, int]:
+    """Warps and block, from a sweep in bfloat16 on an H100. Unaligned rows are read one element at a time."""
+    if backward or vocab % 16 or vocab <= 2048:
+        block = min(block_for(vocab), 2048)
+        return max(1, block // 512), block
+    return (4, 4096) if vocab <= 65536 else (8, 8192)
 
 
 def _fwd(
@@ -105,7 +107,7 @@ def _fwd(
     tokens, vocab = logits.shape
     (rows, stride), labels = as_rows(logits), dense(labels)
     losses, lse = (labels.new_empty(size, dtype=torch.float32) for size in (tokens, tokens + 1))
-    warps, block = _tiling(vocab, logits.element_size(), False)
+    warps, block = _tiling(vocab, False)
     constants = smoothing > 0, cap > 0, block
     _forward_kernel(tokens, warps, (rows, labels, losses, lse), (vocab, stride, ignore), (smoothing, cap, z), constants)
     if not reduction:
@@ -119,7 +121,7 @@ def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tenso
     (logits, labels, lse), (ignore, smoothing, reduction, cap, z) = saved, constants[2:]
     tokens, vocab = logits.shape
     (rows, stride), dlogits = as_rows(logits), empty_rows(logits)
-    warps, block = _tiling(vocab, logits.element_size(), True)
+    warps, block = _tiling(vocab, True)
     _backward_kernel(
         tokens * -(-vocab // block),
         warps,

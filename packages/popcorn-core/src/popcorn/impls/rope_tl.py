@@ -62,10 +62,10 @@ def _kernel(
 
 
 @functools.cache
-def _tiling(half: int, itemsize: int) -> tuple[int, int, int, int]:
-    """Warps, heads, positions and block."""
+def _tiling(half: int) -> tuple[int, int, int, int]:
+    """Warps, heads, positions and block. From a sweep in bfloat16 on an H100."""
     block = block_for(half)
-    return 4, 4, max(1, 256 // block), block
+    return 4, 8, max(1, 256 // block), block
 
 
 def _readable(x: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ def _launch(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype, 
         else x.new_empty(x.shape, dtype=dtype)
         for x, n in ((q, q_heads), (k, k_heads))
     )
-    warps, heads, positions, block = _tiling(width // 2, q.element_size())
+    warps, heads, positions, block = _tiling(width // 2)
     groups = -(-q_heads // heads) - (-k_heads // heads)
     _kernel(
         batch * -(-seq // positions) * groups * (width > 0),

@@ -62,11 +62,10 @@ def _loop_kernel(X, DY, Out, rows, width, x_stride, dy_stride, ROWS: tl.constexp
 
 @functools.cache
 def _tiling(block: int, itemsize: int, backward: bool) -> tuple[bool, int, int, int]:
-    """Whether to loop; warps, rows and block."""
-    if block > (16384 if backward else 32768):
-        return True, 16, 1, 8192
-    rows = max(1, 2048 // block)
-    return False, min(16, max(4, rows * block // 512)), rows, block
+    """Whether to loop; warps, rows and block. From a sweep in bfloat16 on an H100."""
+    if block > (65536 // itemsize if backward else 32768):  # the row would not fit the registers
+        return True, 32, 1, 16384
+    return False, min(16, max(4, block // 1024)), max(1, 2048 // block), block
 
 
 def _launch(x: Tensor, dy: Tensor | None) -> Tensor:

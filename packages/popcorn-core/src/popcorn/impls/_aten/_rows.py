@@ -25,8 +25,6 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tup
 
 @ATEN.implements("layer_norm", _SAME_WEIGHT, _SAME_BIAS)
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
-    if x.is_cpu:  # the CPU kernel adds up the parameters' gradients in their own dtype
-        weight, bias = weight.float(), bias if bias is None else bias.float()
     with without_autocast():
         return torch.layer_norm(x, weight.shape, weight, bias, eps)
 

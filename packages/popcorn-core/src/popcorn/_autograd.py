@@ -17,6 +17,10 @@ def dense(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
+def _unviewed(x: Tensor | None) -> Tensor | None:
+    return x.detach() if x is not None and x._is_view() else x
+
+
 def differentiable(forward: Forward, backward: Backward) -> Callable[..., Any]:
     """Join `forward` and `backward` under autograd; the result takes `forward`'s other arguments by position.
 
@@ -33,7 +37,8 @@ def differentiable(forward: Forward, backward: Backward) -> Callable[..., Any]:
             outputs, residuals = forward(ctx.needs_input_grad, *args)
             ctx.save_for_backward(*residuals)
             ctx.constants = [None if isinstance(arg, Tensor) else arg for arg in args]
-            return outputs
+            # Autograd forbids in-place edits of a view that a Function made.
+            return _unviewed(outputs) if isinstance(outputs, Tensor) else tuple(map(_unviewed, outputs))
 
         @staticmethod
         def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

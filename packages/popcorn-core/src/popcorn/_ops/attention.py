@@ -32,9 +32,9 @@ MASK = Values(
     lambda z, into: _mask(z, into, z < -0.5),
     {"hidden rows": lambda z, into: _mask(z, into, (z < -0.5) | (z[..., :1] < 0))},
 )
-# Opposite means make every score very negative, which overflows kernels that pad keys with zeros.
-QUERIES = Values("", MODERATE.draw, {**MODERATE.hazards, "negative scores": lambda z: z + 4})
-KEYS = Values("", MODERATE.draw, {**MODERATE.hazards, "negative scores": lambda z: z - 4})
+# Opposite means put the scores near −110 at any head size, which overflows kernels that pad keys with zeros.
+QUERIES = Values("", MODERATE.draw, {**MODERATE.hazards, "negative scores": lambda z: z + 20 / z.shape[-1] ** 0.25})
+KEYS = Values("", MODERATE.draw, {**MODERATE.hazards, "negative scores": lambda z: z - 5.5 / z.shape[-1] ** 0.25})
 
 GROUPED_HEADS = Rule(
     "q_heads must be a multiple of kv_heads", lambda q_heads, kv_heads: kv_heads > 0 and q_heads % kv_heads == 0

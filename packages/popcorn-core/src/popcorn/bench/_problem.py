@@ -55,10 +55,10 @@ def _same_bits(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _residuals_rounded_to(dtype: torch.dtype) -> Any:
-    """Kernels keep 16-bit values for the backward pass, which shows wherever a gradient's terms cancel."""
-    if dtype.itemsize != 2 or not dtype.is_floating_point:
+    """Kernels keep rounded values for the backward pass, which shows wherever a gradient's terms cancel."""
+    step = int(2 * roundoff(dtype) * 2**23)  # in units of float32's last place; its range is kept
+    if not step:
         return contextlib.nullcontext()
-    step = int(torch.finfo(dtype).eps * 2**23)  # in float32's last place; its range is kept
 
     def rounded(saved: Tensor) -> Tensor:
         if saved.dtype != torch.float32:

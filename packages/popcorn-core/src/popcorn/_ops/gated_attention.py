@@ -52,7 +52,7 @@ def _carried_scores(q: Tensor, k: Tensor, carry: Callable[..., Tensor], *control
     keys, rows = k[:, :, :0], []
     for query, key, *control in zip(*(x.split(1, 2) for x in (q, k, *controls)), strict=True):
         keys = torch.cat([carry(keys, *control), key], 2)
-        row = query.reshape(batch, kv_heads, heads // kv_heads, dim) @ keys.mT
+        row = query.reshape(batch, kv_heads, heads // max(1, kv_heads), dim) @ keys.mT
         rows.append(F.pad(wide(row).flatten(1, 2), (0, seq - keys.shape[2])))
     return torch.stack(rows, 2)
 

@@ -60,9 +60,9 @@ class _Carried(NamedTuple):
 
 
 def _chunk_size(q: Tensor) -> int:
-    """A power of two. Work within a chunk grows faster than its size, so it stays small on a GPU too."""
+    """A power of two. Work within a chunk grows faster than its size, and every chunk carries all earlier keys."""
     batch, seq, heads, _ = q.shape
-    most = min(256, queries_per_block(batch * heads, seq, q.device), max(1, 2 * seq - 1))
+    most = min(256, max(128, queries_per_block(batch * heads, seq, q.device)), max(1, 2 * seq - 1))
     return 1 << most.bit_length() - 1
 
 
@@ -141,13 +141,28 @@ def wall_attn(
     return _attend_across(carried, _fade, dtype, v, g_scalar, sink_bias, window_size)
 
 
+def _suffix_products(matrices: Tensor) -> Tensor:
+    """M_n · M_(n+1) ⋯ M_last for each n along axis 2, in linear work and logarithmically many steps."""
+    count = matrices.shape[2]
+    if count <= 1:
+        return matrices
+    if count % 2:
+        first, rest = matrices.split([1, count - 1], 2)
+        rest = _suffix_products(rest)
+        return torch.cat([first @ rest[:, :, :1], rest], 2)
+    even, odd = matrices.unflatten(2, (count // 2, 2)).unbind(3)
+    from_even = _suffix_products(even @ odd)
+    return torch.stack([from_even, _times_next(odd, from_even)], 3).flatten(2, 3)
+
+
+def _times_next(x: Tensor, matrices: Tensor) -> Tensor:
+    """x_n · M_(n+1) along axis 2. The last has no next one, and stays as it is."""
+    leading, last = x.split([x.shape[2] - 1, 1], 2)
+    return torch.cat([leading @ matrices[:, :, 1:], last], 2)
+
+
 def _reflect(keys: Tensor, crossings: Tensor) -> Tensor:
-    """Each chunk's keys times the matrices of all later chunks, whose products are found by doubling."""
-    later, span = crossings[:, :, 1:], 1
-    while span < later.shape[2]:
-        later = torch.cat([later[:, :, :-span] @ later[:, :, span:], later[:, :, -span:]], 2)
-        span *= 2
-    return torch.cat([keys[:, :, :-1] @ later, keys[:, :, -1:]], 2)
+    return _times_next(keys, _suffix_products(crossings))
 
 
 @CHUNKED.implements("path_attn")

@@ -85,7 +85,7 @@ def _selected(q: Tensor, k: Tensor, v: Tensor, means: Tensor, count: int, size: 
         return attend(scores, v, dtype).unflatten(2, (kv_heads, q.shape[1])).permute(0, 3, 2, 1, 4).flatten(2, 3)
 
     # Up to this many keys, scoring all of them moves less memory than copying the chosen ones for each query.
-    dense_keys = count * size * max(1, dim // group)
+    dense_keys = count * size * max(1, dim // max(1, group))
     blocks = []
     for rows in _query_blocks(q, min(seq, 2 * dense_keys)):
         keys = (_ALL, _ALL, slice(rows.stop + -rows.stop % size))

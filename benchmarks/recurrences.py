@@ -8,6 +8,7 @@ Each op runs on one sequence, with its commonest options, at the first model siz
 import argparse
 import itertools
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -108,6 +109,7 @@ def main() -> None:
     except ValueError as error:
         parser.error(str(error))
 
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs every start and stop
     names, rows = options.ops or list(specs), []
     for done, name in enumerate(names):
         print(f"[{done + 1}/{len(names)}] {name}", file=sys.stderr)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from popcorn.impls._chunked._carry import carry, carry_decayed
-from popcorn.impls._chunked._chunks import Chunks, add_product, spread_heads
+from popcorn.impls._chunked._chunks import Chunks, add_product, is_launch_bound, spread_heads
 from popcorn.impls._chunked._decay import decay_across, decay_from_start, decay_to_end, pair_decays
 from popcorn.impls._chunked._split_decay import SplitDecay
 
@@ -28,6 +28,13 @@ def mix_undecayed(
     features: Callable[[Tensor], Tensor] = _same,
 ) -> Sequence[Tensor]:
     """No gate. The weights may be any function of the scores that is an inner product of `features`."""
+
+    def step(S: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.baddbmm(S, features(k).mT, v), torch.baddbmm(features(q) @ S, weight(q @ k.mT).tril(), v)
+
+    # On a CPU, one chunk at a time keeps the features in the cache.
+    if len(chunks.rounds) == 1 or not is_launch_bound(state):
+        return carry(chunks, step, state, q, k, v)
     starts, state = carry(chunks, lambda S, write: (S + write, S), state, features(k).mT @ v)
     return add_product(features(q) @ starts, weight(q @ k.mT).tril(), v), state
 

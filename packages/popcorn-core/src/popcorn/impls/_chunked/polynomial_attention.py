@@ -39,7 +39,7 @@ def _polynomial_sums(
     rows = left.shape[1]
     state = first_state(initial_state, v, cu_seqlens, v.shape[2], rows, v.shape[3])
     # A chunk's state then takes about as much room as its scores.
-    size = max(_SMALLEST_CHUNK, 2 ** (((rows * v.shape[3]).bit_length() - 1) // 2))
+    size = max(_SMALLEST_CHUNK, 2 ** ((rows * v.shape[3]).bit_length() // 2))
     return chunkwise(partial(mix_undecayed, weight=weight, features=products), state, tokens, cu_seqlens, size)
 
 

@@ -19,7 +19,7 @@ from popcorn.spec._params import REQUIRED, TensorParam
 from popcorn.spec._rules import Facts
 
 ENTRY_POINTS = "popcorn.backends"
-TORCH = Backend(REFERENCE, dtypes=())
+TORCH = Backend(REFERENCE, dtypes=(), portable=True)
 
 BACKENDS: dict[str, Backend] = {}
 IMPLEMENTATIONS: defaultdict[str, dict[str, Implementation]] = defaultdict(dict)

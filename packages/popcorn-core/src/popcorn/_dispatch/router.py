@@ -142,8 +142,7 @@ class Router:
 
     def _candidate(self, impl: Implementation) -> Candidate:
         if impl not in self._candidates:
-            portable = impl.backend.portable or impl is self._reference
-            self._candidates[impl] = Candidate(impl.name, code_of(self.spec, impl), portable)
+            self._candidates[impl] = Candidate(impl.name, code_of(self.spec, impl), impl.backend.portable)
         return self._candidates[impl]
 
     def _attempt(self, name: str, call: Call, policy: Policy, purpose: str) -> Hashable:

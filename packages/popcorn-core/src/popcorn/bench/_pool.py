@@ -17,10 +17,11 @@ from typing import Any
 import torch
 
 from popcorn._records.record import Record
-from popcorn.bench._worker import BEGIN, DONE, READY, RESULT, Task
+from popcorn.bench._worker import BEGIN, DONE, READY, RELEASE, RESULT, Task
 
 _CONTEXT_BYTES = 2**30  # what a CUDA context and its libraries take outside PyTorch's allocator
 _START_SECONDS = 300
+_TASKS_IN_A_ROUND = 400
 _GONE = "gone"
 
 
@@ -43,6 +44,7 @@ class _Worker:
         self.task: Task | None = None
         self.started: str | None = None  # the implementation that is running
         self.ready = False
+        self.cached = 0.0  # the share of memory that it still holds from its last task
         self.since = time.monotonic()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
@@ -55,6 +57,10 @@ class _Worker:
             start_new_session=True,
         )
         threading.Thread(target=self._listen, args=(inbox,), daemon=True).start()
+
+    @property
+    def memory(self) -> float:
+        return max(self.cached, self.task.memory if self.task else 0.0)
 
     def _listen(self, inbox: "queue.Queue[tuple[_Worker, str, Any]]") -> None:
         assert self._process.stdout
@@ -109,8 +115,17 @@ class Pool:
         for worker in self._workers[:]:
             self._retire(worker)
 
-    def has_compiled(self, series: int) -> bool:
-        return series in self._homes
+    def grouped(self, tasks: Sequence[Task]) -> list[Task]:
+        """Tasks that take the whole device, roughly in order, but with few changes of worker: each frees memory.
+
+        Those whose worker is gone come last, as they have to compile again.
+        """
+
+        def position(index: int) -> tuple[bool, int, int]:
+            home = self._homes.get(tasks[index].series)
+            return home is None, index // _TASKS_IN_A_ROUND, self._workers.index(home) if home else 0
+
+        return [tasks[index] for index in sorted(range(len(tasks)), key=position)]
 
     def start(self, count: int) -> None:
         while len(self._workers) < min(count, self.size):
@@ -145,21 +160,24 @@ class Pool:
     def _assign(self, pending: list[Task]) -> None:
         self.start(1 if pending and pending[0].memory == 1 else len(pending))
         idle = [worker for worker in self._workers if worker.ready and not worker.task]
-        free = 1.0 - sum(worker.task.memory for worker in self._workers if worker.task)
         starved = 2.0  # once a task must wait for memory, only much smaller ones may pass it
         index = 0
-        while idle and free > 0 and index < len(pending):
+        while idle and index < len(pending):
             task = pending[index]
             home = self._homes.get(task.series, idle[0])
-            if home not in idle or task.memory >= starved:
-                index += 1
-            elif task.memory > free + 1e-9:
-                starved, index = min(starved, max(task.memory / 4, 1.01 / (2 * self.size))), index + 1
-            else:
-                self._homes[task.series] = home
-                idle.remove(home)
-                free -= task.memory
-                home.give(pending.pop(index))
+            if home in idle and task.memory < starved:
+                if task.memory + sum(w.memory for w in self._workers if w is not home) <= 1 + 1e-9:
+                    self._homes[task.series] = home
+                    idle.remove(home)
+                    home.give(pending.pop(index))
+                    continue
+                starved = min(starved, max(task.memory / 4, 1.01 / (2 * self.size)))
+                for worker in [w for w in idle if w.cached and w is not home]:
+                    idle.remove(worker)
+                    worker.give(RELEASE)
+            if task.memory == 1:  # such tasks run strictly in order
+                return
+            index += 1
 
     def _receive(self, pending: list[Task], worker: _Worker, kind: str, content: Any) -> Iterator[Result]:
         if worker not in self._workers:
@@ -174,7 +192,7 @@ class Pool:
             worker.task = _after_first(task)
             yield Result(task, task.impls[0], content)
         elif kind == DONE:
-            worker.task = None
+            worker.task, worker.cached = None, content
         else:
             yield from self._lose(pending, worker, None)
 

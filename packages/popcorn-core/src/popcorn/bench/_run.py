@@ -80,9 +80,13 @@ class _Run:
         return share if share <= 0.5 else 1.0
 
     def grade(self, deadline: float) -> None:
-        tasks = [
-            Task(*key, tuple(i.to_grade), self._memory_for(i), i.series) for key, i in self._items.items() if i.to_grade
-        ]
+        tasks = []
+        for key, item in self._items.items():
+            impls = item.op._router.implementations()
+            if compiling := tuple(r.impl for r in item.to_time if not impls[r.impl].backend.portable):
+                tasks.append(Task(*key, (), 1 / (2 * self.pool.size), item.series, rehearse=compiling))
+            if item.to_grade:
+                tasks.append(Task(*key, tuple(item.to_grade), self._memory_for(item), item.series))
         # A task that needs the whole device would stall every other worker, so those run last, in turn.
         whole = [task for task in tasks if task.memory == 1]
         shared = [task for task in tasks if task.memory < 1]
@@ -93,6 +97,8 @@ class _Run:
             return time.monotonic() + _SECONDS_PER_TIMING * self._untimed + reserved + grace < deadline
 
         for queue, later in ((shared, whole), (whole, [])):
+            if queue is whole:
+                whole[:] = self.pool.grouped(whole)
             for result, records in self._results(queue, functools.partial(has_time, later), grace):
                 task = result.task
                 if records[0].status == "oom" and task.memory < 1:
@@ -111,8 +117,7 @@ class _Run:
             for key, item in self._items.items()
             if item.to_time
         ]
-        tasks.sort(key=lambda task: not self.pool.has_compiled(task.series))  # time may run out
-        for _, records in self._results(tasks, lambda: time.monotonic() < deadline, 5.0):
+        for _, records in self._results(self.pool.grouped(tasks), lambda: time.monotonic() < deadline, 5.0):
             self.records += records
             self.progress(1)
 

@@ -35,10 +35,14 @@ _PRIMING_WORK = 2**26
 class Task:
     op: str
     case: Case
-    impls: tuple[str, ...]
+    impls: tuple[str, ...]  # to grade
     memory: float = 1.0  # the share of the device's memory that it may take
     series: int = 0  # tasks of one series go to one worker, which has their kernels compiled
     passes: tuple[Record, ...] = ()  # if given, one for each implementation, to be timed instead of graded
+    rehearse: tuple[str, ...] = ()  # graded in an earlier run: called once, so that timing them compiles nothing
+
+
+RELEASE = Task("", Case((), ()), (), memory=0.0)  # only gives memory back
 
 
 @functools.cache
@@ -47,12 +51,14 @@ def _examiner(op: str, impl: str, device: torch.device) -> Examiner:
     return Examiner(router.spec, router.implementations()[impl], device)
 
 
-@functools.cache
 def _prime(examiner: Examiner, case: Case) -> list[Outcome]:
-    """Libraries tune themselves on their first call, which should be of a real size and not a probe's.
+    """Libraries tune themselves on their first call, which should be of a real size and not a probe's."""
+    return _call_once(examiner, training_case(examiner.spec, case, _PRIMING_WORK))
 
-    Returns a crash, if there was one. Grading will meet any other fault again.
-    """
+
+@functools.cache
+def _call_once(examiner: Examiner, case: Case) -> list[Outcome]:
+    """Returns a crash, if there was one. Grading or timing will meet any other fault again."""
 
     def call(fn: Function) -> float:
         Step(examiner.spec, fn, draw(examiner.spec, case, examiner.device), case.grad)()
@@ -79,6 +85,10 @@ def _perform(task: Task, device: torch.device) -> Iterator[tuple[str, Any]]:
     def trial(fn: Function) -> float:
         return problem().attempt(fn)
 
+    for name in task.rehearse:
+        examiner = _examiner(task.op, name, device)
+        if _prime(examiner, task.case) or _call_once(examiner, task.case):
+            os._exit(1)
     unsolved: Outcome | None = None
     for index, name in enumerate(task.impls):
         yield BEGIN, name
@@ -90,7 +100,7 @@ def _perform(task: Task, device: torch.device) -> Iterator[tuple[str, Any]]:
         else:
             outcomes = []
             if device.type == "cuda" and not examiner.impl.backend.portable:
-                outcomes += _prime(examiner, training_case(spec, task.case, _PRIMING_WORK))
+                outcomes += _prime(examiner, task.case)
             # The hazards come before the case: they are small, and compile while little memory is held.
             outcomes = outcomes or list(examiner.hazards_for(task.case))
             if all(outcome.status == "pass" or outcome.traits for outcome in outcomes) and is_alive(device):
@@ -100,6 +110,21 @@ def _perform(task: Task, device: torch.device) -> Iterator[tuple[str, Any]]:
         yield RESULT, records
         if not is_alive(device):
             os._exit(1)
+
+
+def _limit_memory(device: torch.device, share: float) -> None:
+    """Freeing and allocating again is slow, so cached memory is kept for as long as it fits the task's share."""
+    if _reserved_share(device) > share:
+        gc.collect()
+        torch.cuda.empty_cache()
+    if device.type == "cuda":
+        torch.cuda.set_per_process_memory_fraction(share, device)
+
+
+def _reserved_share(device: torch.device) -> float:
+    if device.type != "cuda":
+        return 0.0
+    return torch.cuda.memory_reserved(device) / torch.cuda.get_device_properties(device).total_memory
 
 
 def _serve(device: torch.device, usable_memory: float, modules: list[str]) -> None:
@@ -122,15 +147,10 @@ def _serve(device: torch.device, usable_memory: float, modules: list[str]) -> No
     with contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt), isolated(device):
         while task := pickle.load(sys.stdin.buffer):
             torch.set_num_threads(threads if task.passes else 1)  # graders share the cores
-            if device.type == "cuda":
-                torch.cuda.set_per_process_memory_fraction(task.memory * usable_memory, device)
-            for message in _perform(task, device):
+            _limit_memory(device, task.memory * usable_memory)
+            for message in _perform(task, device) if task.op else ():
                 send(*message)
-            if device.type == "cuda" and torch.cuda.memory_reserved(device) > 2**29:
-                if torch.cuda.memory_allocated(device) > 2**28:
-                    gc.collect()
-                torch.cuda.empty_cache()
-            send(DONE, None)
+            send(DONE, _reserved_share(device) / usable_memory if task.op else 0.0)
 
 
 def main() -> None:

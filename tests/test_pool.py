@@ -1,0 +1,36 @@
+"""The pool's sharing of device memory, with stand-ins for the processes."""
+
+import random
+
+import pytest
+import torch
+
+from popcorn.bench import _pool
+from popcorn.bench._worker import DONE, Task
+from popcorn.spec._case import Case
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_every_task_runs_once_on_its_series_worker_within_the_devices_memory(seed, monkeypatch):
+    rng, ran, homes = random.Random(seed), [], {}
+
+    class Idler(_pool._Worker):
+        def __init__(self, arguments, inbox):
+            self.task, self.started, self.ready, self.cached, self.since = None, None, True, 0.0, float("inf")
+            self.inbox = inbox
+
+        def give(self, task):
+            self.task = task
+            assert sum(worker.memory for worker in pool._workers) <= 1 + 1e-6
+            if task.op:
+                ran.append(task)
+                assert homes.setdefault(task.series, self) is self
+            self.inbox.put((self, DONE, task.memory * rng.random()))
+
+    monkeypatch.setattr(_pool, "_Worker", Idler)
+    pool = _pool.Pool(torch.device("cpu"), 8, timeout=60)
+    for shares in ([1 / 16] * 6 + [0.25, 0.5], [1.0]):
+        tasks = [Task(f"op{i}", Case((), ()), (), rng.choice(shares), rng.randrange(20)) for i in range(100)]
+        ran.clear()
+        assert list(pool.run(pool.grouped(tasks), lambda: True, 0)) == []  # None would be an idle wait
+        assert sorted(ran, key=tasks.index) == tasks

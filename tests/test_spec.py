@@ -40,6 +40,13 @@ BAD_CALLS = [
     (attn, (Q, Q, Q), {"window": 0}, ValueError, "window must be positive"),
     (rope, (Q, Q, torch.ones(3, 4, 8), torch.ones(3, 4, 8)), {}, ValueError, "cos must .* batch = 2"),
     (gated_delta_rule, (Q, Q, Q, GATE, GATE), {"cu_seqlens": LABELS}, ValueError, "cu_seqlens needs .* a batch of 1"),
+    (
+        gated_delta_rule,
+        (*[Q[:1]] * 3, *[GATE[:1]] * 2),
+        {"cu_seqlens": LABELS},
+        ValueError,
+        "cu_seqlens .* ends at seq",
+    ),
     (gated_delta_rule, (Q, Q, Q, GATE, GATE, None, torch.ones(3, 4, 8, 8)), {}, ValueError, "initial_state .* = 2"),
 ]
 

@@ -28,6 +28,7 @@ from popcorn._registry import (
 from popcorn._selection.evidence import CARRIED, FAILED, Candidate
 from popcorn._selection.ranking import NEEDS_CHECK, TRUSTED, UNAVAILABLE, UNSUPPORTED, Verdict, rank
 from popcorn.plugin import Implementation
+from popcorn.spec._binding import check_values
 from popcorn.spec._case import EMPTY
 from popcorn.spec._contract import Spec
 
@@ -71,6 +72,8 @@ class Router:
     def miss(self, key: Hashable, values: tuple[Any, ...], backend: Any, validate: Any, bench: Any) -> Any:
         call, policy, backend = self._prepare(values, backend, validate, bench)
         capturing = call.device.type == "cuda" and not call.opaque and torch.cuda.is_current_stream_capturing()
+        if not (capturing or call.opaque):
+            check_values(self.spec, call.arguments, call.facts)
         with _LOCK:
             decision = self._decide(call, policy, backend, may_check=not capturing)
         impl = self.implementations()[decision.winner]

@@ -38,6 +38,7 @@ def offsets_into(dim: str) -> Values:
         f"starts at 0, never decreases and ends at {dim}",
         lambda z, rng, facts: _offsets(z, rng, facts[dim]),
         {"empty segments": lambda z, rng, facts: _offsets(z, rng, facts[dim], coarse=True)},
+        lambda offsets, facts: (cuts := offsets.tolist()) == sorted(cuts) and (cuts[0], cuts[-1]) == (0, facts[dim]),
     )
 
 

@@ -189,7 +189,6 @@ FILTERS = Values("", lambda z: z / max(1, z.shape[1:].numel()) ** 0.5)
             lambda kernel_size, seq, padding: kernel_size <= seq + 2 * padding,
         ),
     ],
-    twins={"kernel_size": "out_heads"},  # only so that test kernels are as small as test head counts
     shapes=[
         {"heads": heads, "out_heads": heads, "kernel_size": size, "batch": batch, "seq": seq}
         for heads, size in [(4, 3), (16, 5)]

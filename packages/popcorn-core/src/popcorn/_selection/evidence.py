@@ -70,9 +70,9 @@ class Dossier:
 
         samples = _samples(rows, candidate, stack)
         self._borrows = False
-        if candidate.portable and not samples:
+        if not samples and (candidate.portable or self._native.passed or self._foreign):
             samples = _samples(evidence.placed_alike(candidate.name, case, stack.kind), candidate, stack, 2.0)
-            self._borrows = bool(samples) and not self._foreign
+            self._borrows = candidate.portable and bool(samples) and not self._foreign
         self._timings = Timings(samples)
         self._timed = {s.point.sizes for s in samples if s.remoteness == 0}
 

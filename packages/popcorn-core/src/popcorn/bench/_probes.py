@@ -72,7 +72,8 @@ class _Prober:
         if axes:
             yield self._fresh("leading axes left out", self.case, self._without_broadcast_axes)
         outermost = next(name for name in self.spec.dims if name in self.spec.varying)
-        empty = resize(self.spec, self.case, {outermost: 0}).having(EMPTY)
+        twins = [name for name, twin in self.spec.twins.items() if twin == outermost]
+        empty = resize(self.spec, self.case, dict.fromkeys([outermost, *twins], 0)).having(EMPTY)
         if is_valid(self.spec, empty):
             yield self._drawn(f"{outermost}=0", empty)
         if self.spec.rows in self.spec.dims:

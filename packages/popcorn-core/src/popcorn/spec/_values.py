@@ -2,24 +2,27 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
 
 @dataclass(frozen=True, eq=False)
 class Values:
-    """A tensor's domain. It is documented and drawn from, but not checked: that would stall the GPU.
+    """A tensor's domain. It is documented and drawn from, but calls aren't checked against it: that would stall a GPU.
 
     `draw` names what it needs: `z` (standard normal float32 of the tensor's shape and device), `rng` (a
     generator on that device), `into` (the dtype that the result is cast to), any dimension or scalar, or
     `facts` for all of those by name.
     `hazards` are further draws that stay in the domain and tend to break kernels. Hazards of one name
-    are applied to all of an op's tensors together.
+    are applied to all of an op's tensors together. `holds(tensor, facts)` is the exception, for small tensors
+    that kernels index with: it is asked on the first call of each size.
     """
 
     about: str
     draw: Callable[..., Tensor]
     hazards: Mapping[str, Callable[..., Tensor]] = field(default_factory=dict)
+    holds: Callable[[Tensor, Mapping[str, Any]], bool] | None = None
 
 
 REAL = Values(

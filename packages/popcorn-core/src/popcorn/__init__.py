@@ -13,10 +13,16 @@ if TYPE_CHECKING:
 
 __all__ = ["KERNELS", "DispatchError", "UnvalidatedWarning", "bench", "config", "kernel", "kernels"]
 
+# Calling an op must import none of these.
+_LAZY_MODULES = ("bench", "nn")
+_LAZY_NAMES = {"patch": "_models", "unpatch": "_models", "Plan": "_plans", "record": "_plans", "tune": "_plans"}
+
 
 def __getattr__(name: str) -> Any:
-    if name == "bench":  # calling an op must not import the harness
-        return importlib.import_module("popcorn.bench")
+    if name in _LAZY_MODULES:
+        return importlib.import_module(f"popcorn.{name}")
+    if name in _LAZY_NAMES:
+        return getattr(importlib.import_module(f"popcorn.{_LAZY_NAMES[name]}"), name)
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("popcorn-core")
     raise AttributeError(f"module 'popcorn' has no attribute {name!r}")

@@ -18,7 +18,7 @@ def __call__(_op, {parameters}, *, backend=None, validate=None, bench=None):
     if _compiling():
         return _op._traced(({values},), backend)
     try:
-        _key = ({key}, backend, validate, bench, _grad(), _autocast(), _forward_ad._current_level, _scope())
+        _key = ({key}, backend, validate, bench, _grad(), _autocast(), _exact(), _dual._current_level, _scope())
         _run = _lookup(_key)
     except (AttributeError, RuntimeError, TypeError):
         _key = _run = None  # bad input or tensors without storage: the router sorts it out
@@ -48,7 +48,8 @@ def generate_call(router: Router) -> Callable[..., Any]:
         "_compiling": torch.compiler.is_compiling,
         "_grad": torch.is_grad_enabled,
         "_autocast": torch._C._is_any_autocast_enabled,
-        "_forward_ad": forward_ad,
+        "_exact": torch._C._get_deterministic_algorithms,
+        "_dual": forward_ad,
         "_scope": SCOPE.get,
         "_lookup": router.cache.get,
         "_miss": router.miss,

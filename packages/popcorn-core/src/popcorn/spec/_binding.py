@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from popcorn.spec._case import AUTOCAST, EMPTY, FROZEN, STRIDED, Case, dtype_name
+from popcorn.spec._case import AUTOCAST, DETERMINISTIC, EMPTY, FROZEN, STRIDED, Case, dtype_name
 from popcorn.spec._contract import Spec
 from popcorn.spec._params import ScalarParam, TensorParam
 
@@ -60,6 +60,7 @@ def traits_of(spec: Spec, arguments: Mapping[str, Any], grad: bool) -> list[str]
     kind = tensors[0].device.type
     found = {
         AUTOCAST: torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind),
+        DETERMINISTIC: torch.are_deterministic_algorithms_enabled(),
         EMPTY: any(t.numel() == 0 for t in tensors),
         FROZEN: grad and not all(t.requires_grad for t in differentiable(spec, arguments).values()),
         STRIDED: any(not t.is_contiguous() or t.data_ptr() % 16 for t in tensors),

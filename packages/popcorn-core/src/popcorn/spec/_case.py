@@ -10,7 +10,8 @@ STRIDED = "strided"  # some input is not contiguous, or does not start on a 16-b
 FROZEN = "frozen"  # only some of the differentiable inputs want a gradient
 AUTOCAST = "autocast"
 EMPTY = "empty"
-TRAITS = (AUTOCAST, EMPTY, FROZEN, STRIDED)
+DETERMINISTIC = "deterministic"  # under torch.use_deterministic_algorithms(True)
+TRAITS = (AUTOCAST, DETERMINISTIC, EMPTY, FROZEN, STRIDED)
 
 _SHORT = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64"}
 

@@ -1,0 +1,193 @@
+"""Runs a backend's real Triton kernels on the CPU, against the harness's probes.
+
+Triton reads TRITON_INTERPRET when it is imported, so this needs a process of its own. A backend's test module
+describes a `Suite`, calls `main` when it is run as a script, and has a test that calls `check`. From `tests/`:
+
+    python -m backends.test_fla [--thorough] [--size seq=131] [OP[:FORM]...]
+
+The interpreter has no bfloat16, and its float32 products are exact where a GPU's are TF32.
+"""
+
+import argparse
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import popcorn
+from popcorn._registry import BACKENDS
+from popcorn.bench._examiner import Examiner
+from popcorn.bench._grid import modes, other_options, template
+from popcorn.bench._probes import probes
+from popcorn.bench._sizes import _by_role, settle
+
+CPU = torch.device("cpu")
+# Every program costs milliseconds here, so there are few rows and heads, and no width is a power of two.
+SMALL = {"batch": (2,), "seq": (7,), "rows": (3,), "heads": (2, 1), "dim": (24, 8), "width": (24, 37)}
+NAMED = {"boundaries": 3, "window": 3, "heads": 1, "v_heads": 2}
+
+
+@dataclass(frozen=True)
+class Suite:
+    """The mappings are keyed by "op:form", or by "op" for all of its forms.
+
+    module: the library's import name.
+    patch: fills the gaps of the interpreter that only this library meets.
+    sizes: to use in place of the small ones.
+    skips: why the interpreter cannot run an implementation.
+    faults: parts of the findings that are the library's own faults.
+    extra: further probes, from an examiner and its first case.
+    quick: how the names of the probes start that run without --thorough, besides plain values.
+    """
+
+    backend: str
+    module: str
+    patch: Callable[[], None] = lambda: None
+    sizes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    skips: Mapping[str, str] = field(default_factory=dict)
+    faults: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    extra: Callable[..., Sequence] = lambda examiner, case: ()
+    quick: tuple[str, ...] = ("a transposed upstream", "a second backward", "views one element", "all ignored")
+
+
+def label(impl):
+    return f"{impl.op}:{impl.form}" if impl.form else impl.op
+
+
+def entry(table, impl, default=None):
+    return table.get(label(impl), table.get(impl.op, default))
+
+
+def complete_the_interpreter():
+    """It lacks libdevice, a timer to tune with, and methods on float arguments."""
+    import triton.language as tl
+    from triton.language.extra import libdevice
+    from triton.language.extra.cuda import libdevice as cuda_libdevice
+    from triton.runtime import autotuner, interpreter
+
+    def elementwise(function):
+        return lambda x: tl.tensor(interpreter.TensorHandle(function(x.handle.data), x.handle.dtype), x.type)
+
+    def first_config(self, fn, arg_names, configs, *args, **kwargs):
+        create(self, fn, arg_names, configs[:1], *args, **kwargs)
+
+    def as_argument(value):
+        if isinstance(value, float):
+            return tl.tensor(interpreter.TensorHandle(np.array([value], np.float32), tl.float32), tl.float32)
+        return convert(value)
+
+    def with_indices(tensor, scope):
+        patch(tensor, scope)  # Triton 3.6 calls int() on an array here, which recent NumPy refuses
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    functions = {name: getattr(np, name) for name in ("tanh", "exp", "exp2", "expm1", "log1p", "rint")}
+    functions |= {f"fast_{name}f": getattr(np, name) for name in ("exp", "log", "sin", "cos", "tanh")}
+    functions |= {"rsqrt": lambda x: 1 / np.sqrt(x), "round": lambda x: np.trunc(x + np.copysign(0.5, x))}
+    for name, function in functions.items():
+        for module in (libdevice, cuda_libdevice):
+            setattr(module, name, elementwise(function))
+    patch, interpreter._patch_lang_tensor = interpreter._patch_lang_tensor, with_indices
+    create, convert = autotuner.Autotuner.__init__, interpreter._implicit_cvt
+    autotuner.Autotuner.__init__, interpreter._implicit_cvt = first_config, as_argument
+
+
+def small_case(spec, case, sizes, accepts=None):
+    """The valid case nearest to the small sizes, or None if `accepts` takes none."""
+    wish = _by_role(spec, case, SMALL)
+    wish |= {name: size for name, size in (NAMED | dict(sizes)).items() if name in dict(case.dims)}
+    return settle(spec, case, wish, accepts)
+
+
+def cases(examiner, sizes, thorough):
+    """The commonest options and as many others at once as the adapter takes; with `thorough`, each other one too."""
+    spec = examiner.spec
+
+    def accepted(options, dtype, mixed=False):
+        found = []
+        for case in modes(spec, template(spec, options, dtype, mixed)):
+            nearest = small_case(spec, case, sizes)
+            if nearest and not examiner.accepts(nearest) and _may_fit(examiner, nearest):
+                nearest = small_case(spec, case, sizes, examiner.accepts)
+            found += [nearest] if nearest and examiner.accepts(nearest) else []
+        return found
+
+    every = [*spec.options, *other_options(spec)]
+    tries = ((options, dtype) for options in every for dtype in (torch.float32, torch.float16))
+    most, dtype = next((pair for pair in tries if accepted(*pair)), (spec.options[0], torch.float32))
+    found = accepted(most, dtype)[:1]
+    for options in every:
+        for name, value in options.items():
+            if name not in most and accepted({**most, name: value}, torch.float16):
+                most = {**most, name: value}
+    found += accepted(most, torch.float16)[:1]
+    for options in every if thorough else ():
+        found += accepted(options, torch.float16, mixed=True) or accepted(options, torch.float16)
+    return list(dict.fromkeys(found))
+
+
+def _may_fit(examiner, case):
+    """Whether the refusal names a size. Searching the sizes in vain is slow."""
+    return any(f"{name}=" in examiner.refusal(case) for name, _ in case.dims)
+
+
+def trials(suite, examiner, sizes, thorough):
+    """Plain values for each case, and on the first the probes that an adapter answers for."""
+    for n, case in enumerate(cases(examiner, sizes, thorough)):
+        plain, *others = probes(examiner.spec, case, CPU)
+        yield plain
+        for probe in others if n == 0 or (n == 1 and thorough) else ():
+            if examiner.accepts(probe.case) and (thorough or probe.name.startswith(suite.quick)):
+                yield probe
+        yield from suite.extra(examiner, case) if n == 0 else ()
+
+
+def main(suite):
+    """Prints a line of JSON for each implementation."""
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--thorough", action="store_true")
+    parser.add_argument("--size", action="append", default=[], metavar="NAME=SIZE")
+    parser.add_argument("ops", nargs="*")
+    given = parser.parse_intermixed_args()
+    asked = {name: int(size) for name, size in (text.split("=") for text in given.size)}
+    os.environ["TRITON_INTERPRET"] = "1"
+    warnings.simplefilter("ignore")
+    complete_the_interpreter()
+    suite.patch()
+    for impl in BACKENDS[suite.backend]._implementations:
+        if {impl.op, label(impl)} & {*given.ops} or not (given.ops or entry(suite.skips, impl)):
+            start, examiner = time.process_time(), Examiner(popcorn.KERNELS[impl.op]._spec, impl, CPU)
+            chosen = trials(suite, examiner, {**entry(suite.sizes, impl, {}), **asked}, given.thorough)
+            outcomes = [examiner.outcome(probe.run, f"{probe.case} with {probe.name}") for probe in chosen]
+            found = [outcome.detail for outcome in outcomes if outcome.status != "pass"]
+            known = [fault for fault in found if any(part in fault for part in entry(suite.faults, impl, ()))]
+            result = {"name": label(impl), "trials": len(outcomes), "seconds": round(time.process_time() - start, 1)}
+            print(json.dumps(result | {"known": known, "faults": [f for f in found if f not in known]}), flush=True)
+
+
+def require(suite):
+    if suite.backend not in BACKENDS or not importlib.util.find_spec(suite.module):
+        pytest.skip(f"the {suite.backend} backend is not installed")
+
+
+def check(suite, script, *arguments):
+    """Runs the test module at the path `script`, and asserts that all which it doesn't skip is tried and right."""
+    require(suite)
+    command = [sys.executable, "-m", f"backends.{Path(script).stem}", *arguments]
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": path}
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    results = [json.loads(line) for line in run.stdout.splitlines() if line.startswith("{")]
+    assert [(result["name"], fault) for result in results for fault in result["faults"]] == []
+    expected = {label(impl) for impl in BACKENDS[suite.backend]._implementations if not entry(suite.skips, impl)}
+    assert {result["name"] for result in results if result["trials"] > len(result["known"])} == expected

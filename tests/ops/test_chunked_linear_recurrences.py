@@ -97,11 +97,3 @@ def test_narrow_inputs_give_the_dtypes_of_the_reference(name):
     state = torch.float32 if "initial_state" in spec_of(name).tensors else torch.bfloat16
     assert [x.dtype for x in got] == [x.dtype for x in expected] == [torch.bfloat16, state]
     assert all(x.is_contiguous() for x in (*got, *expected))
-
-
-@pytest.mark.parametrize("name", OPS)
-@pytest.mark.parametrize("offsets", [[1, 3, 8], [0, 9, 8], [0, 3, 7]], ids=str)
-def test_offsets_that_do_not_cover_the_tokens_are_refused(name, offsets):
-    arguments = arguments_for(name, {"cu_seqlens": True}, batch=1, seq=8, boundaries=3)
-    with pytest.raises(ValueError, match="cu_seqlens must start at 0"):
-        function(name, "chunked")(**arguments | {"cu_seqlens": torch.tensor(offsets)})

@@ -93,9 +93,3 @@ def test_has_second_derivatives(name):
         return chunked(name)(**dict(zip(names, tensors, strict=True)))
 
     assert torch.autograd.gradgradcheck(call, [given[k].requires_grad_() for k in names])
-
-
-@pytest.mark.parametrize("offsets", [[1, 9], [0, 5], [0, 7, 4, 9]])
-def test_rejects_offsets_that_do_not_cover_the_sequence(offsets):
-    with pytest.raises(ValueError, match="cu_seqlens must start at 0"):
-        chunked("gated_delta_rule")(**arguments("gated_delta_rule", offsets, seq=9))

@@ -121,3 +121,11 @@ def test_the_future_is_ignored(name, backend):
     original, altered = call.whole()[0], call.whole(**changed)[0]
     assert not torch.allclose(altered[:, cut:], original[:, cut:])
     assert_same(altered[:, :cut], original[:, :cut], call.arguments)
+
+
+@every_op
+@pytest.mark.parametrize("offsets", [[0, 4, 8], [4, 8, 12], [0, 8, 16], [0, 16, 12]], ids=str)
+def test_offsets_that_do_not_cover_the_tokens_are_refused(name, backend, offsets):
+    call = Call(name, backend, offsets=offsets, seq=12)
+    with pytest.raises(ValueError, match="cu_seqlens must start at 0, never decrease and end at 12"):
+        call.whole(cu_seqlens=torch.tensor(offsets))

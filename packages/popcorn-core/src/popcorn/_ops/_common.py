@@ -1,5 +1,6 @@
 """Precision, value domains and scalar types that several families share."""
 
+from itertools import pairwise
 from typing import Annotated
 
 import torch
@@ -40,6 +41,15 @@ def offsets_into(dim: str) -> Values:
         {"empty segments": lambda z, rng, facts: _offsets(z, rng, facts[dim], coarse=True)},
         lambda offsets, facts: (cuts := offsets.tolist()) == sorted(cuts) and (cuts[0], cuts[-1]) == (0, facts[dim]),
     )
+
+
+def packed_lengths(offsets: Tensor, total: int, name: str = "cu_seqlens") -> list[int]:
+    """The length of each packed sequence. The offsets reach the host here, so every call can afford to check them."""
+    bounds = offsets.tolist()
+    lengths = [end - start for start, end in pairwise(bounds)]
+    if bounds[0] != 0 or bounds[-1] != total or min(lengths) < 0:
+        raise ValueError(f"{name} must start at 0, never decrease and end at {total}, the packed length, got {offsets}")
+    return lengths
 
 
 def positive(name: str) -> Rule:

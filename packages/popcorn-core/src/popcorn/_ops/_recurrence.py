@@ -1,12 +1,12 @@
 """State and packing, as every recurrent op has them."""
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from popcorn._ops._common import NORMAL, offsets_into
+from popcorn._ops._common import NORMAL, offsets_into, packed_lengths
 from popcorn.spec import Int, MixedFloat, Rule
 
 Offsets = Int[Tensor, "boundaries", offsets_into("seq")]
@@ -29,14 +29,22 @@ def starting_state(initial_state: Tensor | None, like: Tensor, cu_seqlens: Tenso
     return like.new_zeros(like.shape[0] if cu_seqlens is None else len(cu_seqlens) - 1, *shape)
 
 
+def each_sequence(
+    run: Callable[..., tuple[Tensor, Any]], state: Tensor | None, tokens: Sequence[Tensor], cu_seqlens: Tensor | None
+) -> tuple[Tensor, Any]:
+    """`output, state = run(state, *tokens)` on the batch, or on each packed sequence. Either state may be None."""
+    if cu_seqlens is None:
+        return run(state, *tokens)
+    lengths = packed_lengths(cu_seqlens, tokens[0].shape[1])
+    states = [None] * len(lengths) if state is None else state.split(1)
+    outputs, finals = zip(*map(run, states, *(x.split(lengths, 1) for x in tokens)), strict=True)
+    return torch.cat(outputs, 1), None if finals[0] is None else torch.cat(finals)
+
+
 def scan(step: Step, state: Tensor, tokens: Sequence[Tensor], cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:
     """Run `state, output = step(state, *token)` along axis 1. Returns the outputs and the last state."""
     if cu_seqlens is not None:
-        runs = [
-            scan(step, state[n : n + 1], [x[:, start:end] for x in tokens], None)
-            for n, (start, end) in enumerate(pairwise(cu_seqlens.tolist()))
-        ]
-        return torch.cat([output for output, _ in runs], 1), torch.cat([last for _, last in runs])
+        return each_sequence(lambda first, *own: scan(step, first, own, None), state, tokens, cu_seqlens)
     if tokens[0].shape[1] == 0:
         # A step on zeros, then dropped, gives the empty output its shape and its place in the graph.
         return step(state, *(x.sum(1) for x in tokens))[1][:, None][:, :0], state.clone()
@@ -61,9 +69,7 @@ def scan_blocks(
 ) -> tuple[Tensor, Tensor]:
     """`scan`, with a step that takes and returns up to `size` tokens. Each sequence starts a new block."""
     if cu_seqlens is not None:
-        pieces = zip(state.split(1), *(x.split(cu_seqlens.diff().tolist(), 1) for x in tokens), strict=True)
-        outputs, lasts = zip(*(scan_blocks(step, size, first, rest, None) for first, *rest in pieces), strict=True)
-        return torch.cat(outputs, 1), torch.cat(lasts)
+        return each_sequence(lambda first, *own: scan_blocks(step, size, first, own, None), state, tokens, cu_seqlens)
     blocks = []
     for block in zip(*(x.split(size, 1) for x in tokens), strict=True):  # an empty sequence is one empty block
         state, output = step(state, *block)

@@ -1,7 +1,6 @@
 """Types and helpers that the linear recurrences share."""
 
-from collections.abc import Callable, Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -50,27 +49,6 @@ def finish(output: Tensor, like: Tensor, state: Tensor | None, output_final_stat
     """The output rounded to the dtype of `like`, with the state if that was asked for."""
     output = output.to(like.dtype).contiguous()
     return (output, state.contiguous()) if output_final_state and state is not None else output
-
-
-def packed_lengths(cu_seqlens: Tensor, seq: int) -> list[int]:
-    """The length of each packed sequence. The offsets reach the host here, so this is where they are checked."""
-    offsets = cu_seqlens.tolist()
-    lengths = [end - start for start, end in pairwise(offsets)]
-    if offsets[0] != 0 or offsets[-1] != seq or min(lengths) < 0:
-        raise ValueError(f"cu_seqlens must start at 0, never decrease and end at seq={seq}, got {cu_seqlens}")
-    return lengths
-
-
-def each_sequence(
-    run: Callable[..., tuple[Tensor, Any]], state: Tensor | None, tokens: Sequence[Tensor], cu_seqlens: Tensor | None
-) -> tuple[Tensor, Any]:
-    """`output, state = run(state, *tokens)` on the batch, or on each packed sequence. Either state may be None."""
-    if cu_seqlens is None:
-        return run(state, *tokens)
-    lengths = packed_lengths(cu_seqlens, tokens[0].shape[1])
-    states = [None] * len(lengths) if state is None else state.split(1)
-    outputs, finals = zip(*map(run, states, *(x.split(lengths, 1) for x in tokens)), strict=True)
-    return torch.cat(outputs, 1), None if finals[0] is None else torch.cat(finals)
 
 
 def with_ones(v: Tensor, normalize: bool) -> Tensor:

@@ -1,6 +1,6 @@
 """Softmax attention. Query head h reads key head ⌊h / (q_heads / kv_heads)⌋."""
 
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Annotated, Literal
 
 import torch
@@ -14,6 +14,7 @@ from popcorn._ops._common import (
     Softcap,
     default_scale,
     offsets_into,
+    packed_lengths,
     positive,
     share_heads,
     wide,
@@ -112,10 +113,7 @@ def attn(
 
 
 def segments(name: str, offsets: Tensor, total: int) -> list[slice]:
-    """The packed sequences. The offsets have to come to the host anyway, so they are checked."""
-    bounds = offsets.tolist()
-    if bounds[0] != 0 or bounds[-1] != total or bounds != sorted(bounds):
-        raise ValueError(f"attn_varlen: {name} must start at 0, never decrease and end at {total}, got {offsets}")
+    bounds = accumulate(packed_lengths(offsets, total, f"attn_varlen: {name}"), initial=0)
     return [slice(start, stop) for start, stop in pairwise(bounds)]
 
 

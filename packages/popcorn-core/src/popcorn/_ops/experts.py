@@ -7,7 +7,7 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from popcorn._ops._common import MODERATE, WEIGHT, offsets_into, positive, wide
+from popcorn._ops._common import MODERATE, WEIGHT, offsets_into, packed_lengths, positive, wide
 from popcorn._ops._projection import INPUT_FIRST
 from popcorn._ops._shapes import Shape, sequences
 from popcorn._ops.activations import swiglu
@@ -55,11 +55,7 @@ def grouped_matmul(
 
     Source: MegaBlocks, https://arxiv.org/abs/2211.15841
     """
-    bounds = offsets.tolist()
-    sizes = [end - start for start, end in pairwise(bounds)]
-    if bounds[0] != 0 or bounds[-1] != len(x) or min(sizes) < 0:
-        raise ValueError(f"grouped_matmul: offsets must rise from 0 to tokens = {len(x)} and never fall, got {bounds}")
-    return by_group(x, weight, sizes)
+    return by_group(x, weight, packed_lengths(offsets, len(x), "grouped_matmul: offsets"))
 
 
 def mix_experts(

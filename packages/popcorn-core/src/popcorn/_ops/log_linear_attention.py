@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from popcorn._ops._common import RATE, positive, wide
-from popcorn._ops._recurrence import STATES, Offsets, outer
+from popcorn._ops._recurrence import STATES, Offsets, each_sequence, outer
 from popcorn._ops._sequences import (
     HEAD_RULES,
     HeadGates,
@@ -15,7 +15,6 @@ from popcorn._ops._sequences import (
     Keys,
     Result,
     at_lengths,
-    each_sequence,
     finish,
     training_and_decoding,
 )

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from popcorn._ops._common import EPS, Scale, default_scale, wide
-from popcorn._ops._recurrence import STATES, Offsets
+from popcorn._ops._recurrence import STATES, Offsets, each_sequence
 from popcorn._ops._sequences import (
     HEAD_RULES,
     HeadValues,
     Keys,
     Result,
     at_lengths,
-    each_sequence,
     finish,
     normalized,
     training_and_decoding,

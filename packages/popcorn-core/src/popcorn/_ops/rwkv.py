@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from popcorn._ops._common import MODERATE, NORMAL, RATE, Scale, default_scale, wide
-from popcorn._ops._recurrence import PACKING, STATES, Offsets, outer, read, scan, starting_state
+from popcorn._ops._recurrence import PACKING, STATES, Offsets, each_sequence, outer, read, scan, starting_state
 from popcorn._ops._sequences import (
     CHANNEL_SHAPES,
     HEAD_RULES,
@@ -14,7 +14,6 @@ from popcorn._ops._sequences import (
     Memory,
     Result,
     at_lengths,
-    each_sequence,
     finish,
     memory_flops,
     training_and_decoding,

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from popcorn._ops._common import MODERATE, NORMAL, WEIGHT, positive, share_heads, wide
-from popcorn._ops._recurrence import PACKING, STATES, Offsets, outer, read, scan, starting_state
-from popcorn._ops._sequences import Result, at_lengths, each_sequence, finish, training_and_decoding
+from popcorn._ops._recurrence import PACKING, STATES, Offsets, each_sequence, outer, read, scan, starting_state
+from popcorn._ops._sequences import Result, at_lengths, finish, training_and_decoding
 from popcorn.spec import Float, MixedFloat, Rule, Values
 from popcorn.spec._contract import declare
 

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from popcorn._ops._common import packed_lengths
+
 _SMALLEST_FOR_SHORT_SEQUENCES = 16  # below this, one long sequence among them takes too many rounds
 
 
@@ -64,9 +66,7 @@ def _cut_batch(batch: int, seq: int, size: int, exact: bool) -> Chunks:
 
 def _cut_packed(cu_seqlens: Tensor, seq: int, size: int, exact: bool) -> Chunks:
     offsets = cu_seqlens.to("cpu", torch.int64)
-    lengths = offsets.diff()
-    if offsets[0] != 0 or offsets[-1] != seq or lengths.min() < 0:
-        raise ValueError(f"cu_seqlens must start at 0, never decrease and end at seq={seq}, got {offsets}")
+    lengths = offsets.new_tensor(packed_lengths(offsets, seq))
     if not exact:
         typical = max(_SMALLEST_FOR_SHORT_SEQUENCES, seq // len(lengths))
         size = _fitted(size, min(int(lengths.max()), typical))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from popcorn._ops._sequences import packed_lengths
+from popcorn._ops._common import packed_lengths
 from popcorn.plugin import differentiable
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from popcorn._ops._common import default_scale
+from popcorn._ops._common import default_scale, packed_lengths
 from popcorn.impls._chunked._backend import CHUNKED
 from popcorn.impls._chunked._carry import carry, first_state
 from popcorn.impls._chunked._chunks import Chunks, add_product, chunkwise, spread_heads
@@ -54,6 +54,8 @@ def gated_delta_product(
     cu_seqlens: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     n = num_householder
+    if cu_seqlens is not None:
+        packed_lengths(cu_seqlens, q.shape[1])  # so that an error counts tokens, not writes
     # Each write becomes a token of its own: the first takes the decay, and only the last one's output is kept.
     state = first_state(initial_state, v, cu_seqlens, v.shape[2], k.shape[3], v.shape[3])
     queries, gates = F.pad(q[:, :, None], (0, 0, 0, 0, n - 1, 0)), F.pad(g[:, :, None], (0, 0, 0, n - 1))

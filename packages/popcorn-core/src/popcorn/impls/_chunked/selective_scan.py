@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from popcorn._ops._common import wide
-from popcorn._ops._sequences import Result, each_sequence, finish
+from popcorn._ops._recurrence import each_sequence
+from popcorn._ops._sequences import Result, finish
 from popcorn._ops.state_space import skip_and_gate, step_sizes
 from popcorn.impls._chunked._backend import CHUNKED
 from popcorn.impls._chunked._carry import first_state

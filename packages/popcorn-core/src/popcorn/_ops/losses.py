@@ -1,4 +1,4 @@
-"""Objectives over a vocabulary axis. Unless an op says otherwise, 16-bit inputs give a float32 result."""
+"""Cross-entropies over a vocabulary axis. Unless an op says otherwise, 16-bit inputs give a float32 result."""
 
 from typing import Annotated, Literal
 

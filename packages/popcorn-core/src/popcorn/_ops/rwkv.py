@@ -1,4 +1,4 @@
-"""RWKV: the time mixing of versions 4 and 6, and the per-token pieces around the recurrences."""
+"""RWKV: the time mixing of versions 4 and 6, and the per-token pieces. Version 7's time mixing is `rwkv7`."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Small float64 calls of recurrent ops, and comparisons that include the gradients."""
+"""Small float64 calls of any op, and comparisons that include the gradients."""
 
 import torch
 
@@ -15,6 +15,10 @@ CPU = torch.device("cpu")
 SIZES = {"batch": 2, "heads": 2, "q_heads": 4, "kv_heads": 2, "v_heads": 4, "groups": 2, "value_dim": 3}
 SIZES |= {"slots": 6, "levels": 10, "kernel_size": 4, "state_size": 3, "state_dim": 3, "num_householder": 2}
 
+# Chunked implementations need several chunks, and references are too slow for that many tokens.
+LENGTHS = {"torch": 24, "chunked": 152}
+IMPLEMENTED = [(name, b) for name in popcorn.kernels.__all__ for b in LENGTHS if b in ("torch", *IMPLEMENTATIONS[name])]
+
 
 def spec_of(name):
     return popcorn.KERNELS[name]._spec
@@ -27,14 +31,20 @@ def function(name, backend):
     return lambda **arguments: fn(*(arguments[param.name] for param in spec.params))
 
 
-def arguments_for(name, options=None, hazard=None, dtype=torch.float64, seed=0, **sizes):
-    """A value for every parameter, with the op's commonest options and then these. Tensors want gradients."""
+def case_for(name, options=None, dtype=torch.float64, **sizes):
+    """The valid case nearest to these sizes, with the op's commonest options and then these."""
     spec = spec_of(name)
     options = {**spec.options[0], **(options or {})}
     options = {key: True if isinstance(value, torch.dtype) else value for key, value in options.items()}
     case = template(spec, options, dtype)
     wish = {dim: sizes.get(dim, SIZES.get(dim, 5)) for dim, _ in case.dims}
-    arguments = draw(spec, settle(spec, case.resized(**wish), wish), CPU, hazard, seed)
+    return settle(spec, case.resized(**wish), wish)
+
+
+def arguments_for(name, options=None, hazard=None, dtype=torch.float64, seed=0, **sizes):
+    """A value for every parameter of `case_for`. Tensors want gradients."""
+    spec = spec_of(name)
+    arguments = draw(spec, case_for(name, options, dtype, **sizes), CPU, hazard, seed)
     for x in differentiable(spec, arguments).values():
         x.requires_grad_()
     return arguments

@@ -132,14 +132,3 @@ def test_ttt_rejects_partial_blocks():
             KERNELS["ttt"](**arguments("ttt", seq=10), backend=backend)
         with pytest.raises(ValueError, match="must divide every packed length"):
             KERNELS["ttt"](**arguments("ttt", [0, 4, 9]), backend=backend)
-
-
-@pytest.mark.parametrize("name", ["ttt", "titans_linear"])
-def test_fast_weights_resume_at_a_block_boundary(name):
-    given = arguments(name, seq=18)
-    if name == "titans_linear":
-        given["eta"][:, 12] = 0  # the momentum is not part of the state
-    tokens = {k: x for k, x in given.items() if torch.is_tensor(x) and x.shape[:2] == (2, 18)}
-    first, state = run(name, given | {k: x[:, :12] for k, x in tokens.items()})
-    second, state = run(name, given | {k: x[:, 12:] for k, x in tokens.items()}, initial_state=state)
-    assert_near((torch.cat([first, second], 1), state), run(name, given))

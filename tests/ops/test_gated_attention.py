@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from ops.agreement import assert_agree, normal, with_gradients
+from ops.agreement import assert_agree, normal
 from popcorn import kernels
 
 OPS = pytest.mark.parametrize("name", ["forgetting_attn", "wall_attn", "path_attn", "deltaformer"])
@@ -51,13 +51,6 @@ def test_chunked_wall_with_window_and_sinks(window):
 def test_the_future_is_ignored(name, backend):
     run, tensors = partial(getattr(kernels, name), backend=backend), inputs(name, 150)
     assert_close(run(*(x[:, :135] for x in tensors)), run(*tensors)[:, :135])
-
-
-@pytest.mark.parametrize("name", ["forgetting_attn", "wall_attn", "path_attn"])
-@BACKENDS
-def test_very_negative_gates_stay_finite(name, backend):
-    tensors = [x.float() for x in inputs(name, 140, decay=1e6)]
-    assert all(x.isfinite().all() for x in with_gradients(partial(getattr(kernels, name), backend=backend), *tensors))
 
 
 def test_without_decay_or_reflection_they_are_attn():

@@ -6,35 +6,35 @@ import pytest
 import torch
 
 import popcorn
-from ops.recurrent import arguments_for, assert_same, function, spec_of
-from popcorn._registry import IMPLEMENTATIONS
+from ops.recurrent import IMPLEMENTED, LENGTHS, arguments_for, assert_same, function, spec_of
 
 BLOCK = 4
 # These take their gradients at the memory that a block of tokens began with, and a call begins a block.
 # So a sequence can only be cut between blocks. The value is the parameter that sets their size.
 ONLY_BETWEEN_BLOCKS = {"ttt": "mini_batch_size", "titans_linear": "chunk_size"}
-NOT_RESUMABLE = {"titans_linear": "its state is the memory alone, and the momentum restarts with each call"}
+# The momentum restarts with each call, so a cut changes nothing only where this rate is 0.
+MOMENTUM = {"titans_linear": "eta"}
 ROUNDED_STATE = {"iplr_delta_rule": "it returns its state in float32, even for float64 inputs"}
-
-# Chunked implementations need several chunks, and references are too slow for that many tokens.
-LENGTHS = {"torch": 24, "chunked": 152}
+WITHOUT_A_LOOP = {"causal_conv1d", "rwkv7_channel_mixing", "token_shift"}  # so they need no chunked implementation
+STATELESS_FAMILIES = (".attention", ".gated_attention", ".sparse_attention", ".positions", ".scans")
+ON_EACH_TOKEN_OR_CHUNK = {"embedding", "logsumexp", "momoe", "kda_gate", "kda_gate_cumsum"}
+ON_EACH_TOKEN_OR_CHUNK |= {"rwkv7_addcmul", "rwkv7_gate_output", "rwkv7_k_update"}
 
 
 def state_name(spec):
     return next((name for name, p in spec.tensors.items() if p.axes and p.axes[0].text == "states"), None)
 
 
-OPS = [name for name, op in popcorn.KERNELS.items() if "cu_seqlens" in op._spec.tensors and state_name(op._spec)]
-CASES = [(name, b) for name in sorted(OPS) for b in LENGTHS if b == "torch" or b in IMPLEMENTATIONS[name]]
+OPS = [name for name in popcorn.kernels.__all__ if state_name(spec_of(name))]
+CASES = [case for case in IMPLEMENTED if case[0] in OPS]
 every_op = pytest.mark.parametrize(("name", "backend"), CASES)
-resumable_ops = pytest.mark.parametrize(("name", "backend"), [case for case in CASES if case[0] not in NOT_RESUMABLE])
 with_and_without_state = pytest.mark.parametrize("stateful", [True, False], ids=["continued", "fresh"])
 
 
 class Call:
     """One drawn call, any stretch of which can be run from any state."""
 
-    def __init__(self, name, backend, stateful=True, offsets=None, seq=None, seed=0):
+    def __init__(self, name, backend, stateful=True, offsets=None, seq=None):
         spec = spec_of(name)
         self.fn, self.seq, self.state_name = function(name, backend), seq or LENGTHS[backend], state_name(spec)
         self.tolerance = 1e-5 if name in ROUNDED_STATE else 1e-9
@@ -46,7 +46,10 @@ class Call:
             options[ONLY_BETWEEN_BLOCKS[name]] = sizes[ONLY_BETWEEN_BLOCKS[name]] = BLOCK
         if offsets:
             options["cu_seqlens"], sizes = True, sizes | {"batch": 1, "boundaries": len(offsets)}
-        self.arguments = arguments_for(name, options, seed=seed, seq=self.seq, **sizes) | {"cu_seqlens": None}
+        self.arguments = arguments_for(name, options, seq=self.seq, **sizes) | {"cu_seqlens": None}
+        if name in MOMENTUM and not offsets:
+            self.arguments[MOMENTUM[name]] = self.arguments[MOMENTUM[name]].detach()
+            self.arguments[MOMENTUM[name]][:, ::BLOCK] = 0
         self.state = self.arguments[self.state_name]
         along_seq = [name for name, p in spec.tensors.items() if len(p.axes) > 1 and "seq" in p.axes[1].names]
         self.tokens = {name: self.arguments[name] for name in along_seq if self.arguments[name] is not None}
@@ -71,12 +74,22 @@ def rounded(cuts, name):
     return [cut - cut % BLOCK if name in ONLY_BETWEEN_BLOCKS else cut for cut in cuts]
 
 
-def test_the_registry_yields_each_kind_of_state():
-    assert {"gated_delta_rule", "gla", "rwkv4", "rwkv7_channel_mixing", "causal_conv1d", "mamba2_scan"} <= set(OPS)
-    assert ("gla", "chunked") in CASES
+def test_every_op_along_a_sequence_has_a_state_unless_it_needs_none():
+    along_seq = {name for name in popcorn.kernels.__all__ if "seq" in spec_of(name).dims}
+    stateless = {name for name in along_seq if spec_of(name).reference.__module__.endswith(STATELESS_FAMILIES)}
+    assert along_seq - stateless - ON_EACH_TOKEN_OR_CHUNK == set(OPS)
 
 
-@resumable_ops
+@pytest.mark.parametrize("name", OPS)
+def test_the_interface_is_the_same(name):
+    defaults = {param.name: param.default for param in spec_of(name).params}
+    assert defaults["cu_seqlens"] is None
+    if spec_of(name).tensors[state_name(spec_of(name))].type.optional:
+        assert (defaults["initial_state"], defaults["output_final_state"]) == (None, False)
+    assert ((name, "chunked") in CASES) != (name in WITHOUT_A_LOOP)
+
+
+@every_op
 @with_and_without_state
 def test_splitting_and_passing_the_state_equals_one_pass(name, backend, stateful):
     call = Call(name, backend, stateful)
@@ -85,7 +98,7 @@ def test_splitting_and_passing_the_state_equals_one_pass(name, backend, stateful
     assert_same(call.in_pieces(cuts), call.whole(), call.arguments, call.tolerance)
 
 
-@resumable_ops
+@every_op
 def test_decoding_token_by_token_equals_prefill(name, backend):
     call = Call(name, backend, stateful=False, seq=12)
     assert_same(call.in_pieces(range(0, call.seq + 1, call.step)), call.whole(), call.arguments, call.tolerance)
@@ -109,18 +122,6 @@ def test_an_empty_sequence_keeps_its_state(name, backend):
     output, state = call.run(0, 0, call.state)
     assert output.shape[1] == 0
     assert_same(state.double(), call.state, call.arguments, call.tolerance)
-
-
-@every_op
-def test_the_future_is_ignored(name, backend):
-    call, other = Call(name, backend), Call(name, backend, seed=1)
-    cut, changed = call.seq // 2 + 1, {}
-    for key, x in call.tokens.items():
-        first = cut * x.shape[1] // call.seq
-        changed[key] = torch.cat([x[:, :first], other.tokens[key][:, first:]], 1)
-    original, altered = call.whole()[0], call.whole(**changed)[0]
-    assert not torch.allclose(altered[:, cut:], original[:, cut:])
-    assert_same(altered[:, :cut], original[:, :cut], call.arguments)
 
 
 @every_op

@@ -37,6 +37,8 @@ def softmax(x: Float[Tensor, "... hidden", LOGITS]) -> Rows:
 
     An entry of −∞ gets probability 0, and a row of nothing else gives NaN. Evaluated in float32; the result
     has the shape and dtype of x.
+
+    Source: `torch.softmax` in PyTorch, https://pytorch.org/docs/stable
     """
     return torch.softmax(wide(x), -1).to(x.dtype)
 
@@ -61,7 +63,7 @@ def gelu(x: Rows, approximate: Literal["none", "tanh"] = "none") -> Rows:
         "none":    y = x / 2 · (1 + erf(x / √2))
         "tanh":    y = x / 2 · (1 + tanh(√(2 / π) · (x + 0.044715 · x³)))
 
-    The gradient is that of the chosen formula. The result has the shape and dtype of x.
+    `approximate` chooses the formula, and the gradient is that formula's. The result has the shape and dtype of x.
 
     Source: Gaussian Error Linear Units, https://arxiv.org/abs/1606.08415
     """
@@ -88,6 +90,8 @@ def sigmoid(x: Rows) -> Rows:
         y = 1 / (1 + e^(−x))
 
     The result has the shape and dtype of x.
+
+    Source: `torch.sigmoid` in PyTorch, https://pytorch.org/docs/stable
     """
     return x.sigmoid()
 
@@ -99,6 +103,8 @@ def log_sigmoid(x: Rows, temperature: Annotated[float, Tries(16.0, 0.5)] = 1.0) 
         y = −ln(1 + e^(−x)) / temperature
 
     It stays finite however negative x is. Evaluated in float32; the result has the shape and dtype of x.
+
+    Source: `logsigmoid` in flash-linear-attention, https://github.com/fla-org/flash-linear-attention
     """
     return (F.logsigmoid(wide(x)) / temperature).to(x.dtype)
 
@@ -146,7 +152,9 @@ def logsumexp(
 
         y = ln Σ_i e^(c · x_i),    c = scale or, if that is None, 1
 
-    A row of nothing but −∞ gives −∞. Evaluated in float32; the result is [batch, seq] with the dtype of x.
+    A row that is empty or all −∞ gives −∞. Evaluated in float32; the result is [batch, seq] with the dtype of x.
+
+    Source: `torch.logsumexp` in PyTorch, https://pytorch.org/docs/stable
     """
     return (wide(x) if scale is None else scale * wide(x)).logsumexp(-1).to(x.dtype)
 

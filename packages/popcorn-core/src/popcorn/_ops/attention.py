@@ -91,10 +91,11 @@ def attn(
     """Scaled dot-product attention with grouped heads.
 
         s_ij = softcap · tanh(c · ⟨q_i, k_j⟩ / softcap) + mask_ij,    c = softmax_scale or 1 / √head_dim
-        y_i = Σ_j e^(s_ij) · v_j / (e^sink + Σ_j e^(s_ij))            over the keys j that i sees
+        y_i = Σ_j e^(s_ij) · v_j / (e^sinks + Σ_j e^(s_ij))           over the keys j that i sees
 
     Query i stands at position p = i + kv_seq − seq, as a KV cache needs. With `causal` it sees j ≤ p, and
-    with `window` only |p − j| < window. A query that sees nothing gives zero. The result has q's dtype.
+    with `window` only |p − j| < window. A query that sees nothing gives zero. `softcap`, `mask` and `sinks` drop
+    out when they are None. The result is [batch, seq, q_heads, value_dim] in q's dtype.
 
     Source: Attention Is All You Need, https://arxiv.org/abs/1706.03762
     """
@@ -210,6 +211,7 @@ def multi_token_attention(
     P is rounded to the dtype of `scores`, which the result has too. The result is [batch, out_heads, n, n]
     with n = seq + 2 · padding − kernel_size + 1, and its rows are not normalized again. Row i reads the rows
     up to i + kernel_size − 1 − padding, so it ignores later queries only if padding ≥ kernel_size − 1.
+    `sparse`, which would ask for sparsemax in place of softmax, can only be False.
 
     Source: Multi-Token Attention, https://arxiv.org/abs/2504.00927
     """

@@ -76,8 +76,8 @@ def kl_div(
 
         D = target · (ln max(target, eps) − x),    or with `log_target`    D = e^target · (target − x)
 
-    A target of zero gives zero. "none" returns D as [tokens, vocab]; "batchmean" divides its sum by tokens,
-    and "mean" by tokens · vocab. The result has x's dtype.
+    A target of zero gives zero. A `reduction` of "none" returns D as [tokens, vocab], and "sum" its sum;
+    "batchmean" divides that by tokens, and "mean" by tokens · vocab. The result has x's dtype.
 
     Source: Distilling the Knowledge in a Neural Network, https://arxiv.org/abs/1503.02531
     """

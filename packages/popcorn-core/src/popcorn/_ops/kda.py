@@ -74,9 +74,10 @@ def kda_gate(
     """Turns a projection into the log decay that `kda` takes.
 
         x = g + dt_bias
-        y = −e^(A_log) · softplus(x)        or, with a lower bound L,        y = L · sigmoid(e^(A_log) · x)
+        y = −e^(A_log) · softplus(x)        or        y = lower_bound · sigmoid(e^(A_log) · x)
 
-    `dt_bias` lists the channels of one head after another. Returns y with the shape of g, always in float32.
+    The second form applies if `lower_bound` is given. `dt_bias` lists the channels of one head after another.
+    Returns y with the shape of g, always in float32.
 
     Source: Kimi Linear, https://arxiv.org/abs/2510.26692
     """

@@ -49,6 +49,8 @@ def addmm(
         y = alpha · a b + beta · x
 
     With `beta=0`, x is not read and may hold NaN. Evaluated in float32; the result has the shape and dtype of x.
+
+    Source: `torch.addmm` in PyTorch, https://pytorch.org/docs/stable
     """
     return torch.addmm(wide(x), wide(a), wide(b), alpha=alpha, beta=beta).to(a.dtype)
 
@@ -97,6 +99,8 @@ def matmul(
 
     "leaky_relu" has a slope of 0.01 below zero. At exactly zero, it and "relu" take the slope of their negative
     side. Evaluated in float32; the result is [rows, cols] with the dtype of a.
+
+    Source: `matmul` in flash-linear-attention, https://github.com/fla-org/flash-linear-attention
     """
     return EPILOGUES[activation](wide(wide(a) @ wide(b))).to(a.dtype)
 
@@ -125,6 +129,8 @@ def embedding(
         y[b, t] = weight[indices[b, t]]
 
     The result is [batch, seq, hidden] with the dtype of `weight`, whose gradient is a dense tensor.
+
+    Source: `torch.nn.functional.embedding` in PyTorch, https://pytorch.org/docs/stable
     """
     return F.embedding(indices, weight)
 
@@ -142,6 +148,8 @@ def hadamard_transform(
 
     With a scale of 1 / √hidden it keeps lengths and is its own inverse. Evaluated in float32; the result has the
     shape and dtype of x.
+
+    Source: fast-hadamard-transform, https://github.com/Dao-AILab/fast-hadamard-transform
     """
     h = wide(x)
     # Each round transforms the index's lowest bit and moves it to the top.

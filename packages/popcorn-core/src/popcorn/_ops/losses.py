@@ -53,10 +53,11 @@ def cross_entropy(
         z = softcap · tanh(logits / softcap)        Z = ln Σ_v e^(z_v)        ε = label_smoothing
         L = Z − (1 − ε) · z_label − ε · mean(z) + z_loss · Z²
 
-    A token labelled `ignore_index` has zero loss and gradient. "none" returns [tokens]; "mean" divides the
-    sum by the number of other tokens, and is NaN with zero gradient if there are none.
+    A token whose entry of `labels` is `ignore_index` has zero loss and gradient. A `reduction` of "none" returns
+    [tokens], and "sum" adds those up; "mean" divides the sum by the number of tokens that are not ignored, and is
+    NaN with zero gradient if there are none. The result is float32 for 16-bit inputs.
 
-    Source (z-loss): PaLM, https://arxiv.org/abs/2204.02311
+    Source: PaLM, https://arxiv.org/abs/2204.02311, for the z-loss
     """
     z = wide(logits)
     if softcap is not None:
@@ -103,6 +104,8 @@ def linear_cross_entropy(
     """The output projection and `cross_entropy` as one op, so that kernels need not hold all the logits.
 
         L = cross_entropy(x · weightᵀ + bias, labels, ...)
+
+    The projection is evaluated in float32. The other arguments and the result are those of `cross_entropy`.
 
     Source: Cut Your Losses in Large-Vocabulary Language Models, https://arxiv.org/abs/2411.09009
     """

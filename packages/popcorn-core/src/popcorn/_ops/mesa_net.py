@@ -107,8 +107,8 @@ def mesa_net_decode(
         each step:   a = r·r / (p·F(p) + δ)        x ← x + a · p        r′ = r − a · F(p)
                      p ← r′ + p · r′·r′ / (r·r + δ)                     r ← r′
 
-    δ is 10⁻⁵, so progress ends once r·r is about that small. All `max_cg_iterations` steps run, and gradients pass
-    through each. Returns (Bᵀx, A, B) in the dtypes of q, `prev_h_kk` and `prev_h_kv`.
+    λ is `lamb`. δ is 10⁻⁵, so progress ends once r·r is about that small. All `max_cg_iterations` steps run, and
+    gradients pass through each. Returns (Bᵀx, A, B) in the dtypes of q, `prev_h_kk` and `prev_h_kv`.
 
     Source: MesaNet, https://arxiv.org/abs/2506.05233
     """

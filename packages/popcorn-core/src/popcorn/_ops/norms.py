@@ -170,6 +170,8 @@ def l2_norm(x: Rows, eps: Eps = 1e-6) -> Rows:
         y = x / √(Σ_i x_i² + eps)
 
     A row of zeros stays zero. Evaluated in float32; the result has the shape and dtype of x.
+
+    Source: `l2_norm` in flash-linear-attention, https://github.com/fla-org/flash-linear-attention
     """
     h = wide(x)
     return (h * (h.square().sum(-1, keepdim=True) + eps).rsqrt()).to(x.dtype)

@@ -46,6 +46,8 @@ def chunk_local_cumsum(
 
     c is `scale`, or 1 if that is None. With `head_first` the layout is [batch, heads, seq, head_dim]. The result
     has the shape of g.
+
+    Source: `chunk_local_cumsum` in flash-linear-attention, https://github.com/fla-org/flash-linear-attention
     """
     h = g.transpose(1, 2) if head_first else g
     chunks = in_chunks(h, chunk_size)
@@ -63,6 +65,8 @@ def chunk_global_cumsum(s: Heads, reverse: bool = False, scale: Factor = None, h
 
     c is `scale`, or 1 if that is None. With `head_first` the layout is [batch, heads, seq, head_dim]. The result
     has the shape of s.
+
+    Source: `chunk_global_cumsum` in flash-linear-attention, https://github.com/fla-org/flash-linear-attention
     """
     return chunk_local_cumsum(s, s.shape[2 if head_first else 1], reverse, scale, head_first)
 
@@ -74,6 +78,8 @@ def mean_pooling(x: Heads, chunk_size: ChunkSize) -> Tensor:
         y_n = mean of x_t        over n · chunk_size ≤ t < min((n + 1) · chunk_size, seq)
 
     The result is [batch, ⌈seq / chunk_size⌉, heads, head_dim].
+
+    Source: `mean_pooling` in flash-linear-attention, https://github.com/fla-org/flash-linear-attention
     """
     lengths = in_chunks(x.new_ones(1, x.shape[1], 1, 1), chunk_size).sum(2)
     return (in_chunks(x, chunk_size).sum(2) / lengths).to(x.dtype).contiguous()

@@ -61,7 +61,7 @@ _NSA_MODELS: list[Shape] = [
 
 
 @declare(
-    requires=[GROUPED_HEADS, *map(positive, ("head_dim", "kv_seq", "block_size"))],
+    requires=[GROUPED_HEADS, *map(positive, ("head_dim", "block_size"))],
     twins={"value_dim": "head_dim"},
     shapes=[
         {**model, "batch": batch, "seq": seq, "kv_seq": seq // 64}
@@ -181,7 +181,8 @@ def nsa(
     The query heads of a group keep the same `block_count` blocks: the first, their own, the one before it, and
     those with the most probability in the first branch, summed over the group. The choice has no gradient, and
     two right implementations may break a near tie differently. With `window_size` 0 the last term is absent
-    and `g_swa` is not read. The gates are used as they are. The result has q's dtype.
+    and `g_swa` is not read. A block has `block_size` tokens, every branch uses `softmax_scale`, and the gates are
+    used as they are. The result has the shape and dtype of q.
 
     Source: Native Sparse Attention, https://arxiv.org/abs/2502.11089, where the compression is learned and each
     branch has keys and values of its own

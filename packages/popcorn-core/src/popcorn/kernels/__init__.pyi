@@ -129,6 +129,8 @@ class _addmm(_Op[Tensor]):
         y = alpha · a b + beta · x
 
     With `beta=0`, x is not read and may hold NaN. Evaluated in float32; the result has the shape and dtype of x.
+
+    Source: `torch.addmm` in PyTorch, https://pytorch.org/docs/stable
     """
     def __call__(self, x: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0, beta: float = 1.0, *,
         backend: str | None = None, validate: bool | None = None, bench: bool | None = None) -> Tensor:
@@ -137,6 +139,8 @@ class _addmm(_Op[Tensor]):
             y = alpha · a b + beta · x
 
         With `beta=0`, x is not read and may hold NaN. Evaluated in float32; the result has the shape and dtype of x.
+
+        Source: `torch.addmm` in PyTorch, https://pytorch.org/docs/stable
         """
     def reference(self, x: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0, beta: float = 1.0) -> Tensor: ...
     def explain(self, x: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0, beta: float = 1.0, *,
@@ -148,16 +152,19 @@ addmm: _addmm
     y = alpha · a b + beta · x
 
 With `beta=0`, x is not read and may hold NaN. Evaluated in float32; the result has the shape and dtype of x.
+
+Source: `torch.addmm` in PyTorch, https://pytorch.org/docs/stable
 """
 
 class _attn(_Op[Tensor]):
     """Scaled dot-product attention with grouped heads.
 
         s_ij = softcap · tanh(c · ⟨q_i, k_j⟩ / softcap) + mask_ij,    c = softmax_scale or 1 / √head_dim
-        y_i = Σ_j e^(s_ij) · v_j / (e^sink + Σ_j e^(s_ij))            over the keys j that i sees
+        y_i = Σ_j e^(s_ij) · v_j / (e^sinks + Σ_j e^(s_ij))           over the keys j that i sees
 
     Query i stands at position p = i + kv_seq − seq, as a KV cache needs. With `causal` it sees j ≤ p, and
-    with `window` only |p − j| < window. A query that sees nothing gives zero. The result has q's dtype.
+    with `window` only |p − j| < window. A query that sees nothing gives zero. `softcap`, `mask` and `sinks` drop
+    out when they are None. The result is [batch, seq, q_heads, value_dim] in q's dtype.
 
     Source: Attention Is All You Need, https://arxiv.org/abs/1706.03762
     """
@@ -168,10 +175,11 @@ class _attn(_Op[Tensor]):
         """Scaled dot-product attention with grouped heads.
 
             s_ij = softcap · tanh(c · ⟨q_i, k_j⟩ / softcap) + mask_ij,    c = softmax_scale or 1 / √head_dim
-            y_i = Σ_j e^(s_ij) · v_j / (e^sink + Σ_j e^(s_ij))            over the keys j that i sees
+            y_i = Σ_j e^(s_ij) · v_j / (e^sinks + Σ_j e^(s_ij))           over the keys j that i sees
 
         Query i stands at position p = i + kv_seq − seq, as a KV cache needs. With `causal` it sees j ≤ p, and
-        with `window` only |p − j| < window. A query that sees nothing gives zero. The result has q's dtype.
+        with `window` only |p − j| < window. A query that sees nothing gives zero. `softcap`, `mask` and `sinks` drop
+        out when they are None. The result is [batch, seq, q_heads, value_dim] in q's dtype.
 
         Source: Attention Is All You Need, https://arxiv.org/abs/1706.03762
         """
@@ -187,10 +195,11 @@ attn: _attn
 """Scaled dot-product attention with grouped heads.
 
     s_ij = softcap · tanh(c · ⟨q_i, k_j⟩ / softcap) + mask_ij,    c = softmax_scale or 1 / √head_dim
-    y_i = Σ_j e^(s_ij) · v_j / (e^sink + Σ_j e^(s_ij))            over the keys j that i sees
+    y_i = Σ_j e^(s_ij) · v_j / (e^sinks + Σ_j e^(s_ij))           over the keys j that i sees
 
 Query i stands at position p = i + kv_seq − seq, as a KV cache needs. With `causal` it sees j ≤ p, and
-with `window` only |p − j| < window. A query that sees nothing gives zero. The result has q's dtype.
+with `window` only |p − j| < window. A query that sees nothing gives zero. `softcap`, `mask` and `sinks` drop
+out when they are None. The result is [batch, seq, q_heads, value_dim] in q's dtype.
 
 Source: Attention Is All You Need, https://arxiv.org/abs/1706.03762
 """
@@ -504,6 +513,8 @@ class _chunk_global_cumsum(_Op[Tensor]):
 
     c is `scale`, or 1 if that is None. With `head_first` the layout is [batch, heads, seq, head_dim]. The result
     has the shape of s.
+
+    Source: `chunk_global_cumsum` in flash-linear-attention, https://github.com/fla-org/flash-linear-attention
     """
     def __call__(self, s: Tensor, reverse: bool = False, scale: float | None = None, head_first: bool = False, *,
         backend: str | None = None, validate: bool | None = None, bench: bool | None = None) -> Tensor:
@@ -513,6 +524,8 @@ class _chunk_global_cumsum(_Op[Tensor]):
 
         c is `scale`, or 1 if that is None. With `head_first` the layout is [batch, heads, seq, head_dim]. The result
         has the shape of s.
+
+        Source: `chunk_global_cumsum` in flash-linear-attention, https://github.com/fla-org/flash-linear-attention
         """
     def reference(self, s: Tensor, reverse: bool = False, scale: float | None = None,
         head_first: bool = False) -> Tensor: ...
@@ -526,6 +539,8 @@ chunk_global_cumsum: _chunk_global_cumsum
 
 c is `scale`, or 1 if that is None. With `head_first` the layout is [batch, heads, seq, head_dim]. The result
 has the shape of s.
+
+Source: `chunk_global_cumsum` in flash-linear-attention, https://github.com/fla-org/flash-linear-attention
 """
 
 class _chunk_local_cumsum(_Op[Tensor]):
@@ -535,6 +550,8 @@ class _chunk_local_cumsum(_Op[Tensor]):
 
     c is `scale`, or 1 if that is None. With `head_first` the layout is [batch, heads, seq, head_dim]. The result
     has the shape of g.
+
+    Source: `chunk_local_cumsum` in flash-linear-attention, https://github.com/fla-org/flash-linear-attention
     """
     def __call__(self, g: Tensor, chunk_size: int, reverse: bool = False, scale: float | None = None,
         head_first: bool = False, *, backend: str | None = None, validate: bool | None = None,
@@ -545,6 +562,8 @@ class _chunk_local_cumsum(_Op[Tensor]):
 
         c is `scale`, or 1 if that is None. With `head_first` the layout is [batch, heads, seq, head_dim]. The result
         has the shape of g.
+
+        Source: `chunk_local_cumsum` in flash-linear-attention, https://github.com/fla-org/flash-linear-attention
         """
     def reference(self, g: Tensor, chunk_size: int, reverse: bool = False, scale: float | None = None,
         head_first: bool = False) -> Tensor: ...
@@ -559,6 +578,8 @@ chunk_local_cumsum: _chunk_local_cumsum
 
 c is `scale`, or 1 if that is None. With `head_first` the layout is [batch, heads, seq, head_dim]. The result
 has the shape of g.
+
+Source: `chunk_local_cumsum` in flash-linear-attention, https://github.com/fla-org/flash-linear-attention
 """
 
 class _comba(_Op[Tensor | tuple[Tensor, Tensor]]):
@@ -629,10 +650,11 @@ class _cross_entropy(_Op[Tensor]):
         z = softcap · tanh(logits / softcap)        Z = ln Σ_v e^(z_v)        ε = label_smoothing
         L = Z − (1 − ε) · z_label − ε · mean(z) + z_loss · Z²
 
-    A token labelled `ignore_index` has zero loss and gradient. "none" returns [tokens]; "mean" divides the
-    sum by the number of other tokens, and is NaN with zero gradient if there are none.
+    A token whose entry of `labels` is `ignore_index` has zero loss and gradient. A `reduction` of "none" returns
+    [tokens], and "sum" adds those up; "mean" divides the sum by the number of tokens that are not ignored, and is
+    NaN with zero gradient if there are none. The result is float32 for 16-bit inputs.
 
-    Source (z-loss): PaLM, https://arxiv.org/abs/2204.02311
+    Source: PaLM, https://arxiv.org/abs/2204.02311, for the z-loss
     """
     def __call__(self, logits: Tensor, labels: Tensor, ignore_index: int = -100, label_smoothing: float = 0.0,
         reduction: Literal["mean", "sum", "none"] = "mean", softcap: float | None = None, z_loss: float = 0.0, *,
@@ -642,10 +664,11 @@ class _cross_entropy(_Op[Tensor]):
             z = softcap · tanh(logits / softcap)        Z = ln Σ_v e^(z_v)        ε = label_smoothing
             L = Z − (1 − ε) · z_label − ε · mean(z) + z_loss · Z²
 
-        A token labelled `ignore_index` has zero loss and gradient. "none" returns [tokens]; "mean" divides the
-        sum by the number of other tokens, and is NaN with zero gradient if there are none.
+        A token whose entry of `labels` is `ignore_index` has zero loss and gradient. A `reduction` of "none" returns
+        [tokens], and "sum" adds those up; "mean" divides the sum by the number of tokens that are not ignored, and is
+        NaN with zero gradient if there are none. The result is float32 for 16-bit inputs.
 
-        Source (z-loss): PaLM, https://arxiv.org/abs/2204.02311
+        Source: PaLM, https://arxiv.org/abs/2204.02311, for the z-loss
         """
     def reference(self, logits: Tensor, labels: Tensor, ignore_index: int = -100, label_smoothing: float = 0.0,
         reduction: Literal["mean", "sum", "none"] = "mean", softcap: float | None = None,
@@ -660,10 +683,11 @@ cross_entropy: _cross_entropy
     z = softcap · tanh(logits / softcap)        Z = ln Σ_v e^(z_v)        ε = label_smoothing
     L = Z − (1 − ε) · z_label − ε · mean(z) + z_loss · Z²
 
-A token labelled `ignore_index` has zero loss and gradient. "none" returns [tokens]; "mean" divides the
-sum by the number of other tokens, and is NaN with zero gradient if there are none.
+A token whose entry of `labels` is `ignore_index` has zero loss and gradient. A `reduction` of "none" returns
+[tokens], and "sum" adds those up; "mean" divides the sum by the number of tokens that are not ignored, and is
+NaN with zero gradient if there are none. The result is float32 for 16-bit inputs.
 
-Source (z-loss): PaLM, https://arxiv.org/abs/2204.02311
+Source: PaLM, https://arxiv.org/abs/2204.02311, for the z-loss
 """
 
 class _delta_rule(_Op[Tensor | tuple[Tensor, Tensor]]):
@@ -805,6 +829,8 @@ class _embedding(_Op[Tensor]):
         y[b, t] = weight[indices[b, t]]
 
     The result is [batch, seq, hidden] with the dtype of `weight`, whose gradient is a dense tensor.
+
+    Source: `torch.nn.functional.embedding` in PyTorch, https://pytorch.org/docs/stable
     """
     def __call__(self, weight: Tensor, indices: Tensor, *, backend: str | None = None, validate: bool | None = None,
         bench: bool | None = None) -> Tensor:
@@ -813,6 +839,8 @@ class _embedding(_Op[Tensor]):
             y[b, t] = weight[indices[b, t]]
 
         The result is [batch, seq, hidden] with the dtype of `weight`, whose gradient is a dense tensor.
+
+        Source: `torch.nn.functional.embedding` in PyTorch, https://pytorch.org/docs/stable
         """
     def reference(self, weight: Tensor, indices: Tensor) -> Tensor: ...
     def explain(self, weight: Tensor, indices: Tensor, *, backend: str | None = None, validate: bool | None = None,
@@ -824,6 +852,8 @@ embedding: _embedding
     y[b, t] = weight[indices[b, t]]
 
 The result is [batch, seq, hidden] with the dtype of `weight`, whose gradient is a dense tensor.
+
+Source: `torch.nn.functional.embedding` in PyTorch, https://pytorch.org/docs/stable
 """
 
 class _forgetting_attn(_Op[Tensor]):
@@ -1088,7 +1118,7 @@ class _gelu(_Op[Tensor]):
         "none":    y = x / 2 · (1 + erf(x / √2))
         "tanh":    y = x / 2 · (1 + tanh(√(2 / π) · (x + 0.044715 · x³)))
 
-    The gradient is that of the chosen formula. The result has the shape and dtype of x.
+    `approximate` chooses the formula, and the gradient is that formula's. The result has the shape and dtype of x.
 
     Source: Gaussian Error Linear Units, https://arxiv.org/abs/1606.08415
     """
@@ -1099,7 +1129,7 @@ class _gelu(_Op[Tensor]):
             "none":    y = x / 2 · (1 + erf(x / √2))
             "tanh":    y = x / 2 · (1 + tanh(√(2 / π) · (x + 0.044715 · x³)))
 
-        The gradient is that of the chosen formula. The result has the shape and dtype of x.
+        `approximate` chooses the formula, and the gradient is that formula's. The result has the shape and dtype of x.
 
         Source: Gaussian Error Linear Units, https://arxiv.org/abs/1606.08415
         """
@@ -1113,7 +1143,7 @@ gelu: _gelu
     "none":    y = x / 2 · (1 + erf(x / √2))
     "tanh":    y = x / 2 · (1 + tanh(√(2 / π) · (x + 0.044715 · x³)))
 
-The gradient is that of the chosen formula. The result has the shape and dtype of x.
+`approximate` chooses the formula, and the gradient is that formula's. The result has the shape and dtype of x.
 
 Source: Gaussian Error Linear Units, https://arxiv.org/abs/1606.08415
 """
@@ -1457,6 +1487,8 @@ class _hadamard_transform(_Op[Tensor]):
 
     With a scale of 1 / √hidden it keeps lengths and is its own inverse. Evaluated in float32; the result has the
     shape and dtype of x.
+
+    Source: fast-hadamard-transform, https://github.com/Dao-AILab/fast-hadamard-transform
     """
     def __call__(self, x: Tensor, scale: float = 1.0, *, backend: str | None = None, validate: bool | None = None,
         bench: bool | None = None) -> Tensor:
@@ -1466,6 +1498,8 @@ class _hadamard_transform(_Op[Tensor]):
 
         With a scale of 1 / √hidden it keeps lengths and is its own inverse. Evaluated in float32; the result has the
         shape and dtype of x.
+
+        Source: fast-hadamard-transform, https://github.com/Dao-AILab/fast-hadamard-transform
         """
     def reference(self, x: Tensor, scale: float = 1.0) -> Tensor: ...
     def explain(self, x: Tensor, scale: float = 1.0, *, backend: str | None = None, validate: bool | None = None,
@@ -1478,6 +1512,8 @@ hadamard_transform: _hadamard_transform
 
 With a scale of 1 / √hidden it keeps lengths and is its own inverse. Evaluated in float32; the result has the
 shape and dtype of x.
+
+Source: fast-hadamard-transform, https://github.com/Dao-AILab/fast-hadamard-transform
 """
 
 class _hgrn(_Op[Tensor | tuple[Tensor, Tensor]]):
@@ -1711,9 +1747,10 @@ class _kda_gate(_Op[Tensor]):
     """Turns a projection into the log decay that `kda` takes.
 
         x = g + dt_bias
-        y = −e^(A_log) · softplus(x)        or, with a lower bound L,        y = L · sigmoid(e^(A_log) · x)
+        y = −e^(A_log) · softplus(x)        or        y = lower_bound · sigmoid(e^(A_log) · x)
 
-    `dt_bias` lists the channels of one head after another. Returns y with the shape of g, always in float32.
+    The second form applies if `lower_bound` is given. `dt_bias` lists the channels of one head after another.
+    Returns y with the shape of g, always in float32.
 
     Source: Kimi Linear, https://arxiv.org/abs/2510.26692
     """
@@ -1722,9 +1759,10 @@ class _kda_gate(_Op[Tensor]):
         """Turns a projection into the log decay that `kda` takes.
 
             x = g + dt_bias
-            y = −e^(A_log) · softplus(x)        or, with a lower bound L,        y = L · sigmoid(e^(A_log) · x)
+            y = −e^(A_log) · softplus(x)        or        y = lower_bound · sigmoid(e^(A_log) · x)
 
-        `dt_bias` lists the channels of one head after another. Returns y with the shape of g, always in float32.
+        The second form applies if `lower_bound` is given. `dt_bias` lists the channels of one head after another.
+        Returns y with the shape of g, always in float32.
 
         Source: Kimi Linear, https://arxiv.org/abs/2510.26692
         """
@@ -1737,9 +1775,10 @@ kda_gate: _kda_gate
 """Turns a projection into the log decay that `kda` takes.
 
     x = g + dt_bias
-    y = −e^(A_log) · softplus(x)        or, with a lower bound L,        y = L · sigmoid(e^(A_log) · x)
+    y = −e^(A_log) · softplus(x)        or        y = lower_bound · sigmoid(e^(A_log) · x)
 
-`dt_bias` lists the channels of one head after another. Returns y with the shape of g, always in float32.
+The second form applies if `lower_bound` is given. `dt_bias` lists the channels of one head after another.
+Returns y with the shape of g, always in float32.
 
 Source: Kimi Linear, https://arxiv.org/abs/2510.26692
 """
@@ -1788,8 +1827,8 @@ class _kl_div(_Op[Tensor]):
 
         D = target · (ln max(target, eps) − x),    or with `log_target`    D = e^target · (target − x)
 
-    A target of zero gives zero. "none" returns D as [tokens, vocab]; "batchmean" divides its sum by tokens,
-    and "mean" by tokens · vocab. The result has x's dtype.
+    A target of zero gives zero. A `reduction` of "none" returns D as [tokens, vocab], and "sum" its sum;
+    "batchmean" divides that by tokens, and "mean" by tokens · vocab. The result has x's dtype.
 
     Source: Distilling the Knowledge in a Neural Network, https://arxiv.org/abs/1503.02531
     """
@@ -1800,8 +1839,8 @@ class _kl_div(_Op[Tensor]):
 
             D = target · (ln max(target, eps) − x),    or with `log_target`    D = e^target · (target − x)
 
-        A target of zero gives zero. "none" returns D as [tokens, vocab]; "batchmean" divides its sum by tokens,
-        and "mean" by tokens · vocab. The result has x's dtype.
+        A target of zero gives zero. A `reduction` of "none" returns D as [tokens, vocab], and "sum" its sum;
+        "batchmean" divides that by tokens, and "mean" by tokens · vocab. The result has x's dtype.
 
         Source: Distilling the Knowledge in a Neural Network, https://arxiv.org/abs/1503.02531
         """
@@ -1816,8 +1855,8 @@ kl_div: _kl_div
 
     D = target · (ln max(target, eps) − x),    or with `log_target`    D = e^target · (target − x)
 
-A target of zero gives zero. "none" returns D as [tokens, vocab]; "batchmean" divides its sum by tokens,
-and "mean" by tokens · vocab. The result has x's dtype.
+A target of zero gives zero. A `reduction` of "none" returns D as [tokens, vocab], and "sum" its sum;
+"batchmean" divides that by tokens, and "mean" by tokens · vocab. The result has x's dtype.
 
 Source: Distilling the Knowledge in a Neural Network, https://arxiv.org/abs/1503.02531
 """
@@ -1828,6 +1867,8 @@ class _l2_norm(_Op[Tensor]):
         y = x / √(Σ_i x_i² + eps)
 
     A row of zeros stays zero. Evaluated in float32; the result has the shape and dtype of x.
+
+    Source: `l2_norm` in flash-linear-attention, https://github.com/fla-org/flash-linear-attention
     """
     def __call__(self, x: Tensor, eps: float = 1e-6, *, backend: str | None = None, validate: bool | None = None,
         bench: bool | None = None) -> Tensor:
@@ -1836,6 +1877,8 @@ class _l2_norm(_Op[Tensor]):
             y = x / √(Σ_i x_i² + eps)
 
         A row of zeros stays zero. Evaluated in float32; the result has the shape and dtype of x.
+
+        Source: `l2_norm` in flash-linear-attention, https://github.com/fla-org/flash-linear-attention
         """
     def reference(self, x: Tensor, eps: float = 1e-6) -> Tensor: ...
     def explain(self, x: Tensor, eps: float = 1e-6, *, backend: str | None = None, validate: bool | None = None,
@@ -1847,6 +1890,8 @@ l2_norm: _l2_norm
     y = x / √(Σ_i x_i² + eps)
 
 A row of zeros stays zero. Evaluated in float32; the result has the shape and dtype of x.
+
+Source: `l2_norm` in flash-linear-attention, https://github.com/fla-org/flash-linear-attention
 """
 
 class _layer_norm(_Op[Tensor]):
@@ -2170,6 +2215,8 @@ class _linear_cross_entropy(_Op[Tensor]):
 
         L = cross_entropy(x · weightᵀ + bias, labels, ...)
 
+    The projection is evaluated in float32. The other arguments and the result are those of `cross_entropy`.
+
     Source: Cut Your Losses in Large-Vocabulary Language Models, https://arxiv.org/abs/2411.09009
     """
     def __call__(self, x: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None = None, ignore_index: int = -100,
@@ -2179,6 +2226,8 @@ class _linear_cross_entropy(_Op[Tensor]):
         """The output projection and `cross_entropy` as one op, so that kernels need not hold all the logits.
 
             L = cross_entropy(x · weightᵀ + bias, labels, ...)
+
+        The projection is evaluated in float32. The other arguments and the result are those of `cross_entropy`.
 
         Source: Cut Your Losses in Large-Vocabulary Language Models, https://arxiv.org/abs/2411.09009
         """
@@ -2194,6 +2243,8 @@ linear_cross_entropy: _linear_cross_entropy
 """The output projection and `cross_entropy` as one op, so that kernels need not hold all the logits.
 
     L = cross_entropy(x · weightᵀ + bias, labels, ...)
+
+The projection is evaluated in float32. The other arguments and the result are those of `cross_entropy`.
 
 Source: Cut Your Losses in Large-Vocabulary Language Models, https://arxiv.org/abs/2411.09009
 """
@@ -2394,6 +2445,8 @@ class _log_sigmoid(_Op[Tensor]):
         y = −ln(1 + e^(−x)) / temperature
 
     It stays finite however negative x is. Evaluated in float32; the result has the shape and dtype of x.
+
+    Source: `logsigmoid` in flash-linear-attention, https://github.com/fla-org/flash-linear-attention
     """
     def __call__(self, x: Tensor, temperature: float = 1.0, *, backend: str | None = None, validate: bool | None = None,
         bench: bool | None = None) -> Tensor:
@@ -2402,6 +2455,8 @@ class _log_sigmoid(_Op[Tensor]):
             y = −ln(1 + e^(−x)) / temperature
 
         It stays finite however negative x is. Evaluated in float32; the result has the shape and dtype of x.
+
+        Source: `logsigmoid` in flash-linear-attention, https://github.com/fla-org/flash-linear-attention
         """
     def reference(self, x: Tensor, temperature: float = 1.0) -> Tensor: ...
     def explain(self, x: Tensor, temperature: float = 1.0, *, backend: str | None = None, validate: bool | None = None,
@@ -2413,6 +2468,8 @@ log_sigmoid: _log_sigmoid
     y = −ln(1 + e^(−x)) / temperature
 
 It stays finite however negative x is. Evaluated in float32; the result has the shape and dtype of x.
+
+Source: `logsigmoid` in flash-linear-attention, https://github.com/fla-org/flash-linear-attention
 """
 
 class _logsumexp(_Op[Tensor]):
@@ -2420,7 +2477,9 @@ class _logsumexp(_Op[Tensor]):
 
         y = ln Σ_i e^(c · x_i),    c = scale or, if that is None, 1
 
-    A row of nothing but −∞ gives −∞. Evaluated in float32; the result is [batch, seq] with the dtype of x.
+    A row that is empty or all −∞ gives −∞. Evaluated in float32; the result is [batch, seq] with the dtype of x.
+
+    Source: `torch.logsumexp` in PyTorch, https://pytorch.org/docs/stable
     """
     def __call__(self, x: Tensor, scale: float | None = None, *, backend: str | None = None,
         validate: bool | None = None, bench: bool | None = None) -> Tensor:
@@ -2428,7 +2487,9 @@ class _logsumexp(_Op[Tensor]):
 
             y = ln Σ_i e^(c · x_i),    c = scale or, if that is None, 1
 
-        A row of nothing but −∞ gives −∞. Evaluated in float32; the result is [batch, seq] with the dtype of x.
+        A row that is empty or all −∞ gives −∞. Evaluated in float32; the result is [batch, seq] with the dtype of x.
+
+        Source: `torch.logsumexp` in PyTorch, https://pytorch.org/docs/stable
         """
     def reference(self, x: Tensor, scale: float | None = None) -> Tensor: ...
     def explain(self, x: Tensor, scale: float | None = None, *, backend: str | None = None,
@@ -2439,7 +2500,9 @@ logsumexp: _logsumexp
 
     y = ln Σ_i e^(c · x_i),    c = scale or, if that is None, 1
 
-A row of nothing but −∞ gives −∞. Evaluated in float32; the result is [batch, seq] with the dtype of x.
+A row that is empty or all −∞ gives −∞. Evaluated in float32; the result is [batch, seq] with the dtype of x.
+
+Source: `torch.logsumexp` in PyTorch, https://pytorch.org/docs/stable
 """
 
 class _mamba2_scan(_Op[Tensor | tuple[Tensor, Tensor]]):
@@ -2514,6 +2577,8 @@ class _matmul(_Op[Tensor]):
 
     "leaky_relu" has a slope of 0.01 below zero. At exactly zero, it and "relu" take the slope of their negative
     side. Evaluated in float32; the result is [rows, cols] with the dtype of a.
+
+    Source: `matmul` in flash-linear-attention, https://github.com/fla-org/flash-linear-attention
     """
     def __call__(self, a: Tensor, b: Tensor, activation: Literal["", "leaky_relu", "relu", "sigmoid", "tanh"] = "", *,
         backend: str | None = None, validate: bool | None = None, bench: bool | None = None) -> Tensor:
@@ -2523,6 +2588,8 @@ class _matmul(_Op[Tensor]):
 
         "leaky_relu" has a slope of 0.01 below zero. At exactly zero, it and "relu" take the slope of their negative
         side. Evaluated in float32; the result is [rows, cols] with the dtype of a.
+
+        Source: `matmul` in flash-linear-attention, https://github.com/fla-org/flash-linear-attention
         """
     def reference(self, a: Tensor, b: Tensor,
         activation: Literal["", "leaky_relu", "relu", "sigmoid", "tanh"] = "") -> Tensor: ...
@@ -2536,6 +2603,8 @@ matmul: _matmul
 
 "leaky_relu" has a slope of 0.01 below zero. At exactly zero, it and "relu" take the slope of their negative
 side. Evaluated in float32; the result is [rows, cols] with the dtype of a.
+
+Source: `matmul` in flash-linear-attention, https://github.com/fla-org/flash-linear-attention
 """
 
 class _mean_pooling(_Op[Tensor]):
@@ -2544,6 +2613,8 @@ class _mean_pooling(_Op[Tensor]):
         y_n = mean of x_t        over n · chunk_size ≤ t < min((n + 1) · chunk_size, seq)
 
     The result is [batch, ⌈seq / chunk_size⌉, heads, head_dim].
+
+    Source: `mean_pooling` in flash-linear-attention, https://github.com/fla-org/flash-linear-attention
     """
     def __call__(self, x: Tensor, chunk_size: int, *, backend: str | None = None, validate: bool | None = None,
         bench: bool | None = None) -> Tensor:
@@ -2552,6 +2623,8 @@ class _mean_pooling(_Op[Tensor]):
             y_n = mean of x_t        over n · chunk_size ≤ t < min((n + 1) · chunk_size, seq)
 
         The result is [batch, ⌈seq / chunk_size⌉, heads, head_dim].
+
+        Source: `mean_pooling` in flash-linear-attention, https://github.com/fla-org/flash-linear-attention
         """
     def reference(self, x: Tensor, chunk_size: int) -> Tensor: ...
     def explain(self, x: Tensor, chunk_size: int, *, backend: str | None = None, validate: bool | None = None,
@@ -2563,6 +2636,8 @@ mean_pooling: _mean_pooling
     y_n = mean of x_t        over n · chunk_size ≤ t < min((n + 1) · chunk_size, seq)
 
 The result is [batch, ⌈seq / chunk_size⌉, heads, head_dim].
+
+Source: `mean_pooling` in flash-linear-attention, https://github.com/fla-org/flash-linear-attention
 """
 
 class _mesa_net(_Op[Tensor | tuple[Tensor, Tensor]]):
@@ -2640,8 +2715,8 @@ class _mesa_net_decode(_Op[tuple[Tensor, Tensor, Tensor]]):
         each step:   a = r·r / (p·F(p) + δ)        x ← x + a · p        r′ = r − a · F(p)
                      p ← r′ + p · r′·r′ / (r·r + δ)                     r ← r′
 
-    δ is 10⁻⁵, so progress ends once r·r is about that small. All `max_cg_iterations` steps run, and gradients pass
-    through each. Returns (Bᵀx, A, B) in the dtypes of q, `prev_h_kk` and `prev_h_kv`.
+    λ is `lamb`. δ is 10⁻⁵, so progress ends once r·r is about that small. All `max_cg_iterations` steps run, and
+    gradients pass through each. Returns (Bᵀx, A, B) in the dtypes of q, `prev_h_kk` and `prev_h_kv`.
 
     Source: MesaNet, https://arxiv.org/abs/2506.05233
     """
@@ -2655,8 +2730,8 @@ class _mesa_net_decode(_Op[tuple[Tensor, Tensor, Tensor]]):
             each step:   a = r·r / (p·F(p) + δ)        x ← x + a · p        r′ = r − a · F(p)
                          p ← r′ + p · r′·r′ / (r·r + δ)                     r ← r′
 
-        δ is 10⁻⁵, so progress ends once r·r is about that small. All `max_cg_iterations` steps run, and gradients pass
-        through each. Returns (Bᵀx, A, B) in the dtypes of q, `prev_h_kk` and `prev_h_kv`.
+        λ is `lamb`. δ is 10⁻⁵, so progress ends once r·r is about that small. All `max_cg_iterations` steps run, and
+        gradients pass through each. Returns (Bᵀx, A, B) in the dtypes of q, `prev_h_kk` and `prev_h_kv`.
 
         Source: MesaNet, https://arxiv.org/abs/2506.05233
         """
@@ -2674,8 +2749,8 @@ mesa_net_decode: _mesa_net_decode
     each step:   a = r·r / (p·F(p) + δ)        x ← x + a · p        r′ = r − a · F(p)
                  p ← r′ + p · r′·r′ / (r·r + δ)                     r ← r′
 
-δ is 10⁻⁵, so progress ends once r·r is about that small. All `max_cg_iterations` steps run, and gradients pass
-through each. Returns (Bᵀx, A, B) in the dtypes of q, `prev_h_kk` and `prev_h_kv`.
+λ is `lamb`. δ is 10⁻⁵, so progress ends once r·r is about that small. All `max_cg_iterations` steps run, and
+gradients pass through each. Returns (Bᵀx, A, B) in the dtypes of q, `prev_h_kk` and `prev_h_kv`.
 
 Source: MesaNet, https://arxiv.org/abs/2506.05233
 """
@@ -2779,6 +2854,7 @@ class _multi_token_attention(_Op[Tensor]):
     P is rounded to the dtype of `scores`, which the result has too. The result is [batch, out_heads, n, n]
     with n = seq + 2 · padding − kernel_size + 1, and its rows are not normalized again. Row i reads the rows
     up to i + kernel_size − 1 − padding, so it ignores later queries only if padding ≥ kernel_size − 1.
+    `sparse`, which would ask for sparsemax in place of softmax, can only be False.
 
     Source: Multi-Token Attention, https://arxiv.org/abs/2504.00927
     """
@@ -2793,6 +2869,7 @@ class _multi_token_attention(_Op[Tensor]):
         P is rounded to the dtype of `scores`, which the result has too. The result is [batch, out_heads, n, n]
         with n = seq + 2 · padding − kernel_size + 1, and its rows are not normalized again. Row i reads the rows
         up to i + kernel_size − 1 − padding, so it ignores later queries only if padding ≥ kernel_size − 1.
+        `sparse`, which would ask for sparsemax in place of softmax, can only be False.
 
         Source: Multi-Token Attention, https://arxiv.org/abs/2504.00927
         """
@@ -2811,6 +2888,7 @@ multi_token_attention: _multi_token_attention
 P is rounded to the dtype of `scores`, which the result has too. The result is [batch, out_heads, n, n]
 with n = seq + 2 · padding − kernel_size + 1, and its rows are not normalized again. Row i reads the rows
 up to i + kernel_size − 1 − padding, so it ignores later queries only if padding ≥ kernel_size − 1.
+`sparse`, which would ask for sparsemax in place of softmax, can only be False.
 
 Source: Multi-Token Attention, https://arxiv.org/abs/2504.00927
 """
@@ -2863,7 +2941,8 @@ class _nsa(_Op[Tensor]):
     The query heads of a group keep the same `block_count` blocks: the first, their own, the one before it, and
     those with the most probability in the first branch, summed over the group. The choice has no gradient, and
     two right implementations may break a near tie differently. With `window_size` 0 the last term is absent
-    and `g_swa` is not read. The gates are used as they are. The result has q's dtype.
+    and `g_swa` is not read. A block has `block_size` tokens, every branch uses `softmax_scale`, and the gates are
+    used as they are. The result has the shape and dtype of q.
 
     Source: Native Sparse Attention, https://arxiv.org/abs/2502.11089, where the compression is learned and each
     branch has keys and values of its own
@@ -2879,7 +2958,8 @@ class _nsa(_Op[Tensor]):
         The query heads of a group keep the same `block_count` blocks: the first, their own, the one before it, and
         those with the most probability in the first branch, summed over the group. The choice has no gradient, and
         two right implementations may break a near tie differently. With `window_size` 0 the last term is absent
-        and `g_swa` is not read. The gates are used as they are. The result has q's dtype.
+        and `g_swa` is not read. A block has `block_size` tokens, every branch uses `softmax_scale`, and the gates are
+        used as they are. The result has the shape and dtype of q.
 
         Source: Native Sparse Attention, https://arxiv.org/abs/2502.11089, where the compression is learned and each
         branch has keys and values of its own
@@ -2900,7 +2980,8 @@ nsa: _nsa
 The query heads of a group keep the same `block_count` blocks: the first, their own, the one before it, and
 those with the most probability in the first branch, summed over the group. The choice has no gradient, and
 two right implementations may break a near tie differently. With `window_size` 0 the last term is absent
-and `g_swa` is not read. The gates are used as they are. The result has q's dtype.
+and `g_swa` is not read. A block has `block_size` tokens, every branch uses `softmax_scale`, and the gates are
+used as they are. The result has the shape and dtype of q.
 
 Source: Native Sparse Attention, https://arxiv.org/abs/2502.11089, where the compression is learned and each
 branch has keys and values of its own
@@ -3872,6 +3953,8 @@ class _sigmoid(_Op[Tensor]):
         y = 1 / (1 + e^(−x))
 
     The result has the shape and dtype of x.
+
+    Source: `torch.sigmoid` in PyTorch, https://pytorch.org/docs/stable
     """
     def __call__(self, x: Tensor, *, backend: str | None = None, validate: bool | None = None,
         bench: bool | None = None) -> Tensor:
@@ -3880,6 +3963,8 @@ class _sigmoid(_Op[Tensor]):
             y = 1 / (1 + e^(−x))
 
         The result has the shape and dtype of x.
+
+        Source: `torch.sigmoid` in PyTorch, https://pytorch.org/docs/stable
         """
     def reference(self, x: Tensor) -> Tensor: ...
     def explain(self, x: Tensor, *, backend: str | None = None, validate: bool | None = None,
@@ -3891,6 +3976,8 @@ sigmoid: _sigmoid
     y = 1 / (1 + e^(−x))
 
 The result has the shape and dtype of x.
+
+Source: `torch.sigmoid` in PyTorch, https://pytorch.org/docs/stable
 """
 
 class _simple_gla(_Op[Tensor | tuple[Tensor, Tensor]]):
@@ -3961,6 +4048,8 @@ class _softmax(_Op[Tensor]):
 
     An entry of −∞ gets probability 0, and a row of nothing else gives NaN. Evaluated in float32; the result
     has the shape and dtype of x.
+
+    Source: `torch.softmax` in PyTorch, https://pytorch.org/docs/stable
     """
     def __call__(self, x: Tensor, *, backend: str | None = None, validate: bool | None = None,
         bench: bool | None = None) -> Tensor:
@@ -3970,6 +4059,8 @@ class _softmax(_Op[Tensor]):
 
         An entry of −∞ gets probability 0, and a row of nothing else gives NaN. Evaluated in float32; the result
         has the shape and dtype of x.
+
+        Source: `torch.softmax` in PyTorch, https://pytorch.org/docs/stable
         """
     def reference(self, x: Tensor) -> Tensor: ...
     def explain(self, x: Tensor, *, backend: str | None = None, validate: bool | None = None,
@@ -3982,6 +4073,8 @@ softmax: _softmax
 
 An entry of −∞ gets probability 0, and a row of nothing else gives NaN. Evaluated in float32; the result
 has the shape and dtype of x.
+
+Source: `torch.softmax` in PyTorch, https://pytorch.org/docs/stable
 """
 
 class _solve_tril(_Op[Tensor]):

@@ -38,7 +38,7 @@ def _compressed(q: Tensor, k: Tensor, v: Tensor, block_size: int, scale: float) 
         return torch.cat([attend(scores, v, dtype), scores.detach().logsumexp(-1).mT[..., None]], -1)
 
     blocks = []
-    for rows in _query_blocks(q, k.shape[1], first=block_size - 1):
+    for rows in _query_blocks(q, k.shape[1], first=block_size - 1 if k.shape[1] else q.shape[1]):
         keys = (_ALL, _ALL, slice(rows.stop // block_size))
         blocks.append(Block(partial(compute, rows), (_ALL, rows), ((_ALL, rows), keys, keys)))
     shape, working = (*q.shape[:3], v.shape[3] + 1), torch.promote_types(q.dtype, torch.float32)

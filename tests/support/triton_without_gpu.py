@@ -13,6 +13,7 @@ from popcorn._registry import IMPLEMENTATIONS, runner
 from popcorn.bench._examiner import Examiner
 from popcorn.bench._grid import modes, other_options, real_cases, template
 from popcorn.bench._inputs import draw
+from popcorn.bench._probes import KINDS
 from popcorn.bench._sizes import edge, resize
 from popcorn.bench._timing import Step
 
@@ -28,7 +29,7 @@ def interpret(spec, impl):
         case = edge(spec, modes(spec, template(spec, options, dtype, mixed))[0], name)
         return resize(spec, case, {dim: min(size, 11) for dim, size in case.dims if dim in spec.varying})
 
-    outcomes += examiner.hazards(case_at(spec.options[0], torch.float32, "odd"))
+    outcomes += examiner.hazards(case_at(spec.options[0], torch.float32, "odd"), kinds=KINDS[:-1])
     others = [case_at(options, torch.float16, "odd") for options in (*spec.options, *other_options(spec))]
     others += [case_at(spec.options[0], torch.float16, name, mixed=True) for name in ("ones", "wide")]
     for case in filter(examiner.accepts, others):

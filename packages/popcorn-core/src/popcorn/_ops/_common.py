@@ -58,8 +58,9 @@ def positive(name: str) -> Rule:
 
 
 def _mask_front(z: Tensor) -> Tensor:
-    """Whole blocks of −∞, with the last quarter of each row left finite."""
+    """Whole blocks of −∞: each row keeps its last quarter, and the first only its last entry."""
     z[..., : z.shape[-1] * 3 // 4] = -torch.inf
+    z[(slice(1),) * (z.ndim - 1)][..., :-1] = -torch.inf
     return z
 
 
@@ -74,7 +75,7 @@ NORMAL = Values("", lambda z: z)
 # For operands of products, where a hundredfold scale would only test overflow.
 MODERATE = Values("", lambda z: z, {"large": lambda z: 3 * z, "tiny": lambda z: 0.05 * z})
 LOGITS = Values("may hold −∞", lambda z: 2 * z, {**REAL.hazards, "masked": _mask_front})
-GAIN = Values("", lambda z: 1 + 0.5 * z)
+GAIN = Values("", lambda z: 1 + 0.5 * z, {"zero": lambda z: z.masked_fill(z.abs() < 0.5, 0)})
 WEIGHT = Values("", lambda z: z / max(1, z.shape[-1]) ** 0.5)  # [..., output, input]
 UNIT = Values("has unit length", lambda z: F.normalize(z, dim=-1))
 RATE = Values("lies in (0, 1)", lambda z: z.sigmoid())

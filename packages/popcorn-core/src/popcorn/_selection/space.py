@@ -10,7 +10,7 @@ from popcorn.spec._rules import Facts
 
 EXACT, BRACKETED, EXTRAPOLATED = "exact", "bracketed", "extrapolated"
 # Past this many elements a 32-bit index wraps, which no smaller pass can rule out.
-_INDEX_LIMIT = 2**31
+INDEX_LIMIT = 2**31
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Passes:
     """The region that some passing cases cover."""
 
     def __init__(self, points: Sequence[Point], indexes_in_64_bits: bool) -> None:
-        self._limit = math.inf if indexes_in_64_bits else _INDEX_LIMIT
+        self._limit = math.inf if indexes_in_64_bits else INDEX_LIMIT
         self.points = list({point.sizes: point for point in points}.values())
         self._exact = {point.sizes for point in points}
         self._ranges = [(min(axis), max(axis)) for axis in zip(*self._exact, strict=True)]

@@ -1,6 +1,6 @@
 """Grades one implementation, and turns whatever happens into findings."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,9 +9,12 @@ import torch
 from popcorn._errors import one_line
 from popcorn._records.record import Record, now, stack_of
 from popcorn._registry import code_of, limit_facts, runner, unsupported
-from popcorn.bench._probes import probes
-from popcorn.bench._problem import Function, Wrong
+from popcorn.bench._inputs import draw
+from popcorn.bench._probes import KINDS, probes
+from popcorn.bench._problem import Problem, Ungradable, Wrong
 from popcorn.bench._sizes import probe_case
+from popcorn.bench._solution import Function
+from popcorn.bench._tiling import TiledProblem, is_at_a_limit
 from popcorn.bench._timing import Step, measure
 from popcorn.plugin import Implementation
 from popcorn.spec._case import Case
@@ -55,13 +58,14 @@ class Examiner:
         except Wrong as wrong:
             status, detail = "fail", str(wrong)
         except Exception as error:  # every failure becomes a status
-            status, detail = status_of(error, self.device, blame=called), one_line(error)
+            status = status_of(error, self.device, blame=called and not isinstance(error, Ungradable))
+            detail = one_line(error)
         return Outcome(status, f"{context}: {detail}" if context else detail)
 
-    def hazards(self, case: Case, values_only: bool = False) -> list[Outcome]:
+    def hazards(self, case: Case, values_only: bool = False, kinds: Sequence[str] = KINDS) -> list[Outcome]:
         """The outcome of each probe at exactly this case, ending early at a fault that bars every call."""
         outcomes: list[Outcome] = []
-        for probe in probes(self.spec, case, self.device, values_only):
+        for probe in probes(self.spec, case, self.device, KINDS[:1] if values_only else kinds, self.accepts):
             barred = any(o.status != "pass" and o.traits == probe.case.traits for o in outcomes)
             if barred or not self.accepts(probe.case):
                 continue
@@ -98,6 +102,12 @@ class Examiner:
             return [self.record(case, Outcome(general[0].status, general[0].detail))]
         worst = max(outcome.error or 0.0 for outcome in outcomes)
         return [self.record(case, outcome) for outcome in (Outcome("pass", error=worst), *faults)]
+
+
+def problem_for(spec: Spec, case: Case, device: torch.device) -> Problem | TiledProblem:
+    if is_at_a_limit(spec, case) and spec.work(spec.facts(case)) > _PROBE_WORK["cuda"]:
+        return TiledProblem(spec, case, device)
+    return Problem(spec, draw(spec, case, device), case.grad)
 
 
 def timed_record(examiner: Examiner, passed: Record, arguments: Callable[[], Mapping[str, Any]]) -> Record:

@@ -1,7 +1,6 @@
 """The rule that says whether a result is right. docs/validation.md derives it and states its limits."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -37,85 +36,91 @@ def _dot(x: Tensor, y: Tensor) -> Tensor:
     return torch.dot(x.flatten(), y.flatten())
 
 
-@dataclass
 class Answer:
     """One output or gradient in float64, with the error that a right kernel may have.
 
-    Call `allow` with each estimate of unavoidable error before `measure`.
+    It starts with the error that `unit` grants outright. The `allow` methods add unavoidable errors to that.
     """
 
-    shape: torch.Size
-    dtype: torch.dtype
-    truth: Tensor  # as rows, and zero where it is not graded
-    graded: Tensor
-    must_overflow: Tensor | None  # None for a gradient, which is not graded where the truth is not finite
-    row_allowance: Tensor
-    peak_allowance: Tensor
-    bias_allowance: Tensor
+    def __init__(self, truth: Tensor, dtype: torch.dtype, unit: float, is_gradient: bool) -> None:
+        self.shape, self.dtype, self.unit = truth.shape, dtype, max(unit, roundoff(dtype))
+        self.is_exact = truth.numel() == 0 or not dtype.is_floating_point
+        self.is_gradient, self.truth = is_gradient, truth
+        if not self.is_exact:
+            self.truth = _rows(truth.double())
+            # A gradient is not graded where the truth is not finite.
+            self.must_overflow = None if is_gradient else ~self.truth.isfinite()
+            # Near the top of the range, either a finite or an infinite result is right.
+            self._grade_only(self.truth.abs() < torch.finfo(dtype).max / 2)
 
-    @staticmethod
-    def of(truth: Tensor, narrow: Tensor, unit: float, upstream_rms: Tensor | None) -> "Answer":
-        """`narrow` is the reference's own result in the call's dtypes; `upstream_rms` marks a gradient."""
-        shape, dtype = narrow.shape, narrow.dtype
-        if truth.numel() == 0 or not dtype.is_floating_point:
-            nothing = truth.new_zeros((), dtype=torch.float64)
-            return Answer(shape, dtype, truth, nothing, None, nothing, nothing, nothing)
-        truth, narrow, limits = _rows(truth.double()), _rows(narrow), torch.finfo(dtype)
-        unit = max(unit, roundoff(dtype))
-        # Near the top of the range, and where the reference itself overflows, either result is right.
-        graded = (truth.abs() < limits.max / 2) & narrow.isfinite()
-        must_overflow = ~truth.isfinite() if upstream_rms is None else None
-        truth = truth.where(graded, 0)
+    def _grade_only(self, graded: Tensor) -> None:
+        self.ungraded, self.truth, limits = ~graded, self.truth.where(graded, 0), torch.finfo(self.dtype)
+        self.energy = _dot(self.truth, self.truth)
+        self.peak_allowance = 4 * self.unit * _row_peak(self.truth)
+        self.row_allowance = 2 * self.unit * _scale(self.truth)
+        self.bias_allowance = torch.full_like(self.energy, 2 * self.unit)
         # GPUs may flush subnormals in any type with float32's range, but not in float16.
-        floor = truth.new_full((), 2 * limits.smallest_normal * (limits.eps if dtype == torch.float16 else 1))
-        if upstream_rms is not None:  # terms that cancel exactly in theory leave a trace in practice
-            floor = floor + 4 * unit * upstream_rms * (truth.abs().max() <= 1e-10 * upstream_rms)
-        rows, peak = 2 * unit * _scale(truth) + floor, 4 * unit * _row_peak(truth)
-        bias = 2 * unit + floor / _row_rms(truth).square().mean().sqrt()
-        answer = Answer(shape, dtype, truth, graded, must_overflow, rows, peak, bias)
-        answer.allow(narrow)
-        return answer
+        self._allow_everywhere(2 * limits.smallest_normal * (limits.eps if self.dtype == torch.float16 else 1))
+
+    def _allow_everywhere(self, error: Tensor | float) -> None:
+        self.row_allowance = self.row_allowance + error
+        self.bias_allowance = self.bias_allowance + error / (self.energy / self.truth.numel()).sqrt()
+
+    def excuse_overflow(self, narrow: Tensor) -> None:
+        """Where the reference overflows in the call's dtypes, any result is right. This comes before `allow`."""
+        if not self.is_exact:
+            self._grade_only(~self.ungraded & _rows(narrow).isfinite())
+
+    def allow_trace(self, terms: Tensor, unit: float) -> None:
+        """Terms of this size that cancel in theory, leaving the whole answer zero, leave a trace in practice."""
+        if not self.is_exact:
+            self._allow_everywhere(4 * unit * terms * (self.truth.abs().max() <= 1e-10 * terms))
 
     def _deviation(self, result: Tensor) -> Tensor:
-        return (_rows(result) - self.truth).masked_fill_(~self.graded, 0)
+        return (_rows(result) - self.truth).masked_fill_(self.ungraded, 0)
 
     def allow(self, result: Tensor, random: bool = False) -> None:
         """Grant four times the error of `result`. A `random` error could as well have been all bias."""
-        if self.graded.ndim == 0:
+        if self.is_exact:
             return
         noise = self._deviation(result).nan_to_num_(0, 0, 0)
         self.row_allowance = self.row_allowance + 4 * _scale(noise)
         self.peak_allowance = self.peak_allowance + 4 * _row_peak(noise)
-        if self.must_overflow is None:
+        if self.is_gradient:
             # A gradient's terms cancel in a few rows, where one sample of the noise can be small by luck.
             self.row_allowance = self.row_allowance + _row_rms(noise).max()
             self.peak_allowance = self.peak_allowance + _row_peak(noise).max()
-        energy = _dot(self.truth, self.truth)
-        bias = (_dot(noise, noise) / energy).sqrt() if random else 4 * _dot(noise, self.truth).abs() / energy
+        bias = (_dot(noise, noise) / self.energy).sqrt() if random else 4 * _dot(noise, self.truth).abs() / self.energy
         self.bias_allowance = self.bias_allowance + bias
+
+    def jumps(self, moved: Tensor, nudged: Tensor, ratio: float) -> bool:
+        """Whether some row of `moved` is far from where `nudged`, a step `ratio` times shorter, points."""
+        if self.is_exact:
+            return bool((moved != self.truth).any())
+        expected = ratio * self._deviation(nudged)
+        surprise = _row_peak(self._deviation(moved) - expected)
+        return bool((surprise > 4 * _row_peak(expected) + self.peak_allowance).any())
 
     def measure(self, result: Tensor) -> Tensor:
         """Counts and ratios for `describe`, left on the device so that one transfer serves a whole call."""
-        if self.graded.ndim == 0:
+        if self.is_exact:
             wrong = (result != self.truth).sum()
             return torch.stack([wrong, *[torch.zeros_like(wrong)] * 3]).double()
         finite = _rows(result).isfinite()
-        misplaced = self.graded & ~finite
+        misplaced = ~(finite | self.ungraded)
         if self.must_overflow is not None:
             misplaced |= self.must_overflow & finite
         error = self._deviation(result).nan_to_num_(0, 0, 0)
         rows = (_row_rms(error) / self.row_allowance).max()
         peak = (_row_peak(error) / (self.peak_allowance + 2 * self.row_allowance)).max()
-        slack = self.bias_allowance * _dot(self.truth, self.truth)
+        slack = self.bias_allowance * self.energy
         bias = (_dot(error, self.truth).abs() / slack).nan_to_num(0) * (error.numel() >= _BIAS_FROM)
         return torch.stack([misplaced.sum().double(), rows, peak, bias])
 
-    def describe(self, result: Tensor, measures: Sequence[float]) -> str | None:
-        """What differs, where and by how much, or None if the result is right."""
+    def describe(self, result: Tensor, measures: Sequence[float]) -> str:
+        """What differs in a wrong result, where and by how much."""
         misplaced, rows, peak, bias = measures
-        if not misplaced and max(rows, peak, bias) <= 1:
-            return None
-        if self.graded.ndim == 0:
+        if self.is_exact:
             return f"has {misplaced:.0f} wrong of {result.numel()} integers"
         error = self._deviation(result)
         if misplaced:
@@ -124,7 +129,7 @@ class Answer:
                 return f"is finite at {misplaced:.0f} entries where the reference is not"
             return f"has {misplaced:.0f} non-finite entries; {self._entry(result, int(missing[0]))}"
         if max(rows, peak) <= 1:
-            gain = float(_dot(error, self.truth) / _dot(self.truth, self.truth))
+            gain = float(_dot(error, self.truth) / self.energy)
             return f"is {gain:+.2%} off throughout, {bias:.1f} times what is allowed"
         worst = int((error.abs() / self.row_allowance[:, None]).argmax())
         return f"is off by {max(rows, peak):.3g} times what is allowed; {self._entry(result, worst)}"

@@ -9,8 +9,9 @@ from popcorn._records.record import CALL, PROBED, REFERENCE, SLICE, Record
 from popcorn.bench._devices import isolated
 from popcorn.bench._examiner import Examiner, Outcome, timed_record
 from popcorn.bench._inputs import as_given, cut
-from popcorn.bench._problem import Function, Problem
+from popcorn.bench._problem import Problem
 from popcorn.bench._sizes import shrink
+from popcorn.bench._solution import Function
 from popcorn.plugin import Implementation
 from popcorn.spec._binding import differentiable
 from popcorn.spec._case import AUTOCAST, Case

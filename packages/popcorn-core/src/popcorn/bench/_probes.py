@@ -2,20 +2,21 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from popcorn.bench import _inputs
+from popcorn.bench import _inputs, _usage
 from popcorn.bench._inputs import Arguments, broadcast_axes, draw
-from popcorn.bench._problem import Function, Problem, Wrong
-from popcorn.bench._sizes import is_valid, resize
-from popcorn.spec._case import AUTOCAST, EMPTY, FROZEN, STRIDED, Case
+from popcorn.bench._problem import Problem
+from popcorn.bench._sizes import Accepts, is_valid, racing_case, resize
+from popcorn.bench._solution import Function
+from popcorn.spec._case import AUTOCAST, DETERMINISTIC, EMPTY, FROZEN, STRIDED, Case
 from popcorn.spec._contract import Spec
 
-_REPEATS = 24  # autotuners and caches change their behaviour after some calls
+KINDS = ("values", "scalars", "autograd", "usage", "shapes", "layouts", "repetition")
 
 
 @dataclass(frozen=True)
@@ -28,13 +29,17 @@ class Probe:
 
 
 class _Prober:
-    def __init__(self, spec: Spec, case: Case, device: torch.device) -> None:
-        self.spec, self.case, self.device = spec, case, device
+    def __init__(self, spec: Spec, case: Case, device: torch.device, accepts: Accepts | None) -> None:
+        self.spec, self.case, self.device, self.accepts = spec, case, device, accepts
         self.names = [name for name in spec.tensors if name in dict(case.dtypes)]
 
     @functools.cached_property
     def plain(self) -> Problem:
         return Problem(self.spec, draw(self.spec, self.case, self.device), self.case.grad)
+
+    @functools.cached_property
+    def other(self) -> Problem:
+        return Problem(self.spec, draw(self.spec, self.case, self.device, seed=1), self.case.grad)
 
     def _fresh(self, name: str, case: Case, make: Callable[[], Arguments]) -> Probe:
         return Probe(name, case, lambda fn: Problem(self.spec, make(), case.grad).attempt(fn))
@@ -112,6 +117,17 @@ class _Prober:
             if odd:
                 yield laid_out(", ".join(odd).replace("_axes", " axes"), layouts)
         yield laid_out("views one element into their storage", dict.fromkeys(self.names, _inputs.misaligned))
+        if name := next((n for n in reversed(self.names) if self._varies_in_front(n)), None):
+            yield self._fresh(f"{name} expanded", self.case.having(STRIDED), lambda: self._expanded(name))
+
+    def _varies_in_front(self, name: str) -> bool:
+        param = self.spec.tensors[name]
+        front = self.spec.rows if param.leading else param.axes[0].text if param.axes else None
+        return param.type.tied and front in self.spec.varying and param.leading + len(param.axes) > 1
+
+    def _expanded(self, name: str) -> Arguments:
+        arguments = draw(self.spec, self.case, self.device)
+        return {**arguments, name: arguments[name][:1].expand_as(arguments[name])}
 
     def autograd(self) -> Iterator[Probe]:
         if not self.case.grad:
@@ -120,7 +136,8 @@ class _Prober:
             run = functools.partial(lambda fn, layout: self.plain.attempt(fn, upstream=layout), layout=layout)
             yield Probe(f"a {label} upstream gradient", self.case, run)
         yield Probe("an expanded upstream gradient", self.case, self._expanded_upstream)
-        yield Probe("a second backward", self.case, self._second_backward)
+        yield Probe("a second backward", self.case, lambda fn: _usage.second_backward(self.plain, fn))
+        yield Probe("a gradient for one output alone", self.case, self._each_output_alone)
         floats = [name for name, dtype in self.case.dtypes if "float" in dtype]
         trainable = [name for name in floats if not self.spec.tensors[name].type.constant]
         if trainable != floats:
@@ -135,60 +152,41 @@ class _Prober:
         problem = Problem(self.spec, self.plain.arguments, grad=True, uniform=True)
         return problem.attempt(fn, upstream=lambda seed: seed)
 
-    def _second_backward(self, fn: Function) -> float:
-        run = self.plain.forward(fn, self.plain.copies())
-        try:
-            worst = self.plain.grade_backward(run, retain=True)
-            return max(worst, self.plain.grade_backward(run))
-        except RuntimeError:  # saying that it cannot is within the contract; the other probes cover the first
-            return 0.0
+    def _each_output_alone(self, fn: Function) -> float:
+        outputs = list(self.plain.upstream) if len(self.plain.upstream) > 1 else []
+        problems = (Problem(self.spec, self.plain.arguments, grad=True, trained=[i]) for i in outputs)
+        return max((problem.attempt(fn) for problem in problems), default=0.0)
 
-    def context(self) -> Iterator[Probe]:
-        yield Probe("new values at the same addresses", self.case, self._reuse)
-        if self.spec.facts(self.case)["dtype"] != torch.float64:
-            yield Probe("autocast", self.case.having(AUTOCAST), self._autocast)
+    def usage(self) -> Iterator[Probe]:
+        case = self.case
+        yield Probe("two calls in flight", case, lambda fn: _usage.interleaved(self.plain, self.other, fn))
+        yield Probe("new values at old addresses", case, lambda fn: _usage.same_addresses(self.plain, self.other, fn))
+        if not case.grad:
+            yield Probe("no_grad or inference_mode", case, lambda fn: _usage.without_autograd(self.plain, fn))
+        if self.spec.facts(case)["dtype"] != torch.float64:
+            yield Probe("autocast", case.having(AUTOCAST), self._autocast)
         if self.device.type == "cuda":
-            yield Probe("a side stream", self.case, self._side_stream)
-
-    def _reuse(self, fn: Function) -> float:
-        other = Problem(self.spec, draw(self.spec, self.case, self.device, seed=1), self.case.grad)
-        arguments = self.plain.copies()
-        first = self.plain.forward(fn, arguments)
-        kept = [y.detach().clone() for y in first.outputs if y is not None]
-        for name in self.names:
-            arguments[name].data.copy_(other.arguments[name])  # through .data, so no version counter tells
-        with torch.set_grad_enabled(self.case.grad):
-            for _ in range(_REPEATS):
-                fn(*arguments.values())
-        worst = other.attempt(fn, arguments)
-        now = [y for y in first.outputs if y is not None]
-        if not all(torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in zip(kept, now, strict=True)):
-            raise Wrong("an earlier result changed in a later call")
-        return worst
+            yield Probe("a side stream", case, lambda fn: _usage.side_stream(self.plain, fn))
+        if self.device.type == "cuda" and torch.cuda.device_count() > 1:
+            yield Probe("another GPU current", case, lambda fn: _usage.other_device_current(self.plain, fn))
 
     def _autocast(self, fn: Function) -> float:
         half = torch.float16 if self.spec.facts(self.case)["dtype"] == torch.float16 else torch.bfloat16
         return Problem(self.spec, self.plain.arguments, self.case.grad, autocast=half).attempt(fn)
 
-    def _side_stream(self, fn: Function) -> float:
-        """The inputs arrive late on another stream, so a kernel launched on the default one reads NaN."""
-        problem, stream = self.plain, torch.cuda.Stream(self.device)
-        arguments = problem.copies()
-        floats = [name for name in self.names if arguments[name].is_floating_point()]
-        for name in floats:
-            arguments[name].data.fill_(torch.nan)
-        torch.cuda.synchronize(self.device)
-        try:
-            with torch.cuda.stream(stream):
-                torch.cuda._sleep(2_000_000)
-                for name in floats:
-                    arguments[name].data.copy_(problem.arguments[name])
-                return problem.attempt(fn, arguments)
-        finally:
-            torch.cuda.synchronize(self.device)
+    def repetition(self) -> Iterator[Probe]:
+        yield Probe("many calls", self.case, lambda fn: _usage.many_calls(self.plain, fn))
+        # Atomic sums only race where many programs add to one place.
+        case = racing_case(self.spec, self.case, self.accepts) if self.device.type == "cuda" else self.case
+
+        def run(fn: Function) -> float:
+            return _usage.bit_for_bit(self.spec, draw(self.spec, case, self.device), case.grad, fn)
+
+        yield Probe("determinism asked for", case.having(DETERMINISTIC), run)
 
 
-def probes(spec: Spec, case: Case, device: torch.device, values_only: bool = False) -> list[Probe]:
-    prober = _Prober(spec, case.having(), device)
-    kinds = [prober.values, prober.scalars, prober.autograd, prober.context, prober.shapes, prober.layouts]
-    return [probe for kind in kinds[: 1 if values_only else None] for probe in kind()]
+def probes(
+    spec: Spec, case: Case, device: torch.device, kinds: Sequence[str] = KINDS, accepts: Accepts | None = None
+) -> list[Probe]:
+    prober = _Prober(spec, case.having(), device, accepts)
+    return [probe for kind in kinds for probe in getattr(prober, kind)()]

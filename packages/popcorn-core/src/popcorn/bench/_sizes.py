@@ -15,10 +15,18 @@ _EDGES: dict[str, dict[str, tuple[int, ...]]] = {
     "odd": {"batch": (2,), "seq": (131,), "rows": (37,), "heads": (4, 2), "dim": (40, 24), "width": (203, 77)},
     "ones": {"batch": (1,), "seq": (1,), "rows": (1,), "heads": (1,), "dim": (16,), "width": (1,)},
     "aligned": {"batch": (3,), "seq": (64,), "rows": (256,), "heads": (2,), "dim": (64,), "width": (256, 128)},
+    "short": {"batch": (1,), "seq": (63,), "rows": (127,), "heads": (2,), "dim": (64,), "width": (1023, 63)},
+    "over": {"batch": (1,), "seq": (65,), "rows": (65,), "heads": (2,), "dim": (64,), "width": (1025, 65)},
     "long": {"batch": (1,), "seq": (385,), "rows": (4099,), "heads": (1,), "dim": (16,), "width": (24, 16)},
     "wide": {"batch": (1,), "seq": (17,), "rows": (3,), "heads": (3, 1), "dim": (128,), "width": (33001, 8)},
 }
 EDGES = tuple(_EDGES)
+# For `check` alone: a grid has real models' shapes and the limits in their place.
+_EDGES["small"] = {"batch": (2,), "seq": (19,), "rows": (7,), "heads": (4, 2), "dim": (16, 8), "width": (72, 40)}
+_EDGES["crowded"] = {"batch": (10923,), "seq": (2,), "rows": (65539,), "heads": (6,), "dim": (4,), "width": (4,)}
+_EDGES["longest"] = {"batch": (1,), "seq": (1029,), "rows": (8209,), "heads": (1,), "dim": (8,), "width": (8,)}
+_EDGES["widest"] = {"batch": (1,), "seq": (9,), "rows": (2,), "heads": (1,), "dim": (256,), "width": (100003, 4)}
+_RACING = {"batch": (1,), "seq": (1024,), "rows": (2048,)}
 _TYPICAL = {"heads": (16,), "dim": (128,), "width": (4096,)}
 _TYPICAL_LADDER = [{"batch": (b,), "seq": (t,), "rows": (b * t,)} for b, t in ((1, 1), (2, 128), (4, 2048))]
 _SEGMENTS = 5
@@ -113,6 +121,12 @@ def training_case(spec: Spec, case: Case, work: float) -> Case:
     """`case` with as many rows or tokens as a training step has, as far as `work` allows."""
     wish = {name: size for name, size in _by_role(spec, case, _TYPICAL_LADDER[-1]).items() if name in spec.varying}
     return shrink(spec, settle(spec, case, wish) or case, work)
+
+
+def racing_case(spec: Spec, case: Case, accepts: Accepts | None) -> Case:
+    """`case` with enough rows or tokens for many blocks of any kernel."""
+    wish = {name: size for name, size in _by_role(spec, case, _RACING).items() if name in spec.varying}
+    return shrink(spec, settle(spec, case, wish, accepts) or case, 2**25, accepts)
 
 
 def shrink(spec: Spec, case: Case, work: float, accepts: Accepts | None = None) -> Case:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from popcorn._records.record import Timing
-from popcorn.bench._problem import Function, as_tuple
+from popcorn.bench._solution import Function, as_tuple
 from popcorn.spec._binding import differentiable
 from popcorn.spec._contract import Spec
 

@@ -22,8 +22,9 @@ from popcorn._records.record import REFERENCE, Record
 from popcorn.bench._devices import isolated
 from popcorn.bench._examiner import Examiner, Outcome, is_alive, timed_record
 from popcorn.bench._inputs import draw
-from popcorn.bench._problem import Function, Problem
+from popcorn.bench._problem import Problem
 from popcorn.bench._sizes import training_case
+from popcorn.bench._solution import Function
 from popcorn.bench._timing import Step
 from popcorn.spec._case import Case
 

@@ -25,6 +25,13 @@ class Values:
     holds: Callable[[Tensor, Mapping[str, Any]], bool] | None = None
 
 
+def _with_zeros(z: Tensor) -> Tensor:
+    """Padding leaves whole rows of zeros, and a ReLU leaves scattered ones."""
+    if z.ndim > 1:
+        z[..., :1, :] = 0
+    return z.masked_fill(z.abs() < 0.3, 0)
+
+
 REAL = Values(
     "",
     lambda z: z,
@@ -33,6 +40,7 @@ REAL = Values(
         "large": lambda z: 100 * z,
         "tiny": lambda z: 1e-3 * z,
         "shifted": lambda z, into: z + (1000 if into.itemsize >= 4 else 8),
+        "zero": _with_zeros,
     },
 )
 FLAGS = Values("", lambda z: z > -1)

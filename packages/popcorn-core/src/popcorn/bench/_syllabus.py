@@ -1,0 +1,65 @@
+"""What `check` tries: every option and dtype, with the slower trials where they are most likely to tell."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from popcorn.bench._grid import edge_cases, modes, other_options, real_cases, template
+from popcorn.bench._probes import KINDS
+from popcorn.bench._sizes import EDGES, shrink, uneven_edges
+from popcorn.bench._tiling import limit_cases
+from popcorn.spec._case import Case
+from popcorn.spec._contract import Spec
+
+Trial = tuple[Case, Sequence[str]]  # with the kinds of hazard to try there, or none for plain values alone
+
+_VALUES = KINDS[:1]
+_ONCE = KINDS[:-1]  # all but those that repeat a call many times
+_MOST_WORK = 2**22
+
+
+def syllabus(spec: Spec, dtypes: Sequence[torch.dtype], kind: str) -> Iterator[Trial]:
+    """Broad trials come first, as most faults show there."""
+    # The last of these has every option at once, or as many as go together.
+    options = [*spec.options, *other_options(spec)]
+    main = [dtype for dtype in dtypes if dtype != torch.float16] or list(dtypes)
+    trials: dict[Case, dict[str, None]] = {}
+
+    def add(base: Case, edges: Sequence[str], kinds: Sequence[str] = (), mode: int = 0) -> None:
+        for case in edge_cases(spec, modes(spec, base)[mode], edges):
+            trials.setdefault(shrink(spec, case, _MOST_WORK), {}).update(dict.fromkeys(kinds))
+
+    first = template(spec, options[0], main[0])
+    # A sequence op's reference takes a hundred times as long as a norm's, so most of its hazards get short inputs.
+    roomy = "small" if "seq" in spec.dims else "odd"
+    for given in options:
+        common = given in spec.options
+        for dtype in dtypes:
+            base = template(spec, given, dtype)
+            add(base, ["odd"], _ONCE if base == first else _VALUES if common and dtype in main else ())
+            add(base, [roomy], mode=-1)
+            add(base, [roomy], _ONCE if dtype == main[0] or (common and dtype in main) else _VALUES)
+            if dtype in main and common:
+                add(base, EDGES)
+                trials.update((case, {}) for case in uneven_edges(spec, modes(spec, base)[0]) if case not in trials)
+        add(template(spec, given, main[-1]), ["ones", "long"])
+        add(template(spec, given, main[-1]), ["small"], ["scalars"])
+        if torch.bfloat16 in dtypes:
+            add(template(spec, given, torch.bfloat16, mixed=True), ["small"])
+    for dtype in main:
+        base = template(spec, options[0], dtype)
+        add(base, ["small"], KINDS)
+        add(base, ["small"], KINDS, mode=-1)
+        add(base, ["odd"], mode=-1)
+        add(base, ["wide"], _VALUES)
+        add(base, ["longest"])
+    last = template(spec, options[0], main[-1])
+    add(last, ["aligned"], ["values", "autograd", "layouts"])  # where kernels take their fast paths
+    add(last, ["widest", "crowded"])
+    add(first, ["widest"], _VALUES)
+    add(template(spec, options[-1], main[-1]), ["wide", "crowded"])
+    yield from ((case, sorted(kinds, key=KINDS.index)) for case, kinds in trials.items())
+    if kind == "cuda":
+        for base in modes(spec, template(spec, options[0], main[-1])):
+            for model in real_cases(spec, base, kind)[:1]:
+                yield from ((case, ()) for case in limit_cases(spec, model))

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,10 +13,11 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from popcorn._records import store
+from popcorn._records import parquet, store
+from popcorn._records.catalogue import family_of, take
 from popcorn._records.record import STATUSES
 from popcorn.kernels import rms_norm
-from support.records import case, record
+from support.records import H100, case, record
 
 
 def test_every_field_survives_the_file(tmp_path):
@@ -23,7 +25,7 @@ def test_every_field_survives_the_file(tmp_path):
     records = [replace(record("k", 8, status), detail="naïve\n") for status in STATUSES]
     records.append(replace(record("k", 8, ms=0.5, peak=2**40), case=fancy.having("strided"), error=0.25))
     store.append(tmp_path, records)
-    assert store.read(tmp_path, "rms_norm") == records
+    assert Counter(store.read(tmp_path, "rms_norm")) == Counter(records)
 
 
 def test_joining_files_keeps_failures_and_the_newest_timing(tmp_path):
@@ -79,6 +81,36 @@ def test_no_flipped_byte_gets_past_the_warning(tmp_path):
         for position in rng.sample(range(len(sound)), 200):
             path.write_bytes(sound[:position] + bytes([sound[position] ^ 0x55]) + sound[position + 1 :])
             assert store.read(tmp_path, "rms_norm") in ([], expected)
+            assert shelved(tmp_path, 99) in ([], expected)
+
+
+def shelved(folder, passes):
+    catalogues = store.catalogues(folder, "rms_norm")
+    return take([shelf for one in catalogues for shelf in one.shelves("k", family_of(case(1)))], passes)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_few_rows_of_a_large_store_hold_every_failure_and_every_scale(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(parquet, "_GROUP_ROWS", 64)
+    rng = random.Random(seed)
+    failures = [record("k", rng.randrange(1, 2000), "fail") for _ in range(9)]
+    passes = [record("k", rows) for rows in range(1, 2000)]
+    others = [record("other", 5), record("k", 5, "oom"), replace(record("k", 5), case=case(5, grad=True))]
+    store.append(tmp_path, rng.sample(everything := failures + passes + others, len(everything)))
+    found = shelved(tmp_path, 20)
+    assert Counter(found[:9]) == Counter(failures)
+    assert len(found) == 29
+    assert {dict(r.case.dims)["rows"].bit_length() for r in found[9:]} == set(range(1, 12))
+    assert Counter(shelved(tmp_path, 10**6)) == Counter(failures + passes)
+
+
+def test_a_file_that_another_program_rewrote_is_read_without_its_index(tmp_path):
+    store.append(tmp_path, [record("k", rows, stack=replace(H100, torch=str(rows % 3))) for rows in range(1, 9)])
+    (path,) = tmp_path.rglob("*.parquet")
+    footer = pq.read_metadata(path).metadata
+    pq.write_table(pq.read_table(path).slice(3).replace_schema_metadata(footer), path)
+    assert Counter(shelved(tmp_path, 99)) == Counter(store.read(tmp_path, "rms_norm"))
+    assert len(shelved(tmp_path, 99)) == 5
 
 
 WRITERS = """

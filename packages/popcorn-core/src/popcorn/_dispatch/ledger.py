@@ -6,10 +6,13 @@ from pathlib import Path
 from popcorn._config import Policy
 from popcorn._errors import one_line, warn_once
 from popcorn._records import store
-from popcorn._records.record import Record
+from popcorn._records.catalogue import Catalogue
+from popcorn._records.record import FAILURES, Record
 from popcorn._registry import BACKENDS
 from popcorn._selection.evidence import Evidence
 from popcorn.spec._contract import Spec
+
+_MOST_RECENT = 256
 
 
 def stores(policy: Policy) -> list[Path]:
@@ -18,27 +21,33 @@ def stores(policy: Policy) -> list[Path]:
 
 
 class Ledger:
-    """One op's evidence, read on first use."""
+    """One op's evidence, opened on first use."""
 
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
-        self._loaded: dict[tuple[Path, bool], Evidence] = {}
+        self._opened: dict[Path, list[Catalogue]] = {}
+        self._recent: dict[Path, list[Record]] = {}  # by cache folder: added since it was opened
+        self._evidence: dict[tuple[Path, bool], Evidence] = {}
 
     def evidence(self, policy: Policy) -> Evidence:
         key = policy.cache_dir, policy.skip_reports
-        if key not in self._loaded:
-            records = [record for folder in stores(policy) for record in store.read(folder, self._spec.name)]
-            self._loaded[key] = Evidence(self._spec, records)
-        return self._loaded[key]
+        if key not in self._evidence:
+            for folder in set(stores(policy)) - set(self._opened):
+                self._opened[folder] = store.catalogues(folder, self._spec.name)
+            catalogues = [catalogue for folder in stores(policy) for catalogue in self._opened[folder]]
+            self._evidence[key] = Evidence(self._spec, self._recent.get(policy.cache_dir, ()), catalogues)
+        return self._evidence[key]
 
     def add(self, records: Sequence[Record], policy: Policy) -> None:
         """Keep records for this process, and on disk if the cache can be written."""
-        self.evidence(policy)
-        for key, known in self._loaded.items():
-            if key[0] == policy.cache_dir:
-                self._loaded[key] = Evidence(self._spec, [*known.records, *records])
+        local, recent = store.local_store(policy.cache_dir), self._recent.get(policy.cache_dir, [])
+        if sum(record.status not in FAILURES for record in recent) > _MOST_RECENT:
+            recent = [record for record in recent if record.status in FAILURES]
+            self._opened.pop(local, None)
+        self._recent[policy.cache_dir] = [*recent, *records]
+        self._evidence.clear()
         try:
-            store.append(store.local_store(policy.cache_dir), records)
+            store.append(local, records)
         except OSError as error:
             warn_once(
                 policy.cache_dir,
@@ -47,4 +56,6 @@ class Ledger:
             )
 
     def forget(self) -> None:
-        self._loaded.clear()
+        self._opened.clear()
+        self._recent.clear()
+        self._evidence.clear()

@@ -1,21 +1,26 @@
 """The file format. Changing a column means a new SCHEMA_VERSION and a migration from every older one."""
 
+import contextlib
 import dataclasses
 import functools
 import json
 import math
 import os
 import uuid
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from popcorn._records.catalogue import Index, arrange
 from popcorn._records.record import STATUSES, Code, Record, Stack, Timing
 from popcorn.spec._case import Case
 
 SCHEMA_VERSION = 1
-_VERSION_KEY = b"popcorn.schema"
+PARTIAL = ".partial"
+_VERSION_KEY, _INDEX_KEY, _SEAL_KEY = b"popcorn.schema", b"popcorn.index", b"popcorn.seal"
+_GROUP_ROWS = 4096
 _STACK = ("device_type", "device", "arch", "torch", "triton")
 _CODE = tuple(f.name for f in dataclasses.fields(Code))
 _TIMING = tuple(f.name for f in dataclasses.fields(Timing))
@@ -42,12 +47,18 @@ def write_file(path: Path, records: Sequence[Record]) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    table = pa.Table.from_pylist([_row(record) for record in records], _schema())
+    ordered, index = arrange(records)
+    text = json.dumps(index, separators=(",", ":")).encode()
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
     try:
         with partial.open("wb") as file:
-            pq.write_table(table, file, compression="zstd", write_statistics=False, write_page_checksum=True)
+            options = {"compression": "zstd", "write_statistics": False, "write_page_checksum": True}
+            with pq.ParquetWriter(file, _schema(), **options) as writer:
+                for start in range(0, len(ordered), _GROUP_ROWS):
+                    rows = [_row(record) for record in ordered[start : start + _GROUP_ROWS]]
+                    writer.write_table(pa.Table.from_pylist(rows, _schema()))
+                writer.add_key_value_metadata({_INDEX_KEY: text, _SEAL_KEY: _seal(text, len(ordered))})
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -55,25 +66,76 @@ def write_file(path: Path, records: Sequence[Record]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def read_file(path: Path) -> list[Record]:
-    """Raises OSError or ValueError if the file is not a sound store of this version."""
+def _seal(index: bytes, rows: int) -> bytes:
+    """Parquet's own checksums leave out the footer."""
+    return b"%d %d" % (zlib.crc32(index), rows)
+
+
+@contextlib.contextmanager
+def _as_value_error() -> Iterator[None]:
     import pyarrow as pa
-    import pyarrow.parquet as pq
 
     try:
-        # No threads: a training job may fork its data loaders afterwards.
-        file = pq.ParquetFile(pa.BufferReader(path.read_bytes()), page_checksum_verification=True)
-        version = int((file.schema_arrow.metadata or {}).get(_VERSION_KEY, 0))
+        yield
+    except (pa.ArrowException, TypeError, OverflowError, LookupError) as error:
+        raise ValueError(str(error)) from error
+
+
+class RecordFile:
+    """Raises OSError or ValueError, at any step, if the file is not a sound store of this version.
+
+    It holds the file's bytes, so it stays readable after a writer has joined the file with others.
+    """
+
+    def __init__(self, path: Path) -> None:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        with _as_value_error():
+            self._file = pq.ParquetFile(pa.BufferReader(path.read_bytes()), page_checksum_verification=True)
+            schema = self._file.schema_arrow
+            version = int((schema.metadata or {}).get(_VERSION_KEY, 0))
         if version > SCHEMA_VERSION:
             raise ValueError(f"it has format {version}, and this Popcorn reads {SCHEMA_VERSION}; upgrade it")
-        if version < 1 or not file.schema_arrow.equals(_schema()):
+        if version < 1 or not schema.equals(_schema()):
             raise ValueError("its columns are not those of Popcorn's records")
-        table = file.read(use_threads=False)
+        self._op = path.parent.name
+        self._group = functools.lru_cache(maxsize=4)(self._read_group)
+
+    def index(self) -> Index | None:
+        """None if the file has no index that fits it, as when another program has rewritten it."""
+        metadata = self._file.metadata
+        text, seal = ((metadata.metadata or {}).get(key, b"") for key in (_INDEX_KEY, _SEAL_KEY))
+        if seal != _seal(text, metadata.num_rows) or metadata.num_row_groups != -(-metadata.num_rows // _GROUP_ROWS):
+            return None
+        return json.loads(text)
+
+    def _read_group(self, number: int) -> Any:
+        import pyarrow as pa
+
+        # No threads: a training job may fork its data loaders afterwards.
+        table = self._file.read_row_group(number, use_threads=False)
         # As integers, because pyarrow imports pandas to convert a zoned time.
-        table = table.set_column(table.column_names.index("date"), "date", table["date"].cast(pa.int64()))
-        return [_record(row) for row in table.to_pylist()]
-    except (pa.ArrowException, TypeError, OverflowError) as error:
-        raise ValueError(str(error)) from error
+        return table.set_column(table.column_names.index("date"), "date", table["date"].cast(pa.int64()))
+
+    def _records(self, table: Any) -> list[Record]:
+        records = [_record(row) for row in table.to_pylist()]
+        if any(record.op != self._op for record in records):
+            raise ValueError(f"it holds records of other ops than {self._op}")
+        return records
+
+    def rows(self, start: int, count: int) -> list[Record]:
+        """For a file that has an index."""
+        records: list[Record] = []
+        with _as_value_error():
+            for number in range(start // _GROUP_ROWS, -(-(start + count) // _GROUP_ROWS)):
+                skipped = max(0, start - number * _GROUP_ROWS)
+                records += self._records(self._group(number).slice(skipped, count - len(records)))
+        return records
+
+    def all(self) -> list[Record]:
+        with _as_value_error():
+            return [r for number in range(self._file.num_row_groups) for r in self._records(self._read_group(number))]
 
 
 def _row(record: Record) -> dict[str, Any]:

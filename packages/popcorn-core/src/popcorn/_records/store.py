@@ -2,17 +2,24 @@
 
 import os
 import tempfile
+import time
 import uuid
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from popcorn._errors import one_line, warn_once
-from popcorn._records.parquet import SCHEMA_VERSION, read_file, write_file
+from popcorn._records.catalogue import Catalogue
+from popcorn._records.parquet import PARTIAL, SCHEMA_VERSION, RecordFile, write_file
 from popcorn._records.record import FAILURES, INCONCLUSIVE, Record
 
-# Past this many files for one op, a writer joins them.
+# Past this many files of one op and size class, a writer joins them. Larger ones would hold up a running job.
 _MOST_FILES = 16
+_SIZE_CLASSES = (2**16, 2**20)
+_ABANDONED_SECONDS = 24 * 3600
+
+_Content = TypeVar("_Content")
 
 
 def local_store(cache_dir: Path) -> Path:
@@ -24,26 +31,44 @@ def ops_in(store: Path) -> list[str]:
 
 
 def read(store: Path, op: str) -> list[Record]:
-    return [record for records in _read_folder(store / op).values() for record in records]
+    return [record for records in _read_folder(store / op, _everything).values() for record in records]
 
 
-def _read_folder(folder: Path) -> dict[Path, list[Record]]:
+def catalogues(store: Path, op: str) -> list[Catalogue]:
+    """The op's files, with no row read yet."""
+    return list(_read_folder(store / op, _catalogue).values())
+
+
+def _everything(path: Path) -> list[Record]:
+    return RecordFile(path).all()
+
+
+def _catalogue(path: Path) -> Catalogue:
+    file = RecordFile(path)
+
+    def rows(start: int, count: int) -> list[Record]:
+        return _unless_spoilt(path, lambda path: file.rows(start, count)) or []
+
+    index = file.index()
+    return Catalogue(index, rows) if index else Catalogue.of(file.all())
+
+
+def _unless_spoilt(path: Path, reader: Callable[[Path], _Content]) -> _Content | None:
+    try:
+        return reader(path)
+    except FileNotFoundError:  # joined with others meanwhile
+        return None
+    except (OSError, ValueError) as error:
+        warn_once(path, f"skipping the records in {path}: {one_line(error)}")
+        return None
+
+
+def _read_folder(folder: Path, reader: Callable[[Path], _Content]) -> dict[Path, _Content]:
     """The sound files. Lists until nothing is new, as another process may be joining them meanwhile."""
-    found: dict[Path, list[Record]] = {}
-    tried: set[Path] = set()
-    while paths := [path for path in _files(folder) if path not in tried]:
-        for path in paths:
-            tried.add(path)
-            try:
-                records = read_file(path)
-                if any(record.op != folder.name for record in records):
-                    raise ValueError(f"it holds records of other ops than {folder.name}")
-                found[path] = records
-            except FileNotFoundError:
-                continue
-            except (OSError, ValueError) as error:
-                warn_once(path, f"skipping the records in {path}: {one_line(error)}")
-    return found
+    found: dict[Path, _Content | None] = {}
+    while paths := [path for path in _files(folder) if path not in found]:
+        found.update((path, _unless_spoilt(path, reader)) for path in paths)
+    return {path: content for path, content in found.items() if content is not None}
 
 
 def _files(folder: Path) -> list[Path]:
@@ -63,16 +88,34 @@ def append(store: Path, records: Iterable[Record]) -> None:
         by_op[record.op].append(record)
     for op, rows in by_op.items():
         write_file(store / op / f"{uuid.uuid4().hex}.parquet", rows)
-        if len(_files(store / op)) > _MOST_FILES:
-            compact(store, op)
+        smaller = 0
+        for limit in _SIZE_CLASSES:
+            alike = [path for path in _files(store / op) if smaller <= _status(path).st_size < limit]
+            if len(alike) > _MOST_FILES:
+                _join({path: sound for path in alike if (sound := _unless_spoilt(path, _everything))})
+            smaller = limit
+
+
+def _status(path: Path) -> os.stat_result:
+    try:
+        return path.stat()
+    except FileNotFoundError:
+        return os.stat_result((0,) * 10)
 
 
 def compact(store: Path, op: str) -> None:
-    """Join an op's files. The joined one exists before any other goes, so a killed writer loses nothing."""
-    files = _read_folder(store / op)
+    """Join all of an op's files, and clear away what killed writers left."""
+    _join(_read_folder(store / op, _everything))
+    for path in (store / op).glob(f".*{PARTIAL}"):
+        if time.time() - _status(path).st_mtime > _ABANDONED_SECONDS:
+            path.unlink(missing_ok=True)
+
+
+def _join(files: Mapping[Path, Sequence[Record]]) -> None:
+    """The joined file exists before any other goes, so a killed writer loses nothing."""
     if len(files) > 1:
         joined = distinct(record for records in files.values() for record in records)
-        write_file(store / op / f"{uuid.uuid4().hex}.parquet", joined)
+        write_file(next(iter(files)).with_name(f"{uuid.uuid4().hex}.parquet"), joined)
         for path in files:
             path.unlink(missing_ok=True)
 

@@ -1,10 +1,12 @@
 """What an op's records say about one implementation on one call."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
+from popcorn._records.catalogue import Catalogue, family_of, take
 from popcorn._records.record import FAILURES, PROBED, SLICE, Code, Record, Stack
 from popcorn._selection.estimate import Estimate, Sample, Timings
 from popcorn._selection.space import BRACKETED, EXACT, EXTRAPOLATED, Passes, Point
@@ -16,6 +18,8 @@ CARRIED = "carried"  # passed elsewhere; a first-call check may admit it
 STALE = "stale"  # other code or another variant passed; a first-call check with every hazard may admit it
 FAILED = "failed"
 UNMEASURED = "unmeasured"
+
+_MOST_PASSES = 512  # that are read for one implementation, stack and family; a grid has about a hundred
 
 Placed = tuple[Record, Point]
 
@@ -54,7 +58,7 @@ class Dossier:
 
     def __init__(self, evidence: "Evidence", candidate: Candidate, case: Case, stack: Stack) -> None:
         spec = self._spec = evidence.spec
-        rows = evidence.placed(candidate.name, spec.variant(case), stack.kind)
+        rows = evidence.placed(candidate, case, stack)
         groups = defaultdict(list)
         for record, point in rows:
             groups[record.code, record.stack].append((record, point))
@@ -71,7 +75,7 @@ class Dossier:
         samples = _samples(rows, candidate, stack)
         self._borrows = False
         if not samples and (candidate.portable or self._native.passed or self._foreign):
-            samples = _samples(evidence.placed_alike(candidate.name, case, stack.kind), candidate, stack, 2.0)
+            samples = _samples(evidence.placed_alike(candidate, case, stack), candidate, stack, 2.0)
             self._borrows = candidate.portable and bool(samples) and not self._foreign
         self._timings = Timings(samples)
         self._timed = {s.point.sizes for s in samples if s.remoteness == 0}
@@ -104,28 +108,32 @@ class Dossier:
         return Standing(CHECKED if within else EXTRAPOLATED)
 
 
-def _samples(rows: Iterable[Placed], candidate: Candidate, stack: Stack, base: float = 0.0) -> list[Sample]:
-    def remoteness(record: Record) -> float:
-        differences = (
-            (record.stack != stack, 0.01),
-            (record.code != candidate.code, 0.25),
-            (record.stack.device != stack.device, 0.5),
-            (record.stack.arch != stack.arch, 1.0),
-        )
-        return base + sum(penalty for differs, penalty in differences if differs)
+def _remoteness(source: tuple[Code, Stack], candidate: Candidate, stack: Stack) -> float:
+    code, measured_on = source
+    differences = (
+        (measured_on != stack, 0.01),
+        (code != candidate.code, 0.25),
+        (measured_on.device != stack.device, 0.5),
+        (measured_on.arch != stack.arch, 1.0),
+    )
+    return sum(penalty for differs, penalty in differences if differs)
 
-    return [Sample(r, r.timing, point, remoteness(r)) for r, point in rows if r.timing and r.status == "pass"]
+
+def _samples(rows: Iterable[Placed], candidate: Candidate, stack: Stack, base: float = 0.0) -> list[Sample]:
+    return [
+        Sample(r, r.timing, point, base + _remoteness((r.code, r.stack), candidate, stack))
+        for r, point in rows
+        if r.timing and r.status == "pass"
+    ]
 
 
 class Evidence:
-    """All the records of one op. It never changes; new records make a new one."""
+    """All the records of one op, each read when a call first needs it. New records make a new one."""
 
-    def __init__(self, spec: Spec, records: Sequence[Record]) -> None:
-        self.spec, self.records = spec, records
+    def __init__(self, spec: Spec, records: Iterable[Record], catalogues: Sequence[Catalogue] = ()) -> None:
+        self.spec = spec
+        self._catalogues = [Catalogue.of(records), *catalogues]
         self._dossiers: dict[Hashable, Dossier] = {}
-        self._by_impl: defaultdict[str, list[Record]] = defaultdict(list)
-        for record in records:
-            self._by_impl[record.impl].append(record)
 
     def dossier(self, candidate: Candidate, case: Case, variant: Hashable, stack: Stack) -> Dossier:
         key = candidate, variant, case.traits, stack
@@ -133,20 +141,42 @@ class Evidence:
             self._dossiers[key] = Dossier(self, candidate, case, stack)
         return self._dossiers[key]
 
-    def placed(self, impl: str, variant: Hashable, kind: str) -> list[Placed]:
-        records = (r for r in self._by_impl[impl] if r.stack.kind == kind)
-        return self._place(r for r in records if self.spec.variant(r.case) == variant)
+    def _nearest(self, candidate: Candidate, family: str, stack: Stack, same_kind: bool = True) -> list[Record]:
+        """The records of this code on this stack, and then those of the most similar ones, until there are plenty."""
+        sources = defaultdict(list)
+        for catalogue in self._catalogues:
+            for shelf in catalogue.shelves(candidate.name, family):
+                if (shelf.stack.kind == stack.kind) == same_kind:
+                    sources[shelf.code, shelf.stack].append(shelf)
+        records = take(sources.pop((candidate.code, stack), []), _MOST_PASSES)
+        enough = len(records) + _MOST_PASSES // 2
+        ordered = sorted(sources, key=lambda s: (s[0] != candidate.code, _remoteness(s, candidate, stack), repr(s)))
+        for source in ordered:
+            if len(records) < enough:
+                records += take(sources[source], _MOST_PASSES)
+        return records
 
-    def placed_alike(self, impl: str, case: Case, kind: str) -> list[Placed]:
-        """The timed records of the variant and device type that are most like the call's."""
+    def placed(self, candidate: Candidate, case: Case, stack: Stack) -> list[Placed]:
+        variant = self.spec.variant(case)
+        return self._place(
+            r for r in self._nearest(candidate, family_of(case), stack) if self.spec.variant(r.case) == variant
+        )
 
-        def unlikeness(record: Record) -> tuple[bool, bool, int]:
-            differing = set(record.case.dtypes + record.case.scalars) ^ set(case.dtypes + case.scalars)
-            return record.stack.kind != kind, record.case.grad != case.grad, len(differing)
+    def placed_alike(self, candidate: Candidate, case: Case, stack: Stack) -> list[Placed]:
+        """The timed records of the device type, dtypes and options that are most like the call's."""
+        words = set(family_of(case).split())
 
-        timed = [(unlikeness(r), r) for r in self._by_impl[impl] if r.timing]
-        least = min((score for score, _ in timed), default=None)
-        return self._place(record for score, record in timed if score == least)
+        def unlikeness(family: str) -> tuple[bool, int, str]:
+            differing = words ^ set(family.split())
+            return "grad" in differing, len(differing), family
+
+        families = {family for catalogue in self._catalogues for family in catalogue.families(candidate.name)}
+        for same_kind, family in itertools.product((True, False), sorted(families, key=unlikeness)):
+            if timed := [r for r in self._nearest(candidate, family, stack, same_kind) if r.timing]:
+                scores = [len(set(r.case.scalars) ^ set(case.scalars)) for r in timed]
+                least = min(scores)
+                return self._place(r for r, score in zip(timed, scores, strict=True) if score == least)
+        return []
 
     def _place(self, records: Iterable[Record]) -> list[Placed]:
         placed = []

@@ -57,6 +57,6 @@ def ship(sources: Sequence[Path]) -> int:
         for home in set(homes.values()):
             shipped = store.read(home, op)
             kept = store.distinct(r for r in [*shipped, *by_home[home]] if not is_stale(r))
-            if kept != shipped:
+            if set(kept) != set(shipped):
                 store.overwrite(home, op, kept)
     return count

@@ -31,6 +31,7 @@ from popcorn.bench._run import default_workers
 from popcorn.bench._sizes import is_valid, shrink
 from popcorn.bench._stores import known_records
 from popcorn.bench._timing import Step, measure
+from popcorn.bench._worker import shorten_autotuning
 from popcorn.spec._binding import differentiable
 from popcorn.spec._case import Case
 
@@ -98,6 +99,8 @@ def loop_ms(step: Step) -> float:
 
 def work(jobs: list[Job], device: torch.device, compiled: Any, turn: Any, results: Any) -> None:
     warnings.simplefilter("ignore")
+    if device.type == "cuda":
+        shorten_autotuning()
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
     try:
         for name, case in jobs:

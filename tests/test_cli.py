@@ -54,6 +54,7 @@ def test_list_and_doctor_describe_this_machine(cli):
         ("bench run rms_norm --case rows=1", "lacks x, weight, hidden"),
         ("bench run rms_norm softmax --case rows=1", "name exactly one"),
         ("bench run softmax --limit 1 --out /dev/null/records", "cannot write to"),
+        ("bench status rms_norm --backend atne", "did you mean 'aten'"),
         ("bench merge /dev/null", "holds no records"),
         ("list --import no_such_module", "cannot import 'no_such_module'"),
     ],
@@ -76,7 +77,10 @@ def test_a_crash_or_hang_costs_one_case_and_every_outcome_stays_visible(cli, fau
     }
     assert all((row["forward_ms"] or 0) > 0 for row in found.values() if row["status"] == "pass")
     assert "Segmentation fault" in found["crashes", LARGE]["detail"]
-    summary = {row["backend"]: row for row in cli("bench view double --json")}
+    standings = {row["backend"]: row for row in cli("bench view double --json")}
+    assert (standings["wrong"]["speedup"], standings["torch"]["speedup"]) == (None, 1)
+    assert sum(row["fastest"] for row in standings.values()) == 2
+    summary = {row["backend"]: row for row in cli("bench status double --device cpu --json")}
     assert (summary["wrong"]["failed"], summary["picky"]["unsupported"]) == (2, 1)
     assert summary["picky"]["unmeasured"] > 0
 

@@ -1,5 +1,7 @@
 """What only a GPU can show. The shipped records cover the kernels' numerics."""
 
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -9,7 +11,8 @@ import popcorn
 from popcorn.bench._grid import modes, real_cases, template
 from popcorn.bench._inputs import draw
 from popcorn.bench._problem import Problem
-from popcorn.kernels import cross_entropy, rms_norm, softmax, swiglu
+from popcorn.bench._timing import is_shared
+from popcorn.kernels import cross_entropy, rms_norm, softmax
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -81,23 +84,16 @@ def test_first_call_check_admits_a_kernel_on_another_stack(monkeypatch, tmp_path
     assert list(tmp_path.rglob("*.parquet"))
 
 
-@pytest.mark.parametrize("op", [rms_norm, softmax, swiglu, cross_entropy], ids=lambda op: op.__name__)
-def test_first_party_kernels_are_right_past_32_bit_indices(op):
-    if torch.cuda.mem_get_info()[0] < 40 * 2**30:
-        pytest.skip("needs 40 GiB")
-    rows = 2**23 + 16
-    x = randn(rows, 256).requires_grad_()
-    second = {rms_norm: lambda: [randn(256)], swiglu: lambda: [randn(rows, 256)], softmax: list}
-    others = second.get(op, lambda: [torch.randint(256, (rows,), device=CUDA)])()
-    options = {"reduction": "none"} if op is cross_entropy else {}
-    y = op(x, *others, **options, backend="popcorn")
-    upstream = torch.randn_like(y)
-    (grad,) = torch.autograd.grad(y, x, upstream)
-
-    tail = x[-32:].detach().requires_grad_()
-    expected = op(tail, *(t[-32:] if len(t) == rows else t for t in others), **options, backend="popcorn")
-    assert torch.equal(y[-32:], expected)
-    assert torch.equal(grad[-32:], torch.autograd.grad(expected, tail, upstream[-32:].clone())[0])
+def test_another_process_on_the_gpu_is_noticed():
+    assert not is_shared(CUDA)
+    hog = "import torch\nx = torch.ones(8192, 8192, device='cuda')\nwhile True: print((x @ x).sum().item(), flush=True)"
+    with subprocess.Popen([sys.executable, "-c", hog], stdout=subprocess.PIPE) as process:
+        try:
+            process.stdout.readline()
+            noticed = [is_shared(CUDA) for _ in range(10)]
+        finally:
+            process.kill()
+    assert sum(noticed) >= 8
 
 
 def test_a_label_outside_the_vocabulary_gives_nan_and_no_bad_read():

@@ -2,7 +2,7 @@
 
 import argparse
 import math
-import shlex
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,15 +23,16 @@ from popcorn._cli.common import (
 from popcorn._config import current_policy
 from popcorn._dispatch.op import Op
 from popcorn._records import store
-from popcorn._records.record import FAILURES, REFERENCE, STATUSES, Record, stack_of
+from popcorn._records.record import FAILURES, REFERENCE, STATUSES, Record
 from popcorn._registry import load_failure, unavailable
 from popcorn._text import table
-from popcorn.bench._cases import parse_case
-from popcorn.bench._grid import grid
-from popcorn.bench._plan import Plan, plan, runnable
+from popcorn.bench import _fill
+from popcorn.bench._cases import parse_case, reproduction
+from popcorn.bench._grid import TIERS
+from popcorn.bench._plan import Plan, runnable
 from popcorn.bench._run import TIMEOUT, Settings, execute, steps_of
-from popcorn.bench._stores import known_records
-from popcorn.spec._case import Case
+from popcorn.bench._timing import BUSY
+from popcorn.spec._case import DETERMINISTIC, Case
 
 _MOST_FINDINGS = 40
 
@@ -43,12 +44,22 @@ def add_to(commands: Any) -> None:
         parser.add_argument("--backend", action="append", default=[], metavar="NAME", help="only this one; may repeat")
         parser.add_argument("--device", metavar="D", help="the GPU by default, if there is one")
         parser.add_argument("--case", action="append", default=[], help="this case instead of the grid; may repeat")
-        parser.add_argument("--depth", type=int, choices=range(1, 6), help="how many tiers of the grid")
+        parser.add_argument("--depth", type=int, choices=range(1, TIERS + 1), help="how many tiers of the grid")
         parser.add_argument("--limit", type=positive(int), metavar="N", help="at most N cases")
         parser.add_argument("--budget", type=positive(float), default=math.inf, metavar="SECONDS", help="stop by then")
         parser.add_argument("--timeout", type=positive(float), default=TIMEOUT, metavar="SECONDS", help="for one case")
         parser.add_argument("--workers", type=positive(int), metavar="N", help="one for each core by default")
         parser.add_argument("--out", type=Path, metavar="DIR", help="write here instead of to the cache")
+        parser.add_argument("--shard", type=_shard, default=(0, 1), metavar="I/N", help="only part I, from 0, of N")
+        if handler is fill:
+            parser.add_argument("--force", action="store_true", help="measure again what is on record")
+
+
+def _shard(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d{1,6})/(\d{1,6})", text.strip())
+    if not found or int(found[1]) >= int(found[2]):
+        raise argparse.ArgumentTypeError(f"write I/N with I from 0 to N-1, such as 0/4; got {text!r}")
+    return int(found[1]), int(found[2])
 
 
 def run(options: argparse.Namespace) -> int:
@@ -62,18 +73,17 @@ def run(options: argparse.Namespace) -> int:
 def fill(options: argparse.Namespace) -> int:
     """Measure what is missing or stale in the whole grid, most valuable first.
 
-    Exits with 1 if a kernel fails.
+    The tiers are real models' shapes; edges; index limits and the crossovers between backends; other dtypes; other
+    options; and both of those. Exits with 1 if a kernel fails.
     """
-    return _measure(options, options.depth or 5, resume=True)
+    return _measure(options, options.depth or TIERS, resume=not options.force)
 
 
-def _cases(ops: Sequence[Op[Any]], texts: Sequence[str], kind: str, depth: int) -> dict[Op[Any], dict[Case, int]]:
-    if not texts:
-        return {op: {case: tier for case, tier in grid(op._spec, kind).items() if tier < depth} for op in ops}
-    if len(ops) != 1:
+def _named_cases(ops: Sequence[Op[Any]], texts: Sequence[str]) -> list[Case]:
+    if texts and len(ops) != 1:
         raise UsageError("--case belongs to one op; name exactly one")
     try:
-        return {ops[0]: {parse_case(ops[0]._spec, text): 0 for text in texts}}
+        return [parse_case(ops[0]._spec, text) for text in texts]
     except (TypeError, ValueError) as error:
         raise UsageError(str(error)) from None
 
@@ -104,15 +114,17 @@ def _measure(options: argparse.Namespace, depth: int, resume: bool) -> int:
     if not options.ops and options.backend != [REFERENCE]:  # a reference alone has nothing to be ranked against
         ops = [op for op in ops if len(runnable(op, device.type, options.backend)) > 1]
     target = options.out or store.local_store(current_policy().cache_dir)
-    known = known_records([op.__name__ for op in ops], [target]) if resume else []
-    todo = plan(_cases(ops, options.case, device.type, depth), stack_of(device), options.backend, known)
-    if options.limit:
-        kept = {(item.op.__name__, item.case) for item in todo.items[: options.limit]}
-        todo = Plan(todo.items[: options.limit], [r for r in todo.refusals if (r.op, r.case) in kept])
+    cases = _named_cases(ops, options.case)
+    request = _fill.Request(ops, options.backend, depth, cases, resume, options.limit, options.shard)
     settings = Settings(device, target, options.budget, options.timeout, options.workers, options.modules)
-    records = execute_with_progress(todo, settings)
+    records = _fill.fill(request, settings, execute_with_progress)
     _report(records, target, options.json)
-    return int(any(record.status in FAILURES for record in records))
+    return int(any(_is_a_fault(record) for record in records))
+
+
+def _is_a_fault(record: Record) -> bool:
+    """Results that vary in their last bits are recorded, but break no promise."""
+    return (record.status in FAILURES and DETERMINISTIC not in record.case.traits) or BUSY in record.detail
 
 
 def _report(records: Sequence[Record], target: Path, as_json: bool) -> None:
@@ -125,7 +137,7 @@ def _report(records: Sequence[Record], target: Path, as_json: bool) -> None:
     shown = [status for status in STATUSES if status in ("pass", "fail") or any(c[status] for c in counts.values())]
     rows = [{"op": op, "backend": impl, **{s: c[s] for s in (*shown, "timed")}} for (op, impl), c in counts.items()]
     examples = [
-        {"op": r.op, "backend": r.impl, "status": r.status, "detail": r.detail, "reproduce": _reproduction(r)}
+        {"op": r.op, "backend": r.impl, "status": r.status, "detail": r.detail, "reproduce": reproduction(r)}
         for r in findings.values()
     ]
     if as_json:
@@ -136,8 +148,3 @@ def _report(records: Sequence[Record], target: Path, as_json: bool) -> None:
     for example in examples[:_MOST_FINDINGS]:
         print(table([("{op} {backend} {status}: {detail}".format(**example),), (f"   {example['reproduce']}",)]))
     return print(f"\n{len(records)} records are in {target}; `popcorn bench view` shows them.")
-
-
-def _reproduction(record: Record) -> str:
-    case = shlex.quote(str(record.case.having()))
-    return f"popcorn bench run {record.op} --backend {record.impl} --device {record.stack.kind} --case {case}"

@@ -1,8 +1,6 @@
-"""`popcorn bench view` and `popcorn bench merge`."""
+"""`popcorn bench status`, `popcorn bench view` and `popcorn bench merge`."""
 
 import argparse
-import statistics
-from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,17 +9,19 @@ from popcorn._cli.common import UsageError, command, find_ops, print_json, print
 from popcorn._config import current_policy
 from popcorn._errors import unknown
 from popcorn._records import store
-from popcorn._records.record import FAILURES, INCONCLUSIVE, REFERENCE, STATUSES, Record
+from popcorn._records.record import STATUSES, Record, Stack, stack_of
+from popcorn._registry import default_device
 from popcorn._text import duration, size
 from popcorn.bench import _stores
-from popcorn.bench._grid import grid
+from popcorn.bench._coverage import coverage, standings
 
 
 def add_to(commands: Any) -> None:
-    parser = command(commands, "view", view)
-    parser.add_argument("ops", nargs="*", metavar="OP")
-    parser.add_argument("--backend", metavar="NAME")
-    parser.add_argument("--device", metavar="D", help="a device type or part of a name, such as cuda or H100")
+    for name, handler in (("status", status), ("view", view)):
+        parser = command(commands, name, handler)
+        parser.add_argument("ops", nargs="*", metavar="OP")
+        parser.add_argument("--backend", metavar="NAME")
+        parser.add_argument("--device", metavar="D", help="a device type or part of a name, such as cuda or H100")
     parser.add_argument("--cases", action="store_true", help="a row for each record instead of a summary")
     parser.add_argument("--status", choices=STATUSES, help="only these records, a row for each")
     parser = command(commands, "merge", merge)
@@ -31,24 +31,39 @@ def add_to(commands: Any) -> None:
     target.add_argument("--ship", action="store_true", help="write into the backends' packages, dropping stale records")
 
 
+def status(options: argparse.Namespace) -> None:
+    """Show how much of each grid is measured, for each backend, on this machine and the devices on record.
+
+    A "limited" case passed, but failed a hazard that only some calls meet, such as strided input.
+    """
+    records = {op: _stores.known_records([op.__name__]) for op in find_ops(options.ops)}
+    stacks = dict.fromkeys([stack_of(default_device()), *(r.stack for own in records.values() for r in own)])
+    devices = [stack for stack in stacks if _is_on(stack, options.device)]
+    _show([row for op, own in records.items() for row in coverage(op, own, devices)], options)
+
+
 def view(options: argparse.Namespace) -> None:
     """Show the shipped and local records.
 
-    The summary counts each backend's cases on each device. "unmeasured" are grid cases with no current verdict,
-    and "speed-up" is the geometric mean over the reference.
+    "fastest" counts the cases that a backend wins, and "speedup" is the geometric mean over the reference.
     """
-    ops = [op.__name__ for op in find_ops(options.ops)]
-    records = _stores.known_records(ops)
-    if options.device:
-        wanted = options.device.lower().partition(":")[0]
-        records = [r for r in records if wanted == r.stack.kind or wanted in r.stack.device.lower()]
-    names = {name for r in records for name in (r.impl, r.impl.partition(":")[0])}
-    if options.backend and names and options.backend not in names:
-        raise UsageError(unknown("backend with records", options.backend, names))
+    records = _stores.known_records([op.__name__ for op in find_ops(options.ops)])
+    records = [record for record in records if _is_on(record.stack, options.device)]
     if options.cases or options.status:
-        rows = [_detail(r) for r in records if options.status in (None, r.status)]
-    else:
-        rows = _summary(records)
+        return _show([_detail(r) for r in records if options.status in (None, r.status)], options)
+    return _show(list(standings(records)), options)
+
+
+def _is_on(stack: Stack, device: str | None) -> bool:
+    wanted = (device or "").lower().partition(":")[0]
+    return wanted == stack.kind or wanted in stack.device.lower()
+
+
+def _show(rows: Sequence[dict[str, Any]], options: argparse.Namespace) -> None:
+    impls = [*(row["backend"] for row in rows), *(name for op in find_ops([]) for name in op._router.implementations())]
+    names = {name for impl in impls for name in (impl, impl.partition(":")[0])}
+    if options.backend not in (None, *names):
+        raise UsageError(unknown("backend", options.backend, names))
     rows = [row for row in rows if options.backend in (None, row["backend"], row["backend"].partition(":")[0])]
     if options.json:
         print_json(rows)
@@ -75,39 +90,6 @@ def _detail(record: Record) -> dict[str, Any]:
         "peak_bytes": timing and timing.peak_bytes,
         "detail": record.detail,
     }
-
-
-def _summary(records: Sequence[Record]) -> list[dict[str, Any]]:
-    groups = defaultdict(list)
-    for record in records:
-        groups[record.op, record.stack.kind, record.stack.device].append(record)
-    rows = []
-    for (name, kind, device), group in groups.items():
-        (op,) = find_ops([name])
-        cases = set(grid(op._spec, kind))
-        reference = {(r.stack, r.case): r.timing.cost_ms for r in group if r.impl == REFERENCE and r.timing}
-        impls = op._router.implementations().values()
-        registered = [impl.name for impl in impls if not impl.backend.devices or kind in impl.backend.devices]
-        for impl in dict.fromkeys([*registered, *(r.impl for r in group)]):
-            own = [r for r in group if r.impl == impl]
-            current = [r for r in own if not _stores.is_stale(r)]
-            counts = Counter("fail" if r.status in FAILURES else r.status for r in current)
-            timed = [(reference.get((r.stack, r.case)), r.timing.cost_ms) for r in current if r.timing]
-            ratios = [baseline / ours for baseline, ours in timed if baseline]
-            rows.append(
-                {
-                    "op": name,
-                    "device": device,
-                    "backend": impl,
-                    "passed": counts["pass"],
-                    "failed": counts["fail"],
-                    "unsupported": counts["unsupported"],
-                    "stale": len(own) - len(current),
-                    "unmeasured": len(cases - {r.case for r in current if r.status not in INCONCLUSIVE}),
-                    "speedup": statistics.geometric_mean(ratios) if ratios else None,
-                }
-            )
-    return rows
 
 
 def merge(options: argparse.Namespace) -> None:

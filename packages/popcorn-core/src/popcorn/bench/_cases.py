@@ -1,16 +1,24 @@
-"""Reads a case from the text that warnings and findings print."""
+"""Cases as the text that warnings and findings print."""
 
 import json
+import shlex
 from typing import Any
 
 import torch
 
 from popcorn._errors import unknown
+from popcorn._records.record import Record
 from popcorn.bench._sizes import is_valid
 from popcorn.spec._binding import checked_scalar
 from popcorn.spec._case import TRAITS, Case, long_dtype_name
 from popcorn.spec._contract import Spec
 from popcorn.spec._params import REQUIRED
+
+
+def reproduction(record: Record) -> str:
+    """The command that measures a record's case again."""
+    words = [record.op, "--backend", record.impl, "--device", record.stack.kind, "--case", str(record.case.having())]
+    return f"popcorn bench run {shlex.join(words)}"
 
 
 def parse_case(spec: Spec, text: str) -> Case:

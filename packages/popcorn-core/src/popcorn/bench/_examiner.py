@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from popcorn._errors import one_line
-from popcorn._records.record import Record, now, stack_of
+from popcorn._records.record import Record, Timing, now, stack_of
 from popcorn._registry import code_of, limit_facts, runner, unsupported
 from popcorn.bench._inputs import draw
 from popcorn.bench._probes import KINDS, probes
@@ -15,7 +15,7 @@ from popcorn.bench._problem import Problem, Ungradable, Wrong
 from popcorn.bench._sizes import probe_case
 from popcorn.bench._solution import Function
 from popcorn.bench._tiling import TiledProblem, is_at_a_limit
-from popcorn.bench._timing import Step, measure
+from popcorn.bench._timing import Step
 from popcorn.plugin import Implementation
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
@@ -110,11 +110,13 @@ def problem_for(spec: Spec, case: Case, device: torch.device) -> Problem | Tiled
     return Problem(spec, draw(spec, case, device), case.grad)
 
 
-def timed_record(examiner: Examiner, passed: Record, arguments: Callable[[], Mapping[str, Any]]) -> Record:
+def timed_record(
+    examiner: Examiner, passed: Record, arguments: Callable[[], Mapping[str, Any]], timer: Callable[[Step], Timing]
+) -> Record:
     """A pass again, with its timing; or why it could not be timed."""
     try:
         step = Step(examiner.spec, runner(examiner.spec, examiner.impl), arguments(), passed.case.grad)
-        return replace(passed, timing=measure(step), date=now())
+        return replace(passed, timing=timer(step), date=now())
     except Exception as error:  # every failure becomes a status
         status = status_of(error, examiner.device, blame=not is_alive(examiner.device))
         return examiner.record(passed.case, Outcome(status, f"while timing: {one_line(error)}"))

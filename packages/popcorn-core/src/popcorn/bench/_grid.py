@@ -1,5 +1,6 @@
 """The cases that an op is measured on, most valuable first. They follow from its spec."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -7,11 +8,14 @@ from typing import Any
 import torch
 
 from popcorn.bench._sizes import EDGES, edge, is_valid, resize, settle, typical_shapes, uneven_edges
+from popcorn.bench._tiling import limit_cases
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
 from popcorn.spec._params import REQUIRED, ScalarParam
 
 Options = Mapping[str, Any]
+
+TIERS, CROSSOVER_TIER = 6, 2
 
 # The most work that is graded in float64 in reasonable time and memory.
 _MOST_WORK = {"cpu": 2**22, "cuda": 2**34}
@@ -110,6 +114,12 @@ def _sized(spec: Spec, case: Case, given: dict[str, int]) -> Case | None:
     return settle(spec, sized, {name: size for name, size in sized.dims if name in spec.varying or name in extra})
 
 
+def at_the_limits(spec: Spec, case: Case, kind: str) -> list[Case]:
+    """The limits of a GPU's indices and grids, at the sizes of the first real model that reaches them."""
+    models = {spec.model_dims(real): real for real in real_cases(spec, case, kind)} if kind == "cuda" else {}
+    return next(filter(None, (limit_cases(spec, real) for real in models.values())), [])
+
+
 def _thin(spec: Spec, cases: Sequence[Case], models: int) -> list[Case]:
     """A few model sizes, evenly spread and ending with the last, each at its least, middle and most work."""
     series: dict[Any, list[Case]] = {}
@@ -133,14 +143,16 @@ def _tiers(spec: Spec, kind: str) -> Iterator[list[Case]]:
     common = [template(spec, options, usual) for options in spec.options]
     yield [case for base in common for case in real_cases(spec, base, kind)]
     yield [case for base in common for case in edge_cases(spec, base) + uneven_edges(spec, base)]
+    yield [case for base in common for case in at_the_limits(spec, base, kind)]
     rarer = [*((dtype, False) for dtype in others), (torch.bfloat16, True)]
     yield sample(spec.options, rarer, models=3)
     yield sample(other_options(spec), [(usual, False)], models=2)
     yield sample(other_options(spec), rarer, models=1)
 
 
-def grid(spec: Spec, kind: str) -> dict[Case, int]:
-    """Each case with its tier: 0 real shapes, 1 edges, 2 other dtypes, 3 other options, 4 both of those."""
+@functools.lru_cache(maxsize=8)
+def grid(spec: Spec, kind: str) -> Mapping[Case, int]:
+    """Each case with its tier: 0 real shapes, 1 edges, 2 limits, 3 other dtypes, 4 other options, 5 both of those."""
     tiers: dict[Case, int] = {}
     for tier, cases in enumerate(_tiers(spec, kind)):
         for case in cases:

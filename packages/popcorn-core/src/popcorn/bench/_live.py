@@ -8,10 +8,11 @@ from popcorn._dispatch.call import Call
 from popcorn._records.record import CALL, PROBED, REFERENCE, SLICE, Record
 from popcorn.bench._devices import isolated
 from popcorn.bench._examiner import Examiner, Outcome, timed_record
-from popcorn.bench._inputs import as_given, cut
-from popcorn.bench._problem import Problem
+from popcorn.bench._inputs import as_given, cut, draw
+from popcorn.bench._problem import Problem, Wrong
 from popcorn.bench._sizes import shrink
 from popcorn.bench._solution import Function
+from popcorn.bench._timing import measure
 from popcorn.plugin import Implementation
 from popcorn.spec._binding import differentiable
 from popcorn.spec._case import AUTOCAST, Case
@@ -48,7 +49,7 @@ def examine(spec: Spec, impl: Implementation, call: Call, quick: bool, probe: bo
                 k: v.clone() if isinstance(v, torch.Tensor) and v.is_inference() else v
                 for k, v in call.arguments.items()
             }
-            records.append(timed_record(examiner, records[0], lambda: arguments))
+            records.append(timed_record(examiner, records[0], lambda: arguments, measure))
     return records
 
 
@@ -77,6 +78,17 @@ def _on_own_tensors(
                 x = x.clone(memory_format=torch.contiguous_format)
             arguments[name] = as_given(x) if x.is_inference() else x
         problem = Problem(spec, arguments, case.grad, None if plain else autocast)
+        try:
+            return problem.attempt(fn, problem.copies(trainable=None if plain else trainable))
+        except Wrong:
+            if not problem.is_near_a_jump():
+                raise
+        # Two right kernels may break a near tie differently. Drawn values keep away from an op's jumps.
+        drawn = draw(spec, case, call.device)
+        for name, _ in case.dtypes:
+            if drawn[name].shape == arguments[name].shape and 0 not in arguments[name].stride():
+                drawn[name] = as_given(arguments[name]).copy_(drawn[name])
+        problem = Problem(spec, drawn, case.grad, problem.autocast)
         return problem.attempt(fn, problem.copies(trainable=None if plain else trainable))
 
     found = examiner.outcome(lambda fn: trial(fn, plain=False), "on a caller's tensors")

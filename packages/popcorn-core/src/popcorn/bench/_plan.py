@@ -1,6 +1,7 @@
 """Works out what a measuring run has to do, most valuable first."""
 
 import itertools
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,8 +9,10 @@ from dataclasses import dataclass, field, replace
 from popcorn._dispatch.op import Op
 from popcorn._records.record import FAILURES, PROBED, REFERENCE, Record, Stack
 from popcorn._registry import code_of, limit_facts, load_failure, unavailable, unsupported
+from popcorn.bench._tiling import is_at_a_limit
 from popcorn.plugin import Implementation
 from popcorn.spec._case import Case
+from popcorn.spec._contract import Spec
 
 # A backend that takes seconds to compile is measured on real shapes in the usual dtype, unless it is named.
 _SLOW_START_TIERS = 1
@@ -21,7 +24,8 @@ class Item:
 
     op: Op[object]
     case: Case
-    series: int  # the same for cases that differ only in sizes that vary by call
+    series: int
+    timed: bool  # a case at a limit is only graded
     to_grade: list[str] = field(default_factory=list)
     to_time: list[Record] = field(default_factory=list)
 
@@ -30,6 +34,11 @@ class Item:
 class Plan:
     items: list[Item]
     refusals: list[Record]  # declared limits, which need no run
+
+
+def series_of(spec: Spec, case: Case) -> int:
+    """The same in every process, for cases that differ only in their gradient mode and the sizes that vary by call."""
+    return zlib.crc32(repr((spec.name, case.dtypes, case.scalars, spec.model_dims(case))).encode())
 
 
 def runnable(op: Op[object], kind: str, backends: Sequence[str]) -> list[Implementation]:
@@ -56,24 +65,27 @@ def plan(
         spec, impls = op._spec, runnable(op, stack.kind, backends)
         series = defaultdict(list)
         for case, tier in tiers.items():
-            family = hash((spec.name, case.dtypes, case.scalars, spec.model_dims(case)))
-            item, facts = Item(op, case, family), limit_facts(spec.facts(case), stack)
+            item = Item(op, case, series_of(spec, case), timed=not is_at_a_limit(spec, case))
+            facts = limit_facts(spec.facts(case), stack)
             for impl in impls:
-                if impl.backend.slow_start and tier >= _SLOW_START_TIERS and not backends:
+                too_slow = impl.backend.slow_start and tier >= _SLOW_START_TIERS and not backends
+                if too_slow or (impl.name == REFERENCE and not item.timed):
                     continue
                 blank = Record(spec.name, impl.name, code_of(spec, impl), stack, case, "unsupported")
                 earlier = settled.get(blank.subject, [])
                 passes = [record for record in earlier if record.status == "pass"]
                 if reason := unsupported(spec, impl, facts):
                     refusals += [] if earlier else [replace(blank, detail=reason)]
-                elif any(record.status in FAILURES or record.timing for record in earlier):
+                elif any(record.status in FAILURES or record.timing for record in earlier) or (
+                    passes and not item.timed
+                ):
                     continue
                 elif passes:
                     item.to_time.append(passes[0])
                 else:
                     item.to_grade.append(impl.name)
             if item.to_grade or item.to_time:
-                series[tier, family].append((spec.work(facts), item))
+                series[tier, item.series].append((spec.work(facts), item))
         for tier, groups in itertools.groupby(sorted(series.items(), key=lambda pair: pair[0][0]), lambda p: p[0][0]):
             ladders = [sorted(items, key=lambda pair: pair[0]) for _, items in groups]
             ranked += [((tier, turn / len(ladders)), ladder) for turn, ladder in enumerate(ladders)]

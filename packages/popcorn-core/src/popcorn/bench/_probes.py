@@ -178,11 +178,9 @@ class _Prober:
         yield Probe("many calls", self.case, lambda fn: _usage.many_calls(self.plain, fn))
         # Atomic sums only race where many programs add to one place.
         case = racing_case(self.spec, self.case, self.accepts) if self.device.type == "cuda" else self.case
-
-        def run(fn: Function) -> float:
-            return _usage.bit_for_bit(self.spec, draw(self.spec, case, self.device), case.grad, fn)
-
-        yield Probe("determinism asked for", case.having(DETERMINISTIC), run)
+        repeats = _usage.Repeats(self.spec, case, self.device)
+        yield Probe("repeated calls", case, repeats.agree)
+        yield Probe("determinism asked for", case.having(DETERMINISTIC), repeats.are_identical)
 
 
 def probes(

@@ -16,12 +16,13 @@ from popcorn._records.record import Record, stack_of
 from popcorn._registry import code_of
 from popcorn.bench._plan import Item, Plan
 from popcorn.bench._pool import Pool, Result
+from popcorn.bench._timing import BUSY
 from popcorn.bench._worker import Task
 
 _SAVE_SECONDS = 10.0
 _GRADING_BYTES_PER_ELEMENT = 64
 _SECONDS_PER_WHOLE_TASK = 2.0
-_SECONDS_PER_TIMING = 0.02  # about the mean on an H100
+_SECONDS_PER_TIMING = 0.03  # about the mean on an H100
 _MOST_WORKERS = 32
 TIMEOUT = 900.0  # for one implementation on one case; a library may tune itself for minutes
 
@@ -106,10 +107,11 @@ class _Run:
                     _retry(whole if larger == 1 else shared, replace(task, impls=(result.impl,), memory=larger))
                     continue
                 self.records += records
-                if records[0].status == "pass":
-                    self._items[task.op, task.case].to_time.append(records[0])
+                item = self._items[task.op, task.case]
+                if to_time := item.timed and records[0].status == "pass":
+                    item.to_time.append(records[0])
                     self._untimed += 1
-                self.progress(1 if records[0].status == "pass" else 2)
+                self.progress(1 if to_time else 2)
 
     def time(self, deadline: float) -> None:
         tasks = [
@@ -117,7 +119,11 @@ class _Run:
             for key, item in self._items.items()
             if item.to_time
         ]
-        for _, records in self._results(self.pool.grouped(tasks), lambda: time.monotonic() < deadline, 5.0):
+
+        def is_open() -> bool:
+            return time.monotonic() < deadline and not (self.records and BUSY in self.records[-1].detail)
+
+        for _, records in self._results(self.pool.grouped(tasks), is_open, 5.0):
             self.records += records
             self.progress(1)
 

@@ -4,10 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from popcorn.bench._grid import edge_cases, modes, other_options, real_cases, template
+from popcorn.bench._grid import at_the_limits, edge_cases, modes, other_options, template
 from popcorn.bench._probes import KINDS
 from popcorn.bench._sizes import EDGES, shrink, uneven_edges
-from popcorn.bench._tiling import limit_cases
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
 
@@ -59,7 +58,4 @@ def syllabus(spec: Spec, dtypes: Sequence[torch.dtype], kind: str) -> Iterator[T
     add(first, ["widest"], _VALUES)
     add(template(spec, options[-1], main[-1]), ["wide", "crowded"])
     yield from ((case, sorted(kinds, key=KINDS.index)) for case, kinds in trials.items())
-    if kind == "cuda":
-        for base in modes(spec, template(spec, options[0], main[-1])):
-            for model in real_cases(spec, base, kind)[:1]:
-                yield from ((case, ()) for case in limit_cases(spec, model))
+    yield from ((moded, ()) for case in at_the_limits(spec, last, kind) for moded in modes(spec, case))

@@ -51,7 +51,7 @@ def limit_cases(spec: Spec, case: Case) -> list[Case]:
     def single(length: int) -> Case | None:
         return settle(spec, case, {outer: 1, **dict.fromkeys(lengths, length)})
 
-    if one := single(256):
+    if one := single(1024):
         sizes = [spec.elements(spec.facts(resize(spec, one, {outer: n}))) for n in (1, 2)]
         if step := max(b - a for a, b in zip(*sizes, strict=True)):
             found.append(resize(spec, one, {outer: 3 * (INDEX_LIMIT // (3 * step) + 2)}))

@@ -20,6 +20,10 @@ _SECONDS = 0.02  # what the repeats aim to take; slow calls get the fewest
 _ONCE_FROM_SECONDS = 0.2  # a call this slow, usually a reference's loop, is timed once and has no spread
 _CYCLES_PER_MS = 2_000_000
 _LONGEST_HEAD_START_MS = 4.0  # a pass that takes longer to issue is bound by the host, and is timed as such
+_PATIENCE_SECONDS = 10.0
+_SHARED_FROM_MS = 0.3  # an idle GPU answers in tens of microseconds, and a process's turn on it lasts milliseconds
+
+BUSY = "another process is using the GPU"
 
 
 class Step:
@@ -49,6 +53,36 @@ def measure(step: Step) -> Timing:
     with torch.set_grad_enabled(step.grad), torch.autograd.set_multithreading_enabled(False):
         step()
         return _on_gpu(step) if step.device.type == "cuda" else _on_host(step)
+
+
+def measure_alone(step: Step) -> Timing:
+    """`measure`, at a moment when no other process is computing on the device."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        if is_shared(step.device):
+            time.sleep(0.05)
+            continue
+        timing = measure(step)
+        if not is_shared(step.device):
+            return timing
+    raise TimeoutError(f"{BUSY}; stop it, and `popcorn bench fill` will time what is left")
+
+
+def is_shared(device: torch.device) -> bool:
+    """Whether an empty kernel has to wait its turn. A list of processes would miss those of other containers."""
+    if device.type != "cuda":
+        return False
+    torch.cuda.synchronize(device)
+
+    def round_trip() -> None:
+        torch.cuda._sleep(1)
+        torch.cuda.synchronize(device)
+
+    waits = []
+    for _ in range(5):
+        time.sleep(5e-5)  # long enough for the device to turn to whoever is waiting
+        waits.append(_clocked(round_trip)[1])
+    return statistics.median(waits) > _SHARED_FROM_MS
 
 
 def _repeats(seconds: float) -> int:

@@ -1,20 +1,24 @@
 """Trials of how a function behaves over several calls, and in the modes that callers put it in."""
 
 import contextlib
+import math
 import time
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from popcorn.bench._inputs import Arguments
+from popcorn.bench._grading import roundoff
+from popcorn.bench._inputs import draw
 from popcorn.bench._problem import Problem, Wrong, same_bits
 from popcorn.bench._solution import Function, Results, as_tuple
 from popcorn.bench._timing import Step
+from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
 
 _CALLS = 34  # autotuners and caches change their behaviour after some calls
 _REPEATS, _FEWEST_REPEATS, _REPEAT_SECONDS = 30, 2, 0.1
+_REORDERING = 16  # roundings of a result's largest entry
 
 
 def second_backward(problem: Problem, fn: Function) -> float:
@@ -108,26 +112,50 @@ def _determinism_asked_for() -> Iterator[None]:
         torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
 
 
-def bit_for_bit(spec: Spec, arguments: Arguments, grad: bool, fn: Function) -> float:
-    step = Step(spec, fn, arguments, grad)
+class Repeats:
+    """The same call again and again, at a size where races show. No float64 answers are needed."""
 
-    def results() -> list[Tensor]:
-        with torch.set_grad_enabled(step.grad):
-            outputs = step.forward()
-            return [x for x in (*as_tuple(outputs), *(step.backward(outputs) if step.grad else ())) if x is not None]
+    def __init__(self, spec: Spec, case: Case, device: torch.device) -> None:
+        self._spec, self._case, self._device = spec, case, device
+        self._varies = True
 
-    def varying_repeat() -> int | None:
-        first, deadline = results(), time.monotonic() + _REPEAT_SECONDS
+    def agree(self, fn: Function) -> float:
+        self._varies = self._first_to_differ(fn) is not None
+        return 0.0
+
+    def are_identical(self, fn: Function) -> float:
+        # The switch holds for every thread of a running job, so it is only turned on for a function that needs it.
+        if self._varies:
+            with _determinism_asked_for():
+                if repeat := self._first_to_differ(fn):
+                    raise Wrong(f"repeat {repeat} differs from the first call in its last bits")
+        return 0.0
+
+    def _first_to_differ(self, fn: Function) -> int | None:
+        """Raises Wrong if one differs by more than the order of a sum explains."""
+        step = Step(self._spec, fn, draw(self._spec, self._case, self._device), self._case.grad)
+        unit = roundoff(*(getattr(torch, dtype) for _, dtype in self._case.dtypes))
+
+        def results() -> list[Tensor]:
+            with torch.set_grad_enabled(step.grad):
+                outputs = step.forward()
+                found = (*as_tuple(outputs), *(step.backward(outputs) if step.grad else ()))
+            return [x.detach() for x in found if x is not None and x.numel()]
+
+        first, deadline, differing = [x.clone() for x in results()], time.monotonic() + _REPEAT_SECONDS, None
         for repeat in range(1, _REPEATS + 1):
-            if not torch.stack([same_bits(a, b) for a, b in zip(first, results(), strict=True)]).all():
-                return repeat
+            pairs = list(zip(first, results(), strict=True))
+            if pairs and not torch.stack([same_bits(a, b) for a, b in pairs]).all():
+                differing = differing or repeat
+                if (gap := max(_relative_gap(a, b) for a, b in pairs)) > _REORDERING * unit:
+                    raise Wrong(f"repeat {repeat} differs from the first call by {gap:.2g} of the largest entry")
             if repeat >= _FEWEST_REPEATS and time.monotonic() > deadline:
                 break
-        return None
+        return differing
 
-    # The switch holds for every thread of a running job, so it is only turned on for a function that needs it.
-    if varying_repeat():
-        with _determinism_asked_for():
-            if repeat := varying_repeat():
-                raise Wrong(f"repeat {repeat} differs from the first call")
-    return 0.0
+
+def _relative_gap(a: Tensor, b: Tensor) -> float:
+    if not torch.equal(a.isfinite(), b.isfinite()):
+        return math.inf
+    a, b = (x.float().nan_to_num(0, 0, 0) for x in (a, b))
+    return float(((a - b).abs().max() / torch.maximum(a.abs().max(), b.abs().max())).nan_to_num(0))

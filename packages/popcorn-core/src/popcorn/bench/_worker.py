@@ -20,12 +20,11 @@ import torch
 from popcorn._dispatch.op import KERNELS
 from popcorn._records.record import REFERENCE, Record
 from popcorn.bench._devices import isolated
-from popcorn.bench._examiner import Examiner, Outcome, is_alive, timed_record
+from popcorn.bench._examiner import Examiner, Outcome, is_alive, problem_for, timed_record
 from popcorn.bench._inputs import draw
-from popcorn.bench._problem import Problem
 from popcorn.bench._sizes import training_case
 from popcorn.bench._solution import Function
-from popcorn.bench._timing import Step
+from popcorn.bench._timing import Step, measure_alone
 from popcorn.spec._case import Case
 
 READY, BEGIN, RESULT, DONE = "ready", "begin", "result", "done"
@@ -69,7 +68,7 @@ def _call_once(examiner: Examiner, case: Case) -> list[Outcome]:
     return [outcome for outcome in outcomes if outcome.status == "crash"]
 
 
-def _shorten_autotuning() -> None:
+def shorten_autotuning() -> None:
     """Triton times each configuration for 125 ms, during which no other worker gets much of the device."""
     with contextlib.suppress(ImportError):
         import triton.testing
@@ -81,7 +80,7 @@ def _shorten_autotuning() -> None:
 def _perform(task: Task, device: torch.device) -> Iterator[tuple[str, Any]]:
     spec = KERNELS[task.op]._spec
     arguments = functools.cache(lambda: draw(spec, task.case, device))
-    problem = functools.cache(lambda: Problem(spec, arguments(), task.case.grad))
+    problem = functools.cache(lambda: problem_for(spec, task.case, device))
 
     def trial(fn: Function) -> float:
         return problem().attempt(fn)
@@ -95,7 +94,7 @@ def _perform(task: Task, device: torch.device) -> Iterator[tuple[str, Any]]:
         yield BEGIN, name
         examiner = _examiner(task.op, name, device)
         if task.passes:
-            records = [timed_record(examiner, task.passes[index], arguments)]
+            records = [timed_record(examiner, task.passes[index], arguments, measure_alone)]
         elif name == REFERENCE:
             records = [examiner.record(task.case, Outcome("pass"))]
         else:
@@ -141,7 +140,7 @@ def _serve(device: torch.device, usable_memory: float, modules: list[str]) -> No
     for module in modules:
         importlib.import_module(module)
     if device.type == "cuda":
-        _shorten_autotuning()
+        shorten_autotuning()
     threads = torch.get_num_threads()
     gc.freeze()  # the collections below then skip everything that the imports made
     send(READY, None)

@@ -1,0 +1,70 @@
+"""Measures the grids of some ops, in rounds: what one round times shows the next where the crossovers are."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from popcorn._dispatch.op import Op
+from popcorn._records import store
+from popcorn._records.record import Record, stack_of
+from popcorn.bench._crossovers import crossovers
+from popcorn.bench._grid import CROSSOVER_TIER, grid
+from popcorn.bench._plan import Plan, plan, series_of
+from popcorn.bench._run import Settings
+from popcorn.bench._stores import known_records
+from popcorn.bench._timing import BUSY
+from popcorn.spec._case import Case
+
+_SHORTEST_ROUND = 30.0  # seconds; starting the workers takes a good part of that
+
+
+@dataclass(frozen=True)
+class Request:
+    ops: Sequence[Op[Any]]
+    backends: Sequence[str]
+    depth: int  # how many tiers of the grids
+    cases: Sequence[Case] = ()  # in place of the grid of the one op
+    resume: bool = True
+    limit: int | None = None  # on the number of cases
+    shard: tuple[int, int] = (0, 1)
+
+
+def fill(request: Request, settings: Settings, execute: Callable[[Plan, Settings], list[Record]]) -> list[Record]:
+    """Returns the new records."""
+    deadline, stack = time.monotonic() + settings.budget, stack_of(settings.device)
+    records: list[Record] = []
+    tried: set[tuple[Op[Any], Case]] = set()
+    allowance = request.limit or math.inf
+    while allowance > 0 and (not tried or deadline - time.monotonic() > _SHORTEST_ROUND):
+        known = known_records([op.__name__ for op in request.ops], [settings.store]) if request.resume else records
+        cases = {op: _cases(request, op, known, settings) for op in request.ops}
+        cases = {op: {c: tier for c, tier in tiers.items() if (op, c) not in tried} for op, tiers in cases.items()}
+        tried |= {(op, case) for op, tiers in cases.items() for case in tiers}
+        todo = _first(plan(cases, stack, request.backends, known), allowance)
+        if not (todo.items or todo.refusals):
+            break
+        allowance -= len(todo.items)
+        records = [*records, *execute(todo, replace(settings, budget=deadline - time.monotonic()))]
+        if any(BUSY in record.detail for record in records):
+            break
+    return store.distinct(records)
+
+
+def _cases(request: Request, op: Op[Any], known: Sequence[Record], settings: Settings) -> Mapping[Case, int]:
+    spec, (shard, shards) = op._spec, request.shard
+    tiers = dict.fromkeys(request.cases, 0)
+    if not tiers:
+        between = crossovers(spec, (r for r in known if r.op == spec.name), stack_of(settings.device))
+        tiers = {**dict.fromkeys(between, CROSSOVER_TIER), **grid(spec, settings.device.type)}
+    # A whole series goes to one shard, which then compiles its kernels once and sees its crossovers.
+    return {c: tier for c, tier in tiers.items() if tier < request.depth and series_of(spec, c) % shards == shard}
+
+
+def _first(todo: Plan, count: float) -> Plan:
+    if len(todo.items) <= count:
+        return todo
+    items = todo.items[: int(count)]
+    kept = {(item.op.__name__, item.case) for item in items}
+    return Plan(items, [record for record in todo.refusals if (record.op, record.case) in kept])

@@ -1,0 +1,58 @@
+"""Grading by copies, at sizes that a CPU can hold."""
+
+import pytest
+import torch
+
+import popcorn
+from harness.wrong_kernels import tap
+from popcorn.bench._cases import parse_case
+from popcorn.bench._grid import grid
+from popcorn.bench._problem import Ungradable, Wrong
+from popcorn.bench._tiling import TiledProblem, is_at_a_limit
+
+CPU = torch.device("cpu")
+CASES = {
+    "rms_norm": "rows=3003,hidden=32,x+weight=bf16,grad",
+    "cross_entropy": "tokens=3003,vocab=32,logits=fp32,labels=int64,grad",
+    "rope": "batch=303,seq=4,q_heads=2,kv_heads=1,head_dim=8,q+k+cos+sin=fp16,grad",
+    "gated_delta_rule": "batch=303,seq=4,heads=1,key_dim=8,value_dim=8,q+k+v+g+beta+initial_state=fp32,"
+    "output_final_state=true,grad",
+}
+
+
+def problem(name, text=None):
+    spec = popcorn.KERNELS[name]._spec
+    return TiledProblem(spec, parse_case(spec, text or CASES[name]), CPU)
+
+
+def spoil_the_last_row(x):
+    return torch.cat([x[:-1], x[-2:-1]])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_one_wrong_row_among_thousands_is_found(name):
+    tiled, reference = problem(name), popcorn.KERNELS[name].reference
+    assert tiled.attempt(reference) <= 1
+    with pytest.raises(Wrong, match=r"copies of the same rows, the gradient of"):
+        tiled.attempt(lambda x, *rest: reference(tap(x, backward=spoil_the_last_row), *rest))
+
+
+def test_a_sum_over_too_few_rows_is_found():
+    reference = popcorn.KERNELS["rms_norm"].reference
+    with pytest.raises(Wrong, match="the gradient of weight"):
+        problem("rms_norm").attempt(lambda x, w, *rest: reference(x, tap(w, backward=lambda g: 0.9 * g), *rest))
+
+
+def test_rows_that_depend_on_each_other_cannot_be_tiled():
+    with pytest.raises(Ungradable, match="don't split along total"):
+        problem("attn_varlen", "total=30,boundaries=3,q_heads=1,kv_heads=1,head_dim=8,q+k+v=fp32,cu_seqlens=int32")
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "attn", "gated_delta_rule"])
+def test_a_gpu_grid_reaches_each_limit_by_itself(name):
+    spec = popcorn.KERNELS[name]._spec
+    cases = [case for case in grid(spec, "cuda") if is_at_a_limit(spec, case)]
+    huge = [case for case in cases if max(spec.elements(spec.facts(case))) > 2**31]
+    assert {case.grad for case in huge} == {True, False}
+    assert all(dict(case.dims).get("batch", 0) * 12 < 2 * 65535 for case in huge)
+    assert (len(cases) > len(huge)) == (name != "rms_norm")

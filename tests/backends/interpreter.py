@@ -79,7 +79,9 @@ def complete_the_interpreter():
         return lambda x: tl.tensor(interpreter.TensorHandle(function(x.handle.data), x.handle.dtype), x.type)
 
     def first_config(self, fn, arg_names, configs, *args, **kwargs):
-        create(self, fn, arg_names, configs[:1], *args, **kwargs)
+        create(self, fn, arg_names, configs, *args, **kwargs)
+        self.cache_results = False
+        self._bench = lambda *args, config, **kwargs: [0.0, 0.0, 0.0]  # so the first that isn't pruned wins
 
     def as_argument(value):
         if isinstance(value, float):
@@ -90,6 +92,10 @@ def complete_the_interpreter():
         patch(tensor, scope)  # Triton 3.6 calls int() on an array here, which recent NumPy refuses
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    def binary_op(self, *args):
+        result = operate(self, *args)  # a comparison keeps its operands' type, and a broadcast then widens it
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
     functions = {name: getattr(np, name) for name in ("tanh", "exp", "exp2", "expm1", "log1p", "rint")}
     functions |= {f"fast_{name}f": getattr(np, name) for name in ("exp", "log", "sin", "cos", "tanh")}
     functions |= {"rsqrt": lambda x: 1 / np.sqrt(x), "round": lambda x: np.trunc(x + np.copysign(0.5, x))}
@@ -97,8 +103,30 @@ def complete_the_interpreter():
         for module in (libdevice, cuda_libdevice):
             setattr(module, name, elementwise(function))
     patch, interpreter._patch_lang_tensor = interpreter._patch_lang_tensor, with_indices
+    operate, interpreter.InterpreterBuilder.binary_op = interpreter.InterpreterBuilder.binary_op, binary_op
     create, convert = autotuner.Autotuner.__init__, interpreter._implicit_cvt
     autotuner.Autotuner.__init__, interpreter._implicit_cvt = first_config, as_argument
+    _patch_once_for_each_launch(interpreter)
+
+
+def _patch_once_for_each_launch(interpreter):
+    """The interpreter goes through all of triton.language at every call of a device function, for most of its time."""
+    import triton.language as tl
+
+    scopes = {}
+
+    def patch_once(fn):
+        languages = tuple(any(value is module for value in fn.__globals__.values()) for module in (tl, tl.core))
+        if languages not in scopes:
+            scopes[languages] = patch(fn)
+        return scopes[languages]
+
+    def launch(self, *args, **kwargs):
+        scopes.clear()
+        return execute(self, *args, **kwargs)
+
+    patch, interpreter._patch_lang = interpreter._patch_lang, patch_once
+    execute, interpreter.GridExecutor.__call__ = interpreter.GridExecutor.__call__, launch
 
 
 def small_case(spec, case, sizes, accepts=None):

@@ -1,23 +1,28 @@
 """The `fla` adapters, as far as a CPU can run them."""
 
+import sys
+
 import pytest
 
+from backends.fla_on_hopper import import_as_on_hopper
 from backends.interpreter import CPU, Suite, check, main
 from backends.limits import refusal
+from backends.strictness import be_strict, counting_range
 from popcorn.bench._probes import probes
 
 
 def patch():
     import triton.language as tl
-    from fla.ops.common import chunk_delta_h
 
-    class Counter(int):
-        """Compiled, a loop's counter is a tensor; interpreted, it is an int."""
-
-        def to(self, dtype):
-            return tl.full((), int(self), dtype)
-
-    chunk_delta_h.range = lambda *bounds: map(Counter, range(*bounds))
+    be_strict()
+    import_as_on_hopper()
+    for name, module in sys.modules.copy().items():
+        if name.startswith("fla."):
+            module.range = counting_range
+            if getattr(module, "gather", None) is tl.gather:  # taken before the interpreter could replace it
+                module.gather = lambda *args, **kwargs: tl.gather(*args, **kwargs)
+    softplus = sys.modules["fla.ops.utils.softplus"]
+    softplus.softplus_nv = softplus.softplus_triton  # the first is inline assembly
 
 
 def extra(examiner, case):
@@ -27,7 +32,9 @@ def extra(examiner, case):
     return [probe for probe in wide if probe.name == "masked values"]
 
 
-SUITE = Suite("fla", "fla", patch, extra=extra)
+SIZES = {"nsa": {"batch": 1, "seq": 3, "q_heads": 16, "head_dim": 16, "block_size": 16, "block_count": 3}}
+FAULTS = {"mesa_net": ["q+v=fp32"]}  # it rounds q and k to float16
+SUITE = Suite("fla", "fla", patch, SIZES, faults=FAULTS, extra=extra)
 
 
 def test_kernels_match_the_reference_in_the_interpreter():

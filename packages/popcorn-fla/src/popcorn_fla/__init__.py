@@ -1,8 +1,13 @@
 """The `fla` backend: the Triton kernels of Flash Linear Attention."""
 
+import importlib
+import pkgutil
+
 from popcorn.plugin import Backend, hookimpl
-from popcorn_fla import _activations, _attention, _delta_rule, _losses, _norms, _positions  # noqa: F401
 from popcorn_fla._backend import FLA
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
 
 
 @hookimpl

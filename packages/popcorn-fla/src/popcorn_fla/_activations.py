@@ -1,29 +1,27 @@
 """Gated products and row reductions."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.cuda import device_of
 
-from popcorn.plugin import Rule, dense, differentiable
-from popcorn_fla._backend import FLA, PROGRAM_FOR_EACH_ROW
+from popcorn.plugin import Rule
+from popcorn_fla._backend import FLA, NO_BACKWARD, PROGRAM_FOR_EACH_ROW
+from popcorn_fla._launch import Needs, Tensors, launcher
 
 
-def _swiglu_fwd(needs: Sequence[bool], a: Tensor, b: Tensor) -> Any:
+def _swiglu_fwd(needs: Needs, a: Tensor, b: Tensor) -> Any:
     from fla.modules.activations.ops import swiglu_fwd
 
-    with device_of(a):
-        return swiglu_fwd(a, b), (a, b)  # it takes any row stride, and copies other layouts
+    return swiglu_fwd(a, b), (a, b)  # it takes any row stride, and copies other layouts
 
 
-def _swiglu_bwd(needs: Sequence[bool], grads: Sequence[Tensor], saved: Sequence[Tensor], *_: Any) -> Any:
+def _swiglu_bwd(needs: Needs, grads: Tensors, saved: Tensors, *_: Any) -> Any:
     from fla.modules.activations.ops import swiglu_fwdbwd
 
     return swiglu_fwdbwd(*saved, grads[0])
 
 
-_swiglu = differentiable(_swiglu_fwd, _swiglu_bwd)
+_swiglu = launcher(_swiglu_fwd, _swiglu_bwd, strided=True)
 
 
 @FLA.implements("swiglu")
@@ -31,20 +29,20 @@ def swiglu(a: Tensor, b: Tensor) -> Tensor:
     return _swiglu(a, b)
 
 
-def _softmax_fwd(needs: Sequence[bool], x: Tensor) -> Any:
+def _softmax_fwd(needs: Needs, x: Tensor) -> Any:
     from fla.ops.utils.softmax import softmax_fwd
 
-    y = softmax_fwd(dense(x), x.dtype)
+    y = softmax_fwd(x, x.dtype)
     return y, (y,)
 
 
-def _softmax_bwd(needs: Sequence[bool], grads: Sequence[Tensor], saved: Sequence[Tensor], *_: Any) -> Any:
+def _softmax_bwd(needs: Needs, grads: Tensors, saved: Tensors, *_: Any) -> Any:
     from fla.ops.utils.softmax import softmax_bwd
 
-    return (softmax_bwd(saved[0], dense(grads[0]), saved[0].dtype),)
+    return (softmax_bwd(saved[0], grads[0], saved[0].dtype),)
 
 
-_softmax = differentiable(_softmax_fwd, _softmax_bwd)
+_softmax = launcher(_softmax_fwd, _softmax_bwd)
 
 
 @FLA.implements(
@@ -54,3 +52,17 @@ _softmax = differentiable(_softmax_fwd, _softmax_bwd)
 )
 def softmax(x: Tensor) -> Tensor:
     return _softmax(x)
+
+
+def _logsumexp_fwd(needs: Needs, x: Tensor, scale: float | None) -> Any:
+    from fla.ops.utils.logsumexp import logsumexp_fwd
+
+    return logsumexp_fwd(x, scale, x.dtype), ()
+
+
+_logsumexp = launcher(_logsumexp_fwd)
+
+
+@FLA.implements("logsumexp", NO_BACKWARD, Rule("needs fewer than 2³¹ rows", lambda batch, seq: batch * seq < 2**31))
+def logsumexp(x: Tensor, scale: float | None) -> Tensor:
+    return _logsumexp(x, scale if scale is None else float(scale))

@@ -1,15 +1,14 @@
 """Cross-entropies."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
-from torch.cuda import device_of
 
-from popcorn.plugin import Rule, dense, differentiable
+from popcorn.plugin import Rule
 from popcorn_fla._backend import FLA
+from popcorn_fla._launch import Needs, Tensors, launcher, product_dtype
 
 Options = dict[str, Any]
 
@@ -24,22 +23,20 @@ def _options(ignore_index: int, label_smoothing: float, softcap: float | None) -
     return {"ignore_index": ignore_index, "label_smoothing": float(label_smoothing), "logit_softcapping": cap}
 
 
-def _loss_fwd(needs: Sequence[bool], logits: Tensor, labels: Tensor, options: Options) -> Any:
+def _loss_fwd(needs: Needs, logits: Tensor, labels: Tensor, options: Options) -> Any:
     from fla.modules.fused_cross_entropy.ops import cross_entropy_fwd
 
-    logits, labels = dense(logits), dense(labels)
-    with device_of(logits):
-        losses, _, lse, *_ = cross_entropy_fwd(logits, labels, **options)
+    losses, _, lse, *_ = cross_entropy_fwd(logits, labels, **options)
     return losses, (logits, labels, lse)
 
 
-def _loss_bwd(needs: Sequence[bool], grads: Sequence[Tensor], saved: Sequence[Tensor], *constants: Any) -> Any:
+def _loss_bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Any:
     from fla.modules.fused_cross_entropy.ops import cross_entropy_bwd
 
     return (cross_entropy_bwd(*saved, grads[0], **constants[-1]),)
 
 
-_loss = differentiable(_loss_fwd, _loss_bwd)
+_loss = launcher(_loss_fwd, _loss_bwd)
 
 
 @FLA.implements("cross_entropy", _GRID)
@@ -59,28 +56,24 @@ def cross_entropy(
     return losses.sum() / (labels != ignore_index).sum() if reduction == "mean" else losses.sum()
 
 
-def _linear_fwd(
-    needs: Sequence[bool], x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, options: Options
-) -> Any:
+def _linear_fwd(needs: Needs, x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, options: Options) -> Any:
     from fla.modules.fused_linear_cross_entropy.ops import fused_linear_cross_entropy_fwd
 
-    bias = bias if bias is None else dense(bias)
-    with device_of(x):
-        # There are at most eight chunks to add up, and accumulating in float32 makes the product float32 too.
-        loss, *gradients = fused_linear_cross_entropy_fwd(
-            dense(x), dense(labels), dense(weight), bias, **options, reduction="sum", accumulate_grad_in_fp32=False
-        )
+    # There are at most eight chunks to add up, and accumulating in float32 makes the product float32 too.
+    loss, *gradients = fused_linear_cross_entropy_fwd(
+        x, labels, weight, bias, **options, reduction="sum", accumulate_grad_in_fp32=False
+    )
     return loss, gradients
 
 
-def _linear_bwd(needs: Sequence[bool], grads: Sequence[Tensor], gradients: Sequence[Tensor], *_: Any) -> Any:
+def _linear_bwd(needs: Needs, grads: Tensors, gradients: Tensors, *_: Any) -> Any:
     from fla.modules.fused_linear_cross_entropy.ops import fused_linear_cross_entropy_bwd
 
     increment_version(gradients[0])  # they are scaled in place, so a second backward must raise
     return fused_linear_cross_entropy_bwd(grads[0], *gradients)
 
 
-_linear = differentiable(_linear_fwd, _linear_bwd)
+_linear = launcher(_linear_fwd, _linear_bwd)
 
 
 @FLA.implements(
@@ -96,7 +89,7 @@ def linear_cross_entropy(
     reduction: str,
     softcap: float | None,
 ) -> Tensor:
-    dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+    dtype = product_dtype(x)
     operands = (t if t is None else t.to(dtype) for t in (x, weight, bias))
     total = _linear(*operands, labels, _options(ignore_index, label_smoothing, softcap))
     if reduction == "sum":

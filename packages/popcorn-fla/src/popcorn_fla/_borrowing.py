@@ -1,0 +1,24 @@
+"""For the kernels that FLA launches only from inside an autograd Function or a compiled one."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Context(SimpleNamespace):
+    """Stands in for autograd's, so that a Function's two halves can be called as plain functions.
+
+    The forward leaves its residuals in `saved_tensors`. The backward gets a new one, with what it reads.
+    """
+
+    _fwd_used_autocast, _dtype = False, None
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        self.saved_tensors = tensors
+
+
+def recompiling() -> Any:
+    """After eight dtypes and shapes, FLA's compiled helpers would raise, or go on uncompiled and round differently."""
+    return torch._dynamo.config.patch(recompile_limit=256)

@@ -1,0 +1,127 @@
+"""FlashAttention 4, which is written in the CuTe DSL and compiled on first use."""
+
+import functools
+import importlib
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.cuda import device_of
+
+from popcorn.plugin import Backend, Rule, differentiable
+from popcorn_flash._common import BATCH, DTYPES, LIMITS, RECORDS, SEQUENCES, aligned, boundaries
+
+FLASH = Backend(
+    "flash",
+    library="flash-attn-4>=4.0.0b43,<4.1",
+    devices=("cuda",),
+    dtypes=DTYPES,
+    limits=[
+        Rule("needs a Hopper or data-centre Blackwell GPU", lambda arch: arch in ("sm_90", "sm_100", "sm_103")),
+        *LIMITS,
+        Rule(
+            "on Blackwell needs head sizes up to 128, or (192, 128), or (256, 256)",
+            lambda arch, head_dim, value_dim: (
+                arch == "sm_90" or max(head_dim, value_dim) <= 128 or (head_dim, value_dim) in ((192, 128), (256, 256))
+            ),
+        ),
+        Rule(
+            "trains grouped heads only with value_dim equal to head_dim",
+            lambda grad, q_heads, kv_heads, head_dim, value_dim: (
+                not grad or q_heads == kv_heads or head_dim == value_dim
+            ),
+        ),
+    ],
+    records=RECORDS,
+    slow_start=True,
+    api=1,
+)
+
+
+@functools.cache
+def _interface() -> Any:
+    """Importing the CuTe DSL replaces the exception hook and adds warning filters. Both are put back."""
+    hook = sys.excepthook
+    try:
+        with warnings.catch_warnings(record=True):
+            return importlib.import_module("flash_attn.cute.interface")
+    finally:
+        sys.excepthook = hook
+
+
+def _options(causal: bool, scale: float | None, window: int | None, softcap: float | None) -> dict[str, Any]:
+    reach = None if window is None else window - 1
+    return {
+        "causal": bool(causal),
+        "softmax_scale": None if scale is None else float(scale),
+        "softcap": float(softcap or 0),
+        "window_size_left": reach,
+        "window_size_right": None if causal else reach,
+    }
+
+
+def _forward(
+    needs: Sequence[bool],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    queries: Tensor | None,
+    keys: Tensor | None,
+    options: dict[str, Any],
+) -> Any:
+    q, k, v = aligned(q), aligned(k), aligned(v)
+    with device_of(q):
+        y, lse, *_ = _interface()._flash_attn_fwd(
+            q, k, v, cu_seqlens_q=queries, cu_seqlens_k=keys, learnable_sink=sinks, return_lse=any(needs), **options
+        )
+    return y, (q, k, v, y, lse, sinks, queries, keys)
+
+
+def _backward(needs: Sequence[bool], grads: Sequence[Tensor], saved: Sequence[Tensor], *constants: Any) -> Any:
+    q, k, v, y, lse, sinks, queries, keys = saved
+    return _interface()._flash_attn_bwd(
+        *(q, k, v, y, aligned(grads[0]), lse),
+        cu_seqlens_q=queries,
+        cu_seqlens_k=keys,
+        learnable_sink=sinks,
+        deterministic=torch.are_deterministic_algorithms_enabled(),
+        **constants[-1],
+    )
+
+
+_attend = differentiable(_forward, _backward)
+
+
+@FLASH.implements("attn", BATCH)
+def attn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    softmax_scale: float | None,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    return _attend(q, k, v, sinks, None, None, _options(causal, softmax_scale, window, softcap))
+
+
+@FLASH.implements("attn_varlen", SEQUENCES)
+def attn_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens: Tensor,
+    causal: bool,
+    softmax_scale: float | None,
+    cu_seqlens_k: Tensor | None,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    options = _options(causal, softmax_scale, window, softcap)
+    return _attend(q, k, v, sinks, *boundaries(cu_seqlens, cu_seqlens_k), options)

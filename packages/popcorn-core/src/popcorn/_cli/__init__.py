@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from popcorn._cli import demo, inventory, measure, records
+from popcorn._cli import demo, inventory, measure, new, records
 from popcorn._cli.common import UsageError
 from popcorn._errors import one_line
 from popcorn.bench._pool import WorkerError
@@ -21,6 +21,7 @@ def _parser() -> argparse.ArgumentParser:
     bench_commands = bench.add_subparsers(required=True, metavar="COMMAND")
     measure.add_to(bench_commands)
     records.add_to(bench_commands)
+    new.add_to(commands.add_parser("new", help="start a package").add_subparsers(required=True, metavar="WHAT"))
     return parser
 
 

@@ -16,7 +16,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SETTINGS: dict[str, tuple[Any, Any]] = {
     "default dtype": (torch.get_default_dtype, torch.set_default_dtype),
     "float32 matmul precision": (
-        lambda: torch.backends.cuda.matmul.fp32_precision,
+        lambda: torch.backends.cuda.matmul.fp32_precision.replace("none", "ieee"),  # two names for the default
         lambda value: setattr(torch.backends.cuda.matmul, "fp32_precision", value),
     ),
 }

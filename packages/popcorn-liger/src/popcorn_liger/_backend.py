@@ -15,3 +15,9 @@ LIGER = Backend(
 
 ROW_IN_ONE_BLOCK = Rule("needs hidden of at most 65536", lambda hidden: hidden <= 65536)
 PROGRAM_FOR_EACH_ROW = Rule("needs fewer than 2³¹ rows", lambda rows: rows < 2**31)
+PROGRAM_FOR_EACH_TOKEN = Rule("needs fewer than 2³¹ tokens", lambda tokens: tokens < 2**31)
+ATOMIC_GRADIENT = Rule(
+    "sums a gradient with atomics, so has no deterministic backward",
+    lambda grad, deterministic: not (grad and deterministic),
+)
+HALF = Rule("would multiply float32 as TF32, so takes bfloat16 or float16", lambda dtype: dtype.itemsize == 2)

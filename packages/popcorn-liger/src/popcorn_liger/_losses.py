@@ -8,13 +8,12 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.cuda import device_of
 
-from popcorn.plugin import Rule, dense, differentiable
-from popcorn_liger._backend import LIGER
+from popcorn.plugin import dense, differentiable
+from popcorn_liger._backend import LIGER, PROGRAM_FOR_EACH_TOKEN
 
 Options = dict[str, Any]
 
 _BLOCK = 32768  # logits that the kernel reads at a time
-_PROGRAM_FOR_EACH_TOKEN = Rule("needs fewer than 2³¹ tokens", lambda tokens: tokens < 2**31)
 
 
 def _options(ignore_index: int, smoothing: float, reduction: str, softcap: float | None, z_loss: float) -> Options:
@@ -67,7 +66,7 @@ def _loss_bwd(needs: Sequence[bool], grads: Sequence[Tensor], saved: Sequence[Te
 _loss = differentiable(_loss_fwd, _loss_bwd)
 
 
-@LIGER.implements("cross_entropy", _PROGRAM_FOR_EACH_TOKEN)
+@LIGER.implements("cross_entropy", PROGRAM_FOR_EACH_TOKEN)
 def cross_entropy(
     logits: Tensor,
     labels: Tensor,
@@ -123,7 +122,7 @@ def _linear_bwd(needs: Sequence[bool], grads: Sequence[Tensor], saved: Sequence[
 _linear = differentiable(_linear_fwd, _linear_bwd)
 
 
-@LIGER.implements("linear_cross_entropy", _PROGRAM_FOR_EACH_TOKEN)
+@LIGER.implements("linear_cross_entropy", PROGRAM_FOR_EACH_TOKEN)
 def linear_cross_entropy(
     x: Tensor,
     weight: Tensor,

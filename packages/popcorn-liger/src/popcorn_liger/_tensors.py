@@ -48,4 +48,6 @@ def check_range(op: str, name: str, indices: Tensor, size: int, other: int | Non
     valid = indices.clamp(0, size - 1) == indices
     if other is not None:
         valid |= indices == other
-    torch._assert_async(valid.all(), f"{op}: {name} must lie in [0, {size}){'' if other is None else f' or be {other}'}")
+    torch._assert_async(
+        valid.all(), f"{op}: {name} must lie in [0, {size}){'' if other is None else f' or be {other}'}"
+    )

@@ -1,0 +1,25 @@
+"""What it takes to use a linear layer's weight in place of the layer."""
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from popcorn._models.swap import is_watched
+
+
+def is_plain(weight: Tensor) -> bool:
+    """Neither sharded across devices nor quantized."""
+    return type(weight) in (Tensor, torch.nn.Parameter) and weight.dtype.itemsize > 1
+
+
+def is_bare_linear(module: Module) -> bool:
+    """Whether calling the module does nothing but multiply by its weight and add its bias."""
+    return type(module) is torch.nn.Linear and not is_watched(module) and is_plain(module.weight)
+
+
+def product_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product would take x, given autocast."""
+    kind = x.device.type
+    if x.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return x.dtype

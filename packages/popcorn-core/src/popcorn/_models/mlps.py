@@ -1,0 +1,111 @@
+"""Gated MLPs and mixtures of experts. The projections stay modules, so adapters and quantized layers keep working."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor
+from torch.nn import Module
+
+from popcorn._models.families import family_of, source_of
+from popcorn._models.gating import project_gated
+from popcorn._models.linear import is_plain
+from popcorn._models.probe import Probe, mismatch, stand_in
+from popcorn._models.swap import Swap, Unfit, is_watched
+from popcorn.kernels import geglu, moe, swiglu
+
+# The gate, up and down projections, or one for the first two.
+_NAMINGS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"), ("gate_up_proj", "down_proj"))
+_HIDDEN, _INNER, _EXPERTS = 8, 12, 4
+
+Activation = tuple[str, type[Module]] | None  # the child's name and class, if it is a module
+
+
+def _is_unchanged(module: Module, activation: Activation) -> bool:
+    if activation is None:
+        return True
+    child = getattr(module, activation[0])
+    return type(child) is activation[1] and not is_watched(child)
+
+
+def _activation(module: Module, projections: tuple[str, ...]) -> tuple[Activation, dict[str, Module]]:
+    """The one other child, and its stand-in."""
+    others = {name: child for name, child in module.named_children() if name not in projections}
+    for name, child in others.items():
+        if len(others) > 1 or child.state_dict() or child._modules or "Dropout" in type(child).__name__:
+            raise Unfit("holds more than its projections and an activation")
+        if "forward" in vars(child) and "_old_forward" not in vars(child):
+            raise Unfit("something else has replaced its activation's forward")
+        return (name, type(child)), {name: stand_in(child)}
+    return None, {}
+
+
+@dataclass
+class GatedMLP(Swap):
+    op: str
+    projections: tuple[str, ...]
+    activation: Activation
+    takes_keywords: ClassVar[bool] = False
+
+    @property
+    def ops(self) -> tuple[str, ...]:
+        return (self.op,)
+
+    def forward(self, mlp: Module, x: Tensor) -> Tensor:
+        if not _is_unchanged(mlp, self.activation):
+            return self.stock.forward(mlp, x)
+        *inward, down = [getattr(mlp, name) for name in self.projections]
+        a, b = inward[0](x).chunk(2, -1) if len(inward) == 1 else (inward[0](x), inward[1](x))
+        return project_gated(swiglu if self.op == "swiglu" else geglu, a, b, down)
+
+
+def projections_of(mlp: Module) -> tuple[str, ...]:
+    return next((names for names in _NAMINGS if all(name in mlp._modules for name in names)), ())
+
+
+def swap_mlp(mlp: Module, stock: type[Module]) -> Swap:
+    names, probe = projections_of(mlp), Probe()
+    if not names:
+        raise Unfit("has no gate, up and down projections")
+    if mlp._parameters or mlp._buffers:
+        raise Unfit("holds weights outside its projections")
+    if len(inspect.signature(stock.forward).parameters) != 2:
+        raise Unfit("takes more than one argument")
+    activation, children = _activation(mlp, names)
+    children |= {name: probe.linear(_HIDDEN, _INNER if len(names) == 3 else 2 * _INNER) for name in names[:-1]}
+    twin = stand_in(mlp, **children, **{names[-1]: probe.linear(_INNER, _HIDDEN)})
+    inputs = probe.tensor(2, 3, _HIDDEN), probe.tensor(5, _HIDDEN, scale=300)  # the second would meet a clamp
+    for swap in (GatedMLP(stock, op, names, activation) for op in ("swiglu", "geglu")):
+        if all(probe.matches(swap, twin, x) for x in inputs):
+            return swap
+    raise mismatch("swiglu", "geglu")
+
+
+@dataclass
+class Experts(Swap):
+    activation: Activation
+    takes_keywords: ClassVar[bool] = False
+
+    @property
+    def ops(self) -> tuple[str, ...]:
+        return ("moe",)
+
+    def forward(self, experts: Any, x: Tensor, indices: Tensor, shares: Tensor) -> Tensor:
+        gate_up, down = experts.gate_up_proj, experts.down_proj
+        if not (is_plain(gate_up) and is_plain(down) and _is_unchanged(experts, self.activation)):
+            return self.stock.forward(experts, x, indices, shares)
+        return moe(x, indices, shares, gate_up, down)
+
+
+def swap_experts(experts: Module, stock: type[Module]) -> Swap:
+    family_of(stock)
+    probe = Probe()
+    activation, children = _activation(experts, ())
+    gate_up, down = probe.tensor(_EXPERTS, 2 * _INNER, _HIDDEN), probe.tensor(_EXPERTS, _HIDDEN, _INNER)
+    twin = stand_in(experts, **children, num_experts=_EXPERTS, gate_up_proj=gate_up, down_proj=down)
+    inputs = probe.tensor(6, _HIDDEN), probe.noise(6, _EXPERTS).topk(2).indices, probe.tensor(6, 2)
+    swap = Experts(stock, activation)
+    # Under its decorator is the loop that defines the module; the decorator picks a kernel that may need a GPU.
+    if not probe.agree(source_of(stock)(twin, *inputs), swap.forward(twin, *inputs)):
+        raise mismatch("moe")
+    return swap

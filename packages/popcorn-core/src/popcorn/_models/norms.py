@@ -1,0 +1,136 @@
+"""Norms: alone, with the residual add before them, and with an output gate."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from popcorn._models.probe import Probe, mismatch, stand_in
+from popcorn._models.swap import Swap, Unfit, is_watched, swap_of
+from popcorn.kernels import add_rms_norm, layer_norm, rms_norm, rms_norm_gated
+
+_EPS_NAMES = ("variance_epsilon", "eps", "epsilon", "norm_eps")
+_FLOAT32_EPS = torch.finfo(torch.float32).eps
+
+
+class Unsummed(NamedTuple):
+    """A residual add that is left to the next norm."""
+
+    branch: Tensor
+    residual: Tensor
+
+
+@dataclass
+class Norm(Swap):
+    op: str
+    eps_name: str
+    offset: float
+    biased: bool
+    promotes: bool = False  # a wider weight widens the result, as in Llama
+    autocasts: bool = False  # it may call a function that autocast runs in float32
+    takes_keywords: ClassVar[bool] = False
+
+    @property
+    def ops(self) -> tuple[str, ...]:
+        return (self.op,)
+
+    def eps(self, norm: Any, x: Tensor) -> float:
+        eps = getattr(norm, self.eps_name)
+        if eps is None:  # torch.nn.RMSNorm's default
+            return torch.finfo(x.dtype).eps if x.dtype == torch.float64 else _FLOAT32_EPS
+        return eps
+
+    def forward(self, norm: Any, x: Any) -> Tensor:
+        if type(x) is Unsummed:
+            return add_and_norm(norm, *x)[0]
+        weight = norm.weight
+        if x.is_nested or (self.autocasts and x.dtype.itemsize == 2 and torch._C._is_any_autocast_enabled()):
+            return self.stock.forward(norm, x)
+        if self.promotes and x.dtype != weight.dtype:
+            x = x.to(torch.promote_types(x.dtype, weight.dtype))
+        op = rms_norm if self.op == "rms_norm" else layer_norm
+        bias, eps = norm.bias if self.biased else None, self.eps(norm, x)
+        if x.ndim == 4 and x.stride(1) < x.stride(2):  # transposed heads, which a kernel would copy
+            return op(x.transpose(1, 2), weight, bias, eps, self.offset).transpose(1, 2)
+        return op(x, weight, bias, eps, self.offset)
+
+
+@dataclass
+class GatedNorm(Swap):
+    eps_name: str
+    activation: Literal["swish", "sigmoid"]
+    takes_keywords: ClassVar[bool] = False
+
+    @property
+    def ops(self) -> tuple[str, ...]:
+        return ("rms_norm_gated",)
+
+    def forward(self, norm: Any, x: Tensor, gate: Tensor | None = None) -> Tensor:
+        if gate is None:
+            return self.stock.forward(norm, x)
+        if gate.dtype != x.dtype or gate.shape != x.shape:
+            return self.stock.forward(norm, x, gate)
+        return rms_norm_gated(x, gate, norm.weight, None, self.activation, getattr(norm, self.eps_name))
+
+
+def absorbs_add(norm: Module) -> bool:
+    swap = swap_of(norm)
+    return type(swap) is Norm and swap.op == "rms_norm" and not (swap.biased or swap.autocasts)
+
+
+def add_and_norm(norm: Any, branch: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    """`norm(residual + branch)` and the sum, in one op where nothing can tell the difference."""
+    if absorbs_add(norm) and not is_watched(norm):
+        swap, weight = swap_of(norm), norm.weight
+        if branch.dtype == residual.dtype and (weight.dtype == branch.dtype or not swap.promotes):
+            return add_rms_norm(branch, residual, weight, swap.eps(norm, branch), swap.offset)
+    total = residual + branch
+    return norm(total), total
+
+
+def _width(norm: Any) -> int:
+    """Sharding may have emptied the weight."""
+    weight, shape = norm._parameters.get("weight"), getattr(norm, "normalized_shape", None)
+    if weight is None:
+        raise Unfit("has no weight of its own")
+    if norm._modules or norm._buffers or {*norm._parameters} - {"weight", "bias"}:
+        raise Unfit("holds more than a weight and a bias")
+    if weight.ndim != 1 or len(weight) == 1:
+        raise Unfit("does not have one weight for each channel of the last axis")
+    return len(weight) or (shape[0] if shape else 64)
+
+
+def _inputs(probe: Probe, width: int, eps: float | None) -> list[Tensor]:
+    """Rows so small that eps counts, ordinary ones, and ones that a clamp would cut, none of them centred."""
+    small = (eps or _FLOAT32_EPS) ** 0.5
+    shapes = {(3, width): small, (2, 3, width): 1.0, (1, 2, 3, width): 300.0}
+    return [probe.tensor(*shape, scale=scale, mean=0.5) for shape, scale in shapes.items()]
+
+
+def swap_norm(norm: Any, stock: type[Module]) -> Swap:
+    if isinstance(norm, torch.nn.GroupNorm | torch.nn.modules.batchnorm._NormBase):
+        raise Unfit("does not normalize the last axis")
+    width, probe = _width(norm), Probe()
+    eps_name = next((name for name in _EPS_NAMES if name in vars(norm)), None)
+    if eps_name is None:
+        raise Unfit(f"has none of the attributes {', '.join(_EPS_NAMES)}")
+    weights = {name: probe.tensor(width, mean=0.5) for name, given in norm._parameters.items() if given is not None}
+    twin, inputs, biased = stand_in(norm, **weights), _inputs(probe, width, vars(norm)[eps_name]), "bias" in weights
+    arguments = list(inspect.signature(stock.forward).parameters)[1:]
+    if arguments[1:] == ["gate"] and not biased:
+        for gated in (GatedNorm(stock, eps_name, "swish"), GatedNorm(stock, eps_name, "sigmoid")):
+            if all(probe.matches(gated, twin, x, probe.tensor(*x.shape, scale=3)) for x in inputs):
+                return gated
+        raise mismatch("rms_norm_gated")
+    if len(arguments) != 1:
+        raise Unfit("takes more than one argument")
+    for op, offset in (("rms_norm", 0.0), ("rms_norm", 1.0), ("layer_norm", 0.0), ("layer_norm", 1.0)):
+        swap = Norm(stock, op, eps_name, offset, biased)
+        if all(probe.matches(swap, twin, x) for x in inputs):
+            swap.autocasts = op == "layer_norm" or isinstance(norm, torch.nn.RMSNorm)
+            swap.promotes = not isinstance(norm, torch.nn.RMSNorm) and twin(inputs[1].bfloat16()).dtype.itemsize > 2
+            return swap
+    raise mismatch("rms_norm", "layer_norm")

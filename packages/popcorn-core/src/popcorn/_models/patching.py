@@ -1,0 +1,97 @@
+"""Walks a model, and swaps each module that passes its probe."""
+
+import re
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from torch.nn import Module
+
+from popcorn._errors import one_line, unknown
+from popcorn._models.attention import swap_attention
+from popcorn._models.gated_delta import swap_gated_delta
+from popcorn._models.layers import swap_layer
+from popcorn._models.loss import swap_loss
+from popcorn._models.mlps import projections_of, swap_experts, swap_mlp
+from popcorn._models.norms import swap_norm
+from popcorn._models.probe import isolated
+from popcorn._models.report import Report
+from popcorn._models.stack import swap_stack
+from popcorn._models.swap import Swap, Unfit, install, remove, stock_class
+
+_OPS = (
+    *("rms_norm", "add_rms_norm", "layer_norm", "rms_norm_gated", "swiglu", "geglu", "moe", "rope", "attn"),
+    *("causal_conv1d", "l2_norm", "gated_delta_rule", "linear_cross_entropy", "cross_entropy"),
+)
+
+
+def _maker(module: Module, skip: frozenset[str]) -> Callable[[Module, type[Module]], Swap] | None:
+    """Names only nominate a module. The probe decides."""
+    names = " ".join(cls.__name__ for cls in type(module).__mro__)
+    if type(module).forward.__module__.startswith("popcorn.nn."):
+        return None
+    if projections_of(module):
+        return swap_mlp
+    if {"layers", "norm", "rotary_emb"} <= module._modules.keys():
+        return swap_stack
+    makers: dict[str, Callable[[Module, type[Module]], Swap]] = {
+        r"Norm(Gated|\dd)?\b": swap_norm,
+        r"(MLP|FeedForward)\b": swap_mlp,
+        r"Experts\b": swap_experts,
+        r"Attention\b": partial(swap_attention, skip=skip),
+        r"GatedDeltaNet\b": swap_gated_delta,
+        r"DecoderLayer\b": swap_layer,
+        r"For(CausalLM|ConditionalGeneration)\b": swap_loss,
+    }
+    return next((maker for pattern, maker in makers.items() if re.search(pattern, names)), None)
+
+
+def _modules(caller: str, model: Module) -> dict[str, Module]:
+    if not isinstance(model, Module):
+        raise TypeError(f"popcorn.{caller}: model must be a torch.nn.Module, got {type(model).__name__}")
+    return dict(model.named_modules())
+
+
+def _children_first(modules: dict[str, Module]) -> list[str]:
+    return sorted(modules, key=lambda name: -name.count(".") - bool(name))
+
+
+def patch(model: Module, *, skip: Iterable[str] = ()) -> Report:
+    """Make this model call Popcorn's ops, and return a report that prints what was replaced and what was left.
+
+    A module is replaced only if it matches its op on a probe. Weights, hooks and the config stay as they are, and
+    no other model is affected. Modules that would call an op named in `skip` are left. Patching again starts afresh.
+    """
+    modules, skipped = _modules("patch", model), frozenset([skip] if isinstance(skip, str) else skip)
+    for name in skipped - {*_OPS}:
+        raise ValueError(f"popcorn.patch: cannot skip the {unknown('op', name, _OPS)}")
+    unpatch(model)
+    replaced, left = {}, {}
+    with isolated(_OPS):
+        for name in _children_first(modules):
+            module = modules[name]
+            if (make := _maker(module, skipped)) is None:
+                continue
+            try:
+                swap = make(module, stock_class(module))
+                if unwanted := skipped.intersection(swap.ops):
+                    raise Unfit(f"{min(unwanted)} is skipped")
+                install(module, swap)
+            except Unfit as reason:
+                left[name] = str(reason)
+            except Exception as error:  # the probe runs code that is not ours, on inputs that it may not expect
+                left[name] = f"could not be probed: {one_line(error, 120)}"
+            else:
+                replaced[name] = swap.ops
+                if swap.shortfall:
+                    left[name] = swap.shortfall
+    return Report(
+        {name: replaced[name] for name in modules if name in replaced},
+        {name: left[name] for name in modules if name in left},
+        {name: type(modules[name]).__name__ for name in (*replaced, *left)},
+    )
+
+
+def unpatch(model: Module) -> None:
+    """Undo `patch`. A model that is not patched stays as it is."""
+    for module in _modules("unpatch", model).values():
+        remove(module)

@@ -1,0 +1,132 @@
+"""Replaces the forward of one module instance, and puts it back.
+
+The instance moves to a subclass that has its class's name, and keeps its parameters, children and hooks. A bound
+method stored on the instance would be simpler, but DataParallel's replicas would all run the original, and the
+reference cycle would hold the weights until the next garbage collection.
+"""
+
+import functools
+from dataclasses import dataclass, fields
+from types import MethodType
+from typing import Any, ClassVar
+
+from torch.nn import Module
+from torch.nn.modules import module as _torch
+
+GLOBAL_HOOKS = (
+    _torch._global_forward_pre_hooks,
+    _torch._global_forward_hooks,
+    _torch._global_backward_pre_hooks,
+    _torch._global_backward_hooks,
+)
+# transformers leaves these hooks in place for good, but they only act in a call that asks for their outputs.
+_RECORDER = "transformers.utils.output_capturing"
+_SUBCLASSES: dict[type[Module], type[Module]] = {}
+
+
+class Unfit(Exception):
+    """Why a module is left as it is."""
+
+
+@dataclass
+class Swap:
+    """A forward for modules of the class `stock`. It holds no tensors, and reads the module anew on every call."""
+
+    stock: type[Module]
+    forward: ClassVar[Any]  # takes the module, then the module's arguments
+    takes_keywords: ClassVar[bool] = True
+
+    @property
+    def ops(self) -> tuple[str, ...]:
+        raise NotImplementedError
+
+    @property
+    def shortfall(self) -> str:
+        """What part of the module is left as it is, and why."""
+        return ""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(getattr(self, field.name) for field in fields(self))
+
+
+def stock_class(module: Module) -> type[Module]:
+    return getattr(type(module), "_popcorn_stock", type(module))
+
+
+def swap_of(module: Module) -> Any:
+    """Not `getattr`, which wrappers such as peft's pass on to the module inside."""
+    return module.__dict__.get("_popcorn_swap")
+
+
+def is_watched(module: Module) -> bool:
+    """Whether a hook or a wrapper would notice if this module's call were skipped or its arguments changed."""
+    if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks or any(GLOBAL_HOOKS):
+        return True
+    for hook in module._forward_hooks.values():
+        if getattr(hook, "__module__", None) != _RECORDER:
+            return True
+    return "forward" in module.__dict__
+
+
+def _blank(stock: type[Module]) -> Module:
+    return object.__new__(_subclass(stock))
+
+
+def _subclass(stock: type[Module]) -> type[Module]:
+    if stock not in _SUBCLASSES:
+        _SUBCLASSES[stock] = _derive(stock)
+    return _SUBCLASSES[stock]
+
+
+def _derive(stock: type[Module]) -> type[Module]:
+    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
+        swap = getattr(self, "_popcorn_swap", None)
+        if swap is None or (kwargs and not swap.takes_keywords):
+            return stock.forward(self, *args, **kwargs)
+        return swap.forward(self, *args, **kwargs)
+
+    # torch.compile limits the graphs that it keeps for one code object.
+    forward.__code__ = forward.__code__.replace(co_qualname=f"{stock.__name__}.forward")
+    functools.update_wrapper(forward, stock.forward)  # Trainer and generate read the signature
+
+    def reduce(self: Module, protocol: int) -> tuple[Any, ...]:
+        return _blank, (stock,), self.__getstate__()
+
+    # transformers saves the class's name in the config, and looks up what a model can output by it.
+    names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
+    members = {"forward": forward, "__reduce_ex__": reduce, "_popcorn_stock": stock, "_popcorn_swap": None}
+    return type(stock.__name__, (stock,), names | members)
+
+
+def _stored_forward(module: Module) -> str | None:
+    """The attribute in which the instance keeps its own forward. Accelerate's hooks move it to `_old_forward`."""
+    return next((name for name in ("_old_forward", "forward") if name in module.__dict__), None)
+
+
+def _runs_its_class(module: Module) -> bool:
+    name = _stored_forward(module)
+    return name is None or module.__dict__[name] == MethodType(type(module).forward, module)
+
+
+def _become(module: Module, cls: type[Module]) -> None:
+    name = _stored_forward(module) if _runs_its_class(module) else None
+    module.__class__ = cls
+    if name == "forward":
+        del module.__dict__[name]
+    elif name:
+        module.__dict__[name] = MethodType(cls.forward, module)
+
+
+def install(module: Module, swap: Swap) -> None:
+    if not _runs_its_class(module):
+        raise Unfit("something else has replaced its forward")
+    if stock_class(module) is type(module):
+        _become(module, _subclass(type(module)))
+    module.__dict__["_popcorn_swap"] = swap
+
+
+def remove(module: Module) -> None:
+    """A class that has been derived from ours since, as FSDP does, stays; without a swap ours does nothing."""
+    module.__dict__.pop("_popcorn_swap", None)
+    if "_popcorn_stock" in vars(type(module)):
+        _become(module, stock_class(module))

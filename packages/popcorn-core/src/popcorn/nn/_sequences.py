@@ -1,0 +1,76 @@
+"""Modules that work along a sequence, in the ops' layout: batch first, then positions."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from popcorn.kernels import causal_conv1d, rope
+
+
+class CausalConv1d(torch.nn.Conv1d):
+    """A causal convolution of [batch, seq, hidden], with a filter for each channel and the state dict of `Conv1d`.
+
+    The state and `cu_seqlens` are those of `causal_conv1d`.
+    """
+
+    def __init__(
+        self,
+        hidden: int,
+        kernel_size: int = 4,
+        activation: Literal["silu"] | None = None,
+        *,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(hidden, hidden, kernel_size, groups=hidden, bias=bias, device=device, dtype=dtype)
+        self.activation = activation
+
+    def forward(
+        self,
+        input: Tensor,
+        initial_state: Tensor | None = None,
+        output_final_state: bool = False,
+        cu_seqlens: Tensor | None = None,
+    ) -> Any:
+        weight = self.weight.squeeze(1)
+        return causal_conv1d(input, weight, self.bias, self.activation, initial_state, output_final_state, cu_seqlens)
+
+
+class RotaryEmbedding(torch.nn.Module):
+    """Rotates queries and keys of [batch, seq, heads, head_dim] as Llama does. Its tables are not in the state dict."""
+
+    cos: Tensor
+    sin: Tensor
+
+    def __init__(self, head_dim: int, max_positions: int, base: float = 10000.0, *, device: Any = None) -> None:
+        if head_dim % 2:
+            raise ValueError(f"RotaryEmbedding: head_dim must be even, got {head_dim}")
+        super().__init__()
+        self.base = base
+        for name in ("cos", "sin"):
+            self.register_buffer(name, torch.empty(max_positions, head_dim, device=device), persistent=False)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Fill the tables, as is needed again after `to_empty`."""
+        positions, width = self.cos.shape
+        steps = torch.arange(0, width, 2, dtype=torch.float64, device="cpu")
+        angles = torch.outer(torch.arange(positions, dtype=torch.float64, device="cpu"), self.base ** (-steps / width))
+        self.cos.copy_(angles.cos().repeat(1, 2))
+        self.sin.copy_(angles.sin().repeat(1, 2))
+
+    def forward(self, q: Tensor, k: Tensor, start: int = 0) -> tuple[Tensor, Tensor]:
+        """The first token is at position `start`."""
+        end = start + q.shape[1]
+        if start < 0 or end > len(self.cos):
+            raise ValueError(
+                f"RotaryEmbedding: positions {start} to {end - 1} must lie in [0, {len(self.cos)}); raise max_positions"
+            )
+        cos, sin = self.cos[start:end].to(q.dtype), self.sin[start:end].to(q.dtype)
+        q, k = rope(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
+        return q.transpose(1, 2), k.transpose(1, 2)
+
+    def extra_repr(self) -> str:
+        return f"{self.cos.shape[1]}, max_positions={len(self.cos)}, base={self.base}"

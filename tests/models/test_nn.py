@@ -1,0 +1,114 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+import popcorn
+from models.tiny import assert_alike, build, calls, counts
+from popcorn import nn
+
+
+def loaded(module, twin):
+    for weight in twin.parameters():
+        torch.nn.init.normal_(weight)
+    module.load_state_dict(twin.state_dict())
+    return module, twin
+
+
+def check(op, modules, ours, theirs=None, shape=(2, 5, 32)):
+    """The results and gradients of `ours(module, x)` are those of `theirs(twin, x)`, and come from `op`."""
+    x, found = torch.randn(shape, requires_grad=True), []
+    with calls() as seen:
+        for module, run in zip(modules, (ours, theirs or ours), strict=True):
+            y = run(module, x)
+            gradients = torch.autograd.grad(y.sin().sum(), [x, *module.parameters()])
+            found.append(dict(enumerate([y, *gradients])))
+    assert counts(seen) == {op: 1}
+    assert_alike(*found)
+
+
+def call(module, x):
+    return module(x)
+
+
+def test_norms():
+    check("rms_norm", loaded(nn.RMSNorm(32, 0.1), torch.nn.RMSNorm(32, 0.1)), call)
+    check("layer_norm", loaded(nn.LayerNorm(32), torch.nn.LayerNorm(32)), call)
+    check("layer_norm", loaded(nn.LayerNorm(32, bias=False), torch.nn.LayerNorm(32, bias=False)), call)
+    check(
+        "add_rms_norm",
+        loaded(nn.RMSNorm(32), torch.nn.RMSNorm(32, 1e-6)),
+        lambda norm, x: torch.cat(norm(x, x.flip(0))),
+        lambda norm, x: torch.cat([norm(x + x.flip(0)), x + x.flip(0)]),
+    )
+    check(
+        "rms_norm_gated",
+        loaded(nn.GatedRMSNorm(32), torch.nn.RMSNorm(32, 1e-6)),
+        lambda norm, x: norm(x, x.flip(0)),
+        lambda norm, x: norm(x) * F.silu(x.flip(0)),
+    )
+
+
+def test_a_float32_residual_stays_so():
+    assert [y.dtype for y in nn.RMSNorm(4)(torch.ones(4).bfloat16(), torch.ones(4))] == [torch.float32] * 2
+
+
+@pytest.mark.parametrize(("family", "gate"), [("llama", "swiglu"), ("gemma2", "geglu")])
+def test_gated_mlp(family, gate):
+    mlp, twin = nn.GatedMLP(32, 48, gate), build(family).model.layers[0].mlp
+    mlp.load_state_dict(twin.state_dict())
+    check(gate, (mlp, twin), call)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_linear_cross_entropy(reduction):
+    options, labels = {"ignore_index": 3, "label_smoothing": 0.1, "reduction": reduction}, torch.randint(7, (2, 5))
+    modules = loaded(nn.LinearCrossEntropy(32, 7, True, softcap=4.0, **options), torch.nn.Linear(32, 7))
+    check(
+        "linear_cross_entropy",
+        modules,
+        lambda head, x: head(x, labels),
+        lambda head, x: F.cross_entropy(4 * (head(x) / 4).tanh().mT, labels, **options),
+    )
+    x = torch.randn(3, 32)
+    torch.testing.assert_close(modules[0](x), 4 * (modules[1](x) / 4).tanh())
+
+
+def test_causal_conv1d():
+    conv, twin = loaded(nn.CausalConv1d(32, 3, "silu"), torch.nn.Conv1d(32, 32, 3, groups=32, padding=2))
+    check("causal_conv1d", (conv, twin), call, lambda conv, x: F.silu(conv(x.mT).mT[:, :5]))
+    x = torch.randn(2, 5, 32)
+    state = conv(x[:, :3], output_final_state=True)[1]
+    torch.testing.assert_close(conv(x[:, 3:], state), conv(x)[:, 3:])
+
+
+def test_rotary_embedding():
+    def llama(rotary, x):
+        cos, sin = rotary(x, torch.arange(3, 8)[None])
+        return torch.cat(apply_rotary_pos_emb(x, x[:, :, :2], cos, sin, unsqueeze_dim=2), 2)
+
+    rotary = nn.RotaryEmbedding(8, 8, device="meta").to_empty(device="cpu")
+    rotary.reset_parameters()
+    assert not rotary.state_dict()
+    modules = rotary, build().model.rotary_emb
+    check("rope", modules, lambda rotary, x: torch.cat(rotary(x, x[:, :, :2], 3), 2), llama, (2, 5, 4, 8))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: nn.RMSNorm((4, 4)), "RMSNorm: hidden must be the size of the last axis"),
+        (lambda: nn.GatedMLP(4, 4, "silu"), "GatedMLP: unknown gate 'silu'"),
+        (lambda: nn.RotaryEmbedding(3, 8), "head_dim must be even"),
+        (lambda: nn.RotaryEmbedding(2, 8)(*torch.ones(2, 1, 3, 1, 2), 6), "positions 6 to 8"),
+        (lambda: nn.LinearCrossEntropy(4, 4)(torch.ones(2, 3, 4), torch.ones(3, 2).long()), r"\(2, 3\), got \(3, 2\)"),
+    ],
+)
+def test_mistakes_are_named(mistake, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        mistake()
+
+
+def test_patch_passes_over_these_modules():
+    report = popcorn.patch(torch.nn.Sequential(nn.RMSNorm(4), nn.GatedMLP(4, 4)))
+    assert (report.replaced, report.left) == ({}, {})

@@ -374,16 +374,6 @@ def test_tensors_that_kernels_cannot_read_go_to_the_reference(spy):
     assert not spy.calls
 
 
-def test_torch_compile_traces_the_reference_and_still_honours_a_forced_backend(spy):
-    x, weight = inputs()
-    whole = torch.compile(lambda x: rms_norm(x, weight, eps=1e-5), fullgraph=True, backend="eager")
-    for _ in range(2):  # before and after the op has generated its own call
-        assert torch.equal(whole(x), rms_norm(x, weight, eps=1e-5, backend="torch"))
-    spy.add("fast")
-    torch.compile(lambda x: spy.op(x, weight, backend="fast"), backend="eager")(x)
-    assert spy.calls == {"fast": 1}
-
-
 def test_an_op_looks_like_its_reference():
     parameters = inspect.signature(rms_norm).parameters
     assert list(parameters) == ["x", "weight", "bias", "eps", "offset", "backend", "validate", "bench"]

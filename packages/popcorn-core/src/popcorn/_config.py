@@ -2,16 +2,34 @@
 
 import contextlib
 import functools
+import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, TypeVar
 
+from torch._guards import TracingContext
+from torch.compiler import is_dynamo_compiling
+
+from popcorn._checkpoint import recompute_with
 from popcorn._errors import unknown, warn_once
+from popcorn._records.record import Stack
+from popcorn.spec._case import Case
 
 Objective = Literal["time", "memory"]
+Pairs = tuple[tuple[str, Any], ...]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Pins(Protocol):
+    """What dispatch needs of a `popcorn.Plan`."""
+
+    @property
+    def _digest(self) -> str: ...
+
+    def _pin(self, op: str, case: Case, stack: Stack) -> str | None: ...
 
 
 @dataclass(frozen=True)
@@ -20,8 +38,12 @@ class Policy:
     bench: bool
     skip_reports: bool
     cache_dir: Path
+    plan: Pins | Path | None = None  # a path is POPCORN_PLAN, which is only read once an op needs it
     strict: bool = False
     objective: Objective = "time"
+
+    def pins(self) -> Pins | None:
+        return _plan_in_environment(self.plan) if isinstance(self.plan, Path) else self.plan
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,34 +51,73 @@ class Scope:
     """One `with` block. Equal blocks share one object, so a warm call hashes nothing but its identity."""
 
     parent: "Scope | None" = None
-    overrides: tuple[tuple[str, Any], ...] = ()
-    forced: tuple[tuple[str, str], ...] = ()  # (op, backend)
+    overrides: Pairs = ()
+    forced: Pairs = ()  # (op, backend)
+    listeners: tuple[Callable[[Any], None], ...] = ()  # each is given the sketch of every call
 
     def policy(self) -> Policy:
+        plan = os.environ.get("POPCORN_PLAN")
         environment = Policy(
             validate=_switch("POPCORN_VALIDATE"),
             bench=_switch("POPCORN_BENCH"),
             skip_reports=_switch("POPCORN_SKIP_REPORTS"),
             cache_dir=_folder(os.environ.get("POPCORN_CACHE_DIR") or "~/.cache/popcorn"),
+            plan=_folder(plan) if plan else None,
         )
         return replace(environment, **dict(self.overrides)) if self.overrides else environment
+
+    @functools.cached_property
+    def summary(self) -> str:
+        """Equal for scopes that may share compiled code."""
+        settings = {name: getattr(value, "_digest", value) for name, value in self.overrides}
+        return repr((sorted(settings.items()), sorted(dict(self.forced).items()), bool(self.listeners)))
 
 
 SCOPE: ContextVar[Scope] = ContextVar("popcorn.scope", default=Scope())  # noqa: B039
 
 
 @functools.lru_cache(maxsize=256)
-def _child(parent: Scope, overrides: tuple[tuple[str, Any], ...], forced: tuple[tuple[str, str], ...]) -> Scope:
-    return Scope(parent, parent.overrides + overrides, parent.forced + forced)
+def child_of(parent: Scope, overrides: Pairs, forced: Pairs, listeners: tuple[Any, ...] = ()) -> Scope:
+    return Scope(parent, parent.overrides + overrides, parent.forced + forced, parent.listeners + listeners)
 
 
-def enter(overrides: tuple[tuple[str, Any], ...] = (), forced: tuple[tuple[str, str], ...] = ()) -> None:
-    SCOPE.set(_child(SCOPE.get(), overrides, forced))
+def enter(overrides: Pairs = (), forced: Pairs = (), listeners: tuple[Any, ...] = ()) -> None:
+    if is_dynamo_compiling():
+        _enter_traced(overrides, forced)
+    else:
+        scope = SCOPE.get()
+        recompute_with(SCOPE, scope)
+        SCOPE.set(child_of(scope, overrides, forced, listeners))
 
 
 def leave() -> None:
-    scope = SCOPE.get()
-    SCOPE.set(scope.parent or scope)
+    if is_dynamo_compiling():
+        _leave_traced()
+    else:
+        scope = SCOPE.get()
+        SCOPE.set(scope.parent or scope)
+
+
+def traced_scope() -> Scope:
+    """The scope of the code that is being compiled, with the blocks that it has entered itself."""
+    return getattr(TracingContext.try_get(), "popcorn_scope", None) or SCOPE.get()
+
+
+def at_trace_time(fn: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, which would import the compiler."""
+    fn._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return fn
+
+
+# These keep the scope on the trace, so that nothing is left behind when the compiler gives up inside a block.
+@at_trace_time
+def _enter_traced(overrides: Pairs, forced: Pairs) -> None:
+    TracingContext.get().popcorn_scope = child_of(traced_scope(), overrides, forced)  # type: ignore[attr-defined]
+
+
+@at_trace_time
+def _leave_traced() -> None:
+    TracingContext.get().popcorn_scope = traced_scope().parent  # type: ignore[attr-defined]
 
 
 def current_policy() -> Policy:
@@ -66,6 +127,26 @@ def current_policy() -> Policy:
 @functools.lru_cache(maxsize=16)
 def _folder(path: str) -> Path:
     return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def _plan_type() -> Any:
+    return importlib.import_module("popcorn._plans").Plan
+
+
+@functools.lru_cache(maxsize=16)
+def _plan_in_environment(path: Path) -> Pins:
+    try:
+        return _plan_type().load(path)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"POPCORN_PLAN: {error}; correct the variable or unset it") from None
+
+
+def _as_plan(plan: Any) -> Pins | None:
+    if isinstance(plan, str | os.PathLike):
+        return _plan_type().load(plan)
+    if plan is False or isinstance(plan, _plan_type()):
+        return plan or None
+    raise TypeError(f"popcorn.config: plan must be a Plan, the path of a saved one or False, got {plan!r:.80}")
 
 
 def _switch(name: str) -> bool:
@@ -84,6 +165,7 @@ def config(
     bench: bool | None = None,
     skip_reports: bool | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
+    plan: Pins | str | os.PathLike[str] | Literal[False] | None = None,
 ) -> Iterator[None]:
     """Change how calls are dispatched inside a `with` block, in this thread or task. Blocks nest.
 
@@ -93,15 +175,22 @@ def config(
     bench: grade and time every candidate on each new case (POPCORN_BENCH).
     skip_reports: ignore the records that packages ship (POPCORN_SKIP_REPORTS).
     cache_dir: where local records are kept (POPCORN_CACHE_DIR).
+    plan: a `Plan` or its file, whose choices are pinned; False for none (POPCORN_PLAN).
     """
     if objective not in (None, "time", "memory"):
         raise ValueError(f"popcorn.config: {unknown('objective', objective, ('time', 'memory'))}")
     given: dict[str, Any] = {"strict": strict, "validate": validate, "bench": bench, "skip_reports": skip_reports}
     for name, value in given.items():
-        if not isinstance(value, bool | None):
+        if value is not None and not isinstance(value, bool):
             raise TypeError(f"popcorn.config: {name} must be True or False, got {value!r}")
-    given |= {"objective": objective, "cache_dir": None if cache_dir is None else _folder(os.fspath(cache_dir))}
-    enter(tuple((name, value) for name, value in given.items() if value is not None))
+    given = {name: value for name, value in {**given, "objective": objective}.items() if value is not None}
+    if is_dynamo_compiling() and not (cache_dir is None and plan is None):
+        raise ValueError("popcorn.config: set cache_dir and plan around the compiled function, not inside it")
+    if cache_dir is not None:
+        given["cache_dir"] = _folder(os.fspath(cache_dir))
+    if plan is not None:
+        given["plan"] = _as_plan(plan)
+    enter(tuple(given.items()))
     try:
         yield
     finally:

@@ -1,6 +1,6 @@
 """A call whose arguments have been checked."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,9 @@ from popcorn.spec._binding import bind, traits_of
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
 from popcorn.spec._rules import Facts
+
+PLAIN = (Tensor, torch.nn.Parameter)
+META = "meta tensors"
 
 
 @dataclass(frozen=True)
@@ -31,21 +34,44 @@ class Call:
     def of(spec: Spec, arguments: Mapping[str, Any]) -> "Call":
         case = bind(spec, arguments)
         tensors = [arguments[name] for name in spec.tensors if arguments[name] is not None]
-        opaque = _opaque(tensors)
+        opaque = opacity(tensors)
         if not opaque:
             case = case.having(*traits_of(spec, arguments, case.grad))
-        device = tensors[0].device
-        stack = stack_of(torch.device("meta") if opaque else device)
+        return Call.at(spec, arguments, case, tensors[0].device, opaque)
+
+    @staticmethod
+    def at(spec: Spec, arguments: Mapping[str, Any], case: Case, device: torch.device, opaque: str | None) -> "Call":
+        stack = stack_of(device)
         facts = limit_facts(spec.facts(case), stack)
         return Call(arguments, case, facts, Point.of(spec, case, facts), device, stack, opaque)
 
 
-def _opaque(tensors: list[Tensor]) -> str | None:
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return "torch.func transforms or forward-mode differentiation"
+def as_tuple(result: Any) -> tuple[Any, ...]:
+    return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    kind = device.type
+    enabled = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if enabled else None
+
+
+def transforms() -> str | None:
+    """The transforms that the running code is under."""
+    names = [level.key().name.lower() for level in torch._C._functorch.get_interpreter_stack() or ()]
+    if names:
+        return f"torch.func transforms ({', '.join(names)})"
+    return "forward-mode differentiation" if forward_ad._current_level >= 0 else None
+
+
+def opacity(tensors: Iterable[Tensor], plain: tuple[type, ...] = PLAIN) -> str | None:
+    if reason := transforms():
+        return reason
     for tensor in tensors:
-        if type(tensor) not in (Tensor, torch.nn.Parameter):
+        if type(tensor) not in plain:
             return f"the tensor subclass {type(tensor).__name__}"
-        if tensor.is_meta or tensor.layout != torch.strided:
-            return "meta or sparse tensors"
+        if tensor.layout != torch.strided:
+            return "sparse tensors"
+        if tensor.is_meta:
+            return META
     return None

@@ -12,6 +12,8 @@ from popcorn._selection.space import EXTRAPOLATED
 from popcorn._text import duration, size, table
 from popcorn.spec._case import Case
 
+PLAN, PEER = "the plan", "another rank"
+
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
@@ -23,6 +25,7 @@ class Explanation:
     _policy: Policy
     winner: str
     _verdicts: tuple[Verdict, ...]
+    _imposed_by: str = ""  # what chose the winner, if its cost did not
 
     def as_dict(self) -> dict[str, Any]:
         """The same as plain data, ready for `json.dumps`."""
@@ -58,12 +61,14 @@ class Explanation:
         if verdict.refusal:
             return verdict.refusal
         if verdict is self._chosen:
-            return self._why_it_wins()
+            return f"is the choice of {self._imposed_by}" if self._imposed_by else self._why_it_wins()
         if failure := verdict.failure:
             where = "" if verdict.level == FAILED else f" with {_versions(failure.stack)}"
             return f"{failure.status} on {failure.case}{where}: {failure.detail}"
         if verdict.level == UNMEASURED:
             return "has no pass for these dtypes and options, or none at this scale"
+        if self._imposed_by:
+            return f"is not the choice of {self._imposed_by}"
         if self._verdicts.index(verdict) < self._verdicts.index(self._chosen):
             if verdict.level == EXTRAPOLATED:
                 return "has not passed at this size, which strict requires"
@@ -100,9 +105,11 @@ def warn_about(decision: Explanation) -> None:
     """Warn, once for each op, of a call that more evidence would serve better."""
     op, chosen = decision._op, decision._chosen
     rivals = [v for v in decision._verdicts if v is not chosen and not v.refusal]
+    if decision._imposed_by == PLAN:
+        return
     if chosen.level == EXTRAPOLATED:
         problem = f"running {chosen.name} outside the sizes it passed at, on {decision._case}"
-    elif chosen.name == REFERENCE and rivals and not _lost_on_merit(decision, rivals):
+    elif chosen.name == REFERENCE and rivals and not (decision._imposed_by or _lost_on_merit(decision, rivals)):
         problem = f"running the PyTorch reference, as no kernel has passed {decision._case} on this machine"
     else:
         return

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, Generic, TypeVar, overload
 
-import torch
+from torch.compiler import is_dynamo_compiling
 
 from popcorn import _config
+from popcorn._dispatch import boundary  # noqa: F401  (registers the ops that exported programs hold)
 from popcorn._dispatch.explanation import Explanation
 from popcorn._dispatch.router import Router
-from popcorn._dispatch.warm import generate_call
 from popcorn._errors import unknown
 from popcorn._records.record import REFERENCE
 from popcorn._registry import IMPLEMENTATIONS, runner, usable_here
@@ -33,22 +33,17 @@ class Op(Generic[_Result]):
         self.__name__ = self.__qualname__ = spec.name
 
     def __call__(self, *args: Any, **kwargs: Any) -> _Result:
-        if torch.compiler.is_compiling():
-            backend = kwargs.pop("backend", None)
-            kwargs = {name: value for name, value in kwargs.items() if name not in _SWITCHES}
-            return self._traced(args, backend, kwargs)
-        # Each op has a class of its own. Generating its call now, not at import, keeps the import quick.
-        type(self).__call__ = generate_call(self._router)  # type: ignore[method-assign]
+        if is_dynamo_compiling():
+            from popcorn._dispatch import dynamo
+
+            dynamo.restart_with_generated_calls()
+        else:
+            self._generate_call()
         return self(*args, **kwargs)
 
-    def _traced(self, args: tuple[Any, ...], backend: str | None, kwargs: Any = None) -> _Result:
-        """Under torch.compile the compiler gets the reference to fuse. A forced kernel runs outside the graph."""
-        if backend is None or backend == REFERENCE:
-            return self.reference(*args, **(kwargs or {}))
-        return torch.compiler.disable(self._forced)(args, backend, kwargs or {})
-
-    def _forced(self, args: tuple[Any, ...], backend: str, kwargs: Any) -> _Result:
-        return self._router.miss(None, self._values(args, kwargs), backend, None, None)
+    def _generate_call(self) -> None:
+        """Each op has a class of its own. Generating its call on first use keeps the import quick."""
+        type(self).__call__ = self._router.call  # type: ignore[method-assign]
 
     @cached_property
     def __signature__(self) -> inspect.Signature:
@@ -110,7 +105,8 @@ class Op(Generic[_Result]):
         return decorate
 
     def __getitem__(self, backend: str) -> "Forced[_Result]":
-        self._router.named(backend)
+        if not is_dynamo_compiling():  # where the call does this
+            self._router.named(backend)
         return Forced(self, backend)
 
     def __reduce__(self) -> tuple[Any, ...]:

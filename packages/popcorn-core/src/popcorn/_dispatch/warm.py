@@ -3,22 +3,27 @@
 It is generated because `Signature.bind` alone costs several times the whole of this function.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
 from popcorn._config import SCOPE
-from popcorn._dispatch.router import Router
+from popcorn.spec._contract import Spec
 from popcorn.spec._params import REQUIRED, Param, TensorParam
 
 _TEMPLATE = """\
 def __call__(_op, {parameters}, *, backend=None, validate=None, bench=None):
     if _compiling():
-        return _op._traced(({values},), backend)
+        if _dynamo():
+            return _traced("{name}", ({values},), backend, validate, bench)
+        return _miss(None, ({values},), backend, validate, bench)
     try:
-        _key = ({key}, backend, validate, bench, _grad(), _autocast(), _exact(), _dual._current_level, _scope())
+        _key = (
+            {key}, backend, validate, bench,
+            _grad(), _autocast(), _exact(), _transformed(), _dual._current_level, _scope(),
+        )
         _run = _lookup(_key)
     except (AttributeError, RuntimeError, TypeError):
         _key = _run = None  # bad input or tensors without storage: the router sorts it out
@@ -29,6 +34,12 @@ def __call__(_op, {parameters}, *, backend=None, validate=None, bench=None):
 _TENSOR_KEY = ("shape", "dtype", "device", "requires_grad", "is_contiguous()", "data_ptr() & 15", "__class__")
 
 
+def traced(op: str, values: tuple[Any, ...], backend: Any, validate: Any, bench: Any) -> Any:
+    from popcorn._dispatch import dynamo  # imports the compiler
+
+    return dynamo.call(op, values, backend, validate, bench)
+
+
 def _key(param: Param) -> str:
     name = param.name
     if isinstance(param, TensorParam):
@@ -37,22 +48,25 @@ def _key(param: Param) -> str:
     return f"None if {name} is None else (*{name},)" if list in param.types else name
 
 
-def generate_call(router: Router) -> Callable[..., Any]:
-    spec = router.spec
+def generate_call(spec: Spec, cache: Mapping[Any, Any], miss: Callable[..., Any]) -> Callable[..., Any]:
     source = _TEMPLATE.format(
+        name=spec.name,
         parameters=", ".join(p.name if p.default is REQUIRED else f"{p.name}=_{p.name}_" for p in spec.params),
         values=", ".join(p.name for p in spec.params),
         key=", ".join(map(_key, spec.params)),
     )
     scope: dict[str, Any] = {
+        "_dynamo": torch.compiler.is_dynamo_compiling,
         "_compiling": torch.compiler.is_compiling,
+        "_traced": traced,
+        "_transformed": torch._C._are_functorch_transforms_active,
         "_grad": torch.is_grad_enabled,
         "_autocast": torch._C._is_any_autocast_enabled,
         "_exact": torch._C._get_deterministic_algorithms,
         "_dual": forward_ad,
         "_scope": SCOPE.get,
-        "_lookup": router.cache.get,
-        "_miss": router.miss,
+        "_lookup": cache.get,
+        "_miss": miss,
         **{f"_{p.name}_": p.default for p in spec.params},
     }
     exec(compile(source, f"<popcorn {spec.name}>", "exec"), scope)

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
-from popcorn._checkpoint import is_checkpoint_signal, recompute_with
 from popcorn._config import SCOPE, Policy, Scope
+from popcorn._config.checkpoint import is_checkpoint_signal, recompute_with
 from popcorn._dispatch import peers
 from popcorn._dispatch.call import PLAIN, Call
 from popcorn._dispatch.decider import Decider

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
-from popcorn._checkpoint import saved_tensor_hooks
+from popcorn._config.checkpoint import saved_tensor_hooks
 from popcorn._dispatch.call import Call, as_tuple, autocast_dtype
 from popcorn._dispatch.sketch import autocast
 from popcorn.spec._case import AUTOCAST

@@ -13,7 +13,7 @@ from typing import Any, Literal, Protocol, TypeVar
 from torch._guards import TracingContext
 from torch.compiler import is_dynamo_compiling
 
-from popcorn._checkpoint import recompute_with
+from popcorn._config.checkpoint import recompute_with
 from popcorn._errors import unknown, warn_once
 from popcorn._records.record import Stack
 from popcorn.spec._case import Case

@@ -5,6 +5,7 @@ gradients from the reference instead, feeds the kernel zeros, and swaps in the r
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -42,21 +43,21 @@ def twice_differentiable(spec: Spec, run: Callable[..., Any], call: Call) -> Cal
     """`run`, for calls like `call`."""
     given = list(call.arguments.values())
     freed = _STAND_INS[spec.name][0] if spec.name in _STAND_INS else 0
-    shapes = [(x.shape, x.dtype) for x in given[:freed]]
     held = [i for i, x in enumerate(given) if i >= freed and isinstance(x, Tensor)]
-    device, casting = call.device, AUTOCAST in call.case.traits
+    kind = _Kind(spec, call.device, [(x.shape, x.dtype) for x in given[:freed]])
+    casting = AUTOCAST in call.case.traits
 
     def hooked(*values: Any) -> Any:
         result = run(*values)
         if saved_tensor_hooks(True):  # the caller is saving memory, so nothing more may be held
             return result
         detour = _Detour()
-        detour.spec, detour.device, detour.autocast = spec, device, autocast_dtype(device) if casting else None
+        detour.kind, detour.autocast = kind, autocast_dtype(kind.device) if casting else None
         detour.values, detour.versions = (
             values[freed:],
             [(i, values[i]._version) for i in held if not values[i].is_inference()],
         )
-        detour.freed = [(_edge(x), *shape) for x, shape in zip(values, shapes, strict=False)] if freed else ()
+        detour.freed = [_origin(x) for x in values[:freed]] if freed else ()
         for index, y in enumerate(as_tuple(result)):
             if y is not None and (node := y.grad_fn):
                 node.register_prehook(partial(detour.enter, index, y.output_nr))
@@ -65,21 +66,32 @@ def twice_differentiable(spec: Spec, run: Callable[..., Any], call: Call) -> Cal
     return hooked
 
 
-def _edge(x: Tensor) -> Edge | None:
-    if not x.requires_grad:
-        return None
-    return x.grad_fn or get_gradient_edge(x).node, x.output_nr
+def _origin(x: Tensor) -> Edge | Tensor | None:
+    """A leaf stands for its edge, which is slow to find; the graph holds the leaf in any case."""
+    if node := x.grad_fn:
+        return node, x.output_nr
+    return x if x.requires_grad else None
+
+
+def _edge(origin: Edge | Tensor | None) -> Edge | None:
+    return (get_gradient_edge(origin).node, 0) if isinstance(origin, Tensor) else origin
+
+
+@dataclass(frozen=True)
+class _Kind:
+    spec: Spec
+    device: torch.device
+    freed: Sequence[tuple[torch.Size, torch.dtype]]
 
 
 class _Detour:
     """One call's way around its kernel's backward. It must not hold the kernel's nodes, because they hold it."""
 
-    spec: Spec
-    device: torch.device
+    kind: _Kind
     autocast: torch.dtype | None
     values: tuple[Any, ...] | None  # those after the freed ones, until the graph is released
     versions: list[tuple[int, int]]
-    freed: Sequence[tuple[Edge | None, torch.Size, torch.dtype]]
+    freed: Sequence[Edge | Tensor | None]
 
     def enter(self, output: int, slot: int, grads: Grads) -> Grads | None:
         if not torch.is_grad_enabled():
@@ -89,7 +101,8 @@ class _Detour:
         node, grad = torch._C._current_autograd_node(), grads[slot]
         if grad is None or self.values is None:
             return None
-        edges = [edge for edge, *_ in self.freed] + [_edge(x) if isinstance(x, Tensor) else None for x in self.values]
+        origins = *self.freed, *(_origin(x) if isinstance(x, Tensor) else None for x in self.values)
+        edges = list(map(_edge, origins))
         if (node, slot) in edges:  # the kernel returned an input
             return None
         self._check_unchanged(self.values)
@@ -103,26 +116,26 @@ class _Detour:
             if edge and found is not None:
                 owed[edge] = owed[edge] + found if edge in owed else found
         for inside in inner:
-            _divert(inside, owed, set(edges), self.device)
+            _divert(inside, owed, set(edges), self.kind.device)
         return (*grads[:slot], torch.zeros_like(grad), *grads[slot + 1 :])
 
     def _check_unchanged(self, values: Sequence[Any]) -> None:
         for i, version in self.versions:
             if values[i - len(self.freed)]._version != version:
                 raise RuntimeError(
-                    f"{self.spec.name}: create_graph=True needs {self.spec.params[i].name}, "
+                    f"{self.kind.spec.name}: create_graph=True needs {self.kind.spec.params[i].name}, "
                     "which was modified in place after the call; pass the op a clone"
                 )
 
     def _stand_ins(self, inner: Sequence[Any]) -> Sequence[Tensor] | None:
         if not self.freed:
             return ()
-        zeros = [torch.zeros(shape, dtype=dtype, device=self.device) for _, shape, dtype in self.freed]
+        zeros = [torch.zeros(shape, dtype=dtype, device=self.kind.device) for shape, dtype in self.kind.freed]
         saved = {
             x.output_nr: x for x in getattr(inner[0], "saved_tensors", ()) if x is not None and x.grad_fn is inner[0]
         }
         try:
-            return _STAND_INS[self.spec.name][1](saved, zeros)
+            return _STAND_INS[self.kind.spec.name][1](saved, zeros)
         except KeyError:
             return None
 
@@ -131,8 +144,8 @@ class _Detour:
         for i, edge in enumerate(edges):
             if edge:
                 values[i] = values[i].view_as(values[i]) if values[i].requires_grad else values[i].requires_grad_()
-        with autocast(self.device, self.autocast):
-            y = as_tuple(self.spec.reference(*values))[output]
+        with autocast(self.kind.device, self.autocast):
+            y = as_tuple(self.kind.spec.reference(*values))[output]
         wanted = [x for x, edge in zip(values, edges, strict=True) if edge]
         found = iter(
             torch.autograd.grad(y, wanted, grad.to(y.dtype), create_graph=True, allow_unused=True)

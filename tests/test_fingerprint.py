@@ -4,6 +4,7 @@ import linecache
 import sys
 
 import pytest
+import torch
 
 from popcorn.spec._fingerprint import fingerprint
 
@@ -86,3 +87,15 @@ def test_closures_and_code_without_source_are_told_apart():
 
     assert fingerprint(make(2)) == fingerprint(make(2)) != fingerprint(make(3))
     assert fingerprint(eval("lambda x: x + 1")) != fingerprint(eval("lambda x: x + 2"))
+
+
+def test_both_passes_of_an_autograd_function_count():
+    def make(factor):
+        class Scale(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x)
+            backward = staticmethod(lambda ctx, grad: grad * factor)
+
+        apply = Scale.apply
+        return lambda x: apply(x)
+
+    assert fingerprint(make(2)) == fingerprint(make(2)) != fingerprint(make(3))

@@ -28,7 +28,7 @@ def add_to(commands: Any) -> None:
     parser.add_argument("sources", nargs="+", type=Path, metavar="STORE")
     target = parser.add_mutually_exclusive_group()
     target.add_argument("--out", type=Path, metavar="DIR", help="the cache by default")
-    target.add_argument("--ship", action="store_true", help="write into the backends' packages, dropping stale records")
+    target.add_argument("--ship", action="store_true", help="write into the backends' packages")
 
 
 def status(options: argparse.Namespace) -> None:

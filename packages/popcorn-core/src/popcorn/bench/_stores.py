@@ -44,7 +44,7 @@ def merge(sources: Sequence[Path], target: Path) -> int:
 
 
 def ship(sources: Sequence[Path]) -> int:
-    """Put each fully probed record in the package of its backend, and drop the stale ones there."""
+    """Put each fully probed record in the package of its backend."""
     homes = {name: Path(backend.records) for name, backend in BACKENDS.items() if backend.records}
     homes[REFERENCE] = Path(__file__).parent.parent / "records"
     count = 0
@@ -56,7 +56,15 @@ def ship(sources: Sequence[Path]) -> int:
                 count += 1
         for home in set(homes.values()):
             shipped = store.read(home, op)
-            kept = store.distinct(r for r in [*shipped, *by_home[home]] if not is_stale(r))
+            kept = _worth_shipping(store.distinct([*shipped, *by_home[home]]))
             if set(kept) != set(shipped):
                 store.overwrite(home, op, kept)
     return count
+
+
+def _worth_shipping(records: Sequence[Record]) -> list[Record]:
+    """A stale record still ranks its implementation, so it stays until that is timed again on the same device."""
+    current = [record for record in records if not is_stale(record)]
+    retimed = {(record.impl, record.stack.device) for record in current if record.timing}
+    stale = [r for r in records if is_stale(r) and r.impl in KERNELS[r.op]._router.implementations()]
+    return [*current, *(record for record in stale if (record.impl, record.stack.device) not in retimed)]

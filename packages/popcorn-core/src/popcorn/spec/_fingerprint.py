@@ -134,6 +134,9 @@ class _Walk:
             self.value((value.func, value.args, tuple(value.keywords.items())))
         elif isinstance(value, types.MethodType):
             self.value((value.__func__, value.__self__))
+        elif isinstance(value, types.BuiltinMethodType) and isinstance(value.__self__, type):
+            self.tokens.append(value.__name__)  # autograd's `apply` is built in from some version of torch on
+            self.value(value.__self__)
         elif callable(value) and (inner := getattr(value, "__wrapped__", None) or getattr(value, "fn", None)):
             self.value(inner)  # a decorated function, or a Triton kernel
         elif not callable(value) or self._is_library(value) or isinstance(value, types.BuiltinFunctionType):

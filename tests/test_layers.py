@@ -14,6 +14,7 @@ LAYERS = [
     {"kernels"},
     {"_models", "nn", "_plans"},
     {"bench"},
+    {"_loop", "_explorer", "_hub"},
     {"_cli"},
 ]
 LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names}

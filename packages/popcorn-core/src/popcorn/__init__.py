@@ -9,9 +9,25 @@ from popcorn._dispatch.op import KERNELS, kernel
 from popcorn._errors import DispatchError, UnvalidatedWarning
 
 if TYPE_CHECKING:
-    from popcorn import bench
+    from popcorn import bench, nn
+    from popcorn._models import patch, unpatch
+    from popcorn._plans import Plan, record, tune
 
-__all__ = ["KERNELS", "DispatchError", "UnvalidatedWarning", "bench", "config", "kernel", "kernels"]
+__all__ = [
+    "KERNELS",
+    "DispatchError",
+    "Plan",
+    "UnvalidatedWarning",
+    "bench",
+    "config",
+    "kernel",
+    "kernels",
+    "nn",
+    "patch",
+    "record",
+    "tune",
+    "unpatch",
+]
 
 # Calling an op must import none of these.
 _LAZY_MODULES = ("bench", "nn")

@@ -3,25 +3,32 @@
 import argparse
 import importlib
 import os
+import pkgutil
 import sys
 from collections.abc import Sequence
 
-from popcorn._cli import demo, inventory, measure, new, records
 from popcorn._cli.common import UsageError
 from popcorn._errors import one_line
 from popcorn.bench._pool import WorkerError
 
+_GROUPS = {
+    "bench": "measure implementations, and look at and share the records",
+    "loop": "improve a kernel: try an edit, then keep or revert it",
+    "new": "start a backend package or a kernel",
+}
+
 
 def _parser() -> argparse.ArgumentParser:
+    """Each module here that has an `add_to` adds its commands, under the `GROUP` that it names, if any."""
     parser = argparse.ArgumentParser(prog="popcorn", description="Fast PyTorch kernels, chosen by measurement.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    demo.add_to(commands)
-    inventory.add_to(commands)
-    bench = commands.add_parser("bench", help="measure implementations and look at the records")
-    bench_commands = bench.add_subparsers(required=True, metavar="COMMAND")
-    measure.add_to(bench_commands)
-    records.add_to(bench_commands)
-    new.add_to(commands.add_parser("new", help="start a package").add_subparsers(required=True, metavar="WHAT"))
+    groups = {"": parser.add_subparsers(required=True, metavar="COMMAND")}
+    modules = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
+    for module in sorted((m for m in modules if hasattr(m, "add_to")), key=lambda m: getattr(m, "GROUP", "")):
+        group = getattr(module, "GROUP", "")
+        if group not in groups:
+            parent = groups[""].add_parser(group, help=_GROUPS[group])
+            groups[group] = parent.add_subparsers(required=True, metavar="COMMAND")
+        module.add_to(groups[group])
     return parser
 
 

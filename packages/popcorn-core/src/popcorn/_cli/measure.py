@@ -34,6 +34,8 @@ from popcorn.bench._run import TIMEOUT, Settings, execute, steps_of
 from popcorn.bench._timing import BUSY
 from popcorn.spec._case import DETERMINISTIC, Case
 
+GROUP = "bench"
+
 _MOST_FINDINGS = 40
 
 

@@ -12,6 +12,8 @@ from popcorn._cli.common import UsageError, command, find_ops, print_json
 from popcorn._records.record import REFERENCE, installed_version
 from popcorn._registry import BACKENDS, BROKEN_PLUGINS
 
+GROUP = "new"
+
 # It becomes part of a distribution's name, of a module's and of a backend's.
 _NAME = re.compile(r"[a-z][a-z0-9]*([_-][a-z0-9]+)*")
 _LONGEST_NAME = 40

@@ -15,6 +15,8 @@ from popcorn._text import duration, size
 from popcorn.bench import _stores
 from popcorn.bench._coverage import coverage, standings
 
+GROUP = "bench"
+
 
 def add_to(commands: Any) -> None:
     for name, handler in (("status", status), ("view", view)):

@@ -1,16 +1,19 @@
 """The `aten` adapters, as far as a CPU can run them."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
+from backends.interpreter import small_case
 from backends.limits import refusal, spec_of
-from popcorn._registry import IMPLEMENTATIONS
+from popcorn._registry import IMPLEMENTATIONS, runner
 from popcorn.bench._examiner import Examiner
-from popcorn.bench._grid import template
+from popcorn.bench._grid import modes, other_options, template
+from popcorn.bench._inputs import draw
 from popcorn.bench._probes import probes
-from popcorn.impls._aten import _attention
+from popcorn.impls._aten import ATEN, _attention, _other_attention
 
 CPU = torch.device("cpu")
 
@@ -20,6 +23,10 @@ CPU = torch.device("cpu")
     [
         ("attn", "aten:flash", {"head_dim": 64, "value_dim": 64}, {"batch": 65536}),
         ("attn", "aten:efficient", {"head_dim": 64, "value_dim": 32}, {"value_dim": 36}),
+        ("attn_varlen", "aten:flash", {"head_dim": 64, "value_dim": 64, "boundaries": 65536}, {"boundaries": 65537}),
+        ("grouped_matmul", "aten", {"inner": 8, "cols": 8}, {"dtype": torch.float16}),
+        ("moe", "aten", {"hidden": 8, "intermediate": 8, "experts": 1023}, {"experts": 1024}),
+        ("int8_int2_matmul", "aten", {"inner": 8, "cols": 8}, {"cols": 12}),
     ],
 )
 def test_limits_refuse_what_a_kernel_cannot_launch(op, name, fitting, excess):
@@ -34,6 +41,39 @@ def test_aten_passes_every_probe(op):
     outcomes = Examiner(spec, IMPLEMENTATIONS[op]["aten"], CPU).hazards(replace(case, grad=True))
     assert len(outcomes) > 10
     assert [outcome.detail for outcome in outcomes if outcome.status != "pass"] == []
+
+
+@pytest.mark.parametrize("op", [impl.op for impl in ATEN._implementations if not impl.form])
+def test_aten_passes_every_probe_in_16_bits_and_takes_each_option(op):
+    spec = spec_of(op)
+    examiner = Examiner(spec, IMPLEMENTATIONS[op]["aten"], CPU)
+    sizes = {"hidden": 64, "intermediate": 24, "inner": 24, "cols": 40, "experts": 3, "top_k": 2, "kernel_size": 3}
+    cases = [
+        small_case(spec, modes(spec, template(spec, options, torch.float16))[0], sizes | {"chunk_size": 3})
+        for options in (*spec.options, *other_options(spec))
+    ]
+    first, *others = filter(examiner.accepts, cases)
+    outcomes = examiner.hazards(first) + [examiner.outcome(probes(spec, c, CPU)[0].run, str(c)) for c in others]
+    assert len(outcomes) > 5
+    assert [outcome.detail for outcome in outcomes if outcome.status != "pass"] == []
+
+
+@pytest.mark.parametrize(
+    ("op", "name", "values"),
+    [
+        ("grouped_matmul", "offsets", [1, 2, 4]),
+        ("grouped_matmul", "offsets", [0, 2, 3]),
+        ("grouped_matmul", "offsets", [0, 5, 4]),
+        ("moe", "expert_indices", [[0], [1], [2], [3]]),
+        ("moe", "expert_indices", [[0], [1], [2], [-1]]),
+    ],
+)
+def test_aten_refuses_routing_that_would_leave_rows_unwritten(op, name, values):
+    spec = spec_of(op)
+    case = template(spec, {}, torch.float32).resized(tokens=4, groups=2, experts=2, inner=8, cols=8, hidden=8)
+    arguments = draw(spec, case, CPU) | {name: torch.tensor(values)}
+    with pytest.raises(RuntimeError, match=f"{op}: {name} must"):
+        runner(spec, IMPLEMENTATIONS[op]["aten"])(*arguments.values())
 
 
 @pytest.mark.parametrize(("seq", "kv_seq"), [(1, 9), (4, 9), (9, 9), (9, 4)])
@@ -57,8 +97,37 @@ def test_aten_attention_masks_as_the_reference_does(causal, options, seq, kv_seq
 def test_aten_cuda_calls_fit_this_pytorch(form, window):
     """On the meta device PyTorch checks the arguments and follows its backward formula, without a kernel."""
     shapes = [(2, 5, 4, 16), (2, 13, 2, 16), (2, 13, 2, 16)]
-    q, k, v = (torch.empty(shape, device="meta", dtype=torch.bfloat16, requires_grad=True) for shape in shapes)
+    q, k, v = on_meta(*shapes)
     mask = {} if form == "flash" else {"mask": torch.empty(13, device="meta", dtype=torch.bool)}
     y = getattr(_attention, form)(q, k, v, causal=True, softmax_scale=None, window=window, **mask)
     assert y.shape == q.shape
     assert [grad.shape for grad in torch.autograd.grad(y.sum(), (q, k, v))] == shapes
+
+
+def on_meta(*shapes):
+    return [torch.empty(shape, device="meta", dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
+
+
+@pytest.mark.parametrize(
+    ("form", "options"),
+    [
+        ("packed_flash", {"cu_seqlens_k": None, "window": None}),
+        ("packed_flash", {"cu_seqlens_k": torch.tensor([0, 2, 2, 13]), "window": 3}),
+        ("packed_efficient", {}),
+    ],
+)
+def test_aten_packed_calls_fit_this_pytorch(form, options):
+    shapes = [(13, 4, 16), (13, 2, 16), (13, 2, 16)]
+    q, k, v = on_meta(*shapes)
+    y = getattr(_other_attention, form)(q, k, v, torch.tensor([0, 0, 5, 13]), True, None, **options)
+    assert y.shape == q.shape
+    assert [grad.shape for grad in torch.autograd.grad(y.sum(), (q, k, v))] == shapes
+
+
+@pytest.mark.parametrize("kernel_size", [1, 4, 7, 99])
+def test_aten_neighbourhood_is_a_window(monkeypatch, kernel_size):
+    """The CPU's flash kernel takes the place of the GPU's, whose calls are checked above."""
+    monkeypatch.setattr(_other_attention, "flash", partial(_attention.flash_cpu, mask=None))
+    q, k, v = torch.randn(3, 2, 3, 11, 8)
+    y = _other_attention.neighborhood_flash(q, k, v, kernel_size, 0.3)
+    torch.testing.assert_close(y, spec_of("neighborhood_attn").reference(q, k, v, kernel_size, 1, 0.3))

@@ -3,10 +3,11 @@
 from popcorn.impls._aten import ATEN
 from popcorn.impls._chunked import CHUNKED
 from popcorn.impls._first_party import POPCORN
+from popcorn.impls._flex import FLEX
 from popcorn.impls._inductor import INDUCTOR
 from popcorn.plugin import Backend, hookimpl
 
 
 @hookimpl
 def popcorn_backends() -> list[Backend]:
-    return [POPCORN, ATEN, CHUNKED, INDUCTOR]
+    return [POPCORN, ATEN, CHUNKED, INDUCTOR, FLEX]

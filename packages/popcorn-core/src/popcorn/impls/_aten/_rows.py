@@ -1,4 +1,4 @@
-"""Norms, softmax and cross-entropy."""
+"""Norms, activations and cross-entropy."""
 
 import torch
 import torch.nn.functional as F
@@ -27,6 +27,33 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tup
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
     with without_autocast():
         return torch.layer_norm(x, weight.shape, weight, bias, eps)
+
+
+@ATEN.implements("group_norm", _SAME_WEIGHT, _SAME_BIAS)
+def group_norm(x: Tensor, weight: Tensor, bias: Tensor | None, num_groups: int, eps: float) -> Tensor:
+    """`torch.group_norm` is written for images, and gives each channel of a token a warp of its own."""
+    size = x.shape[1] // num_groups
+    with without_autocast():
+        normal = torch.layer_norm(x.unflatten(1, (num_groups, size)), (size,), eps=eps).flatten(1)
+        return normal * weight if bias is None else torch.addcmul(bias, normal, weight)
+
+
+@ATEN.implements("l2_norm")
+def l2_norm(x: Tensor, eps: float) -> Tensor:
+    size = x.shape[-1]
+    with without_autocast():  # as a 16-bit weight, the factor would be rounded and bias every row
+        return torch.rms_norm(x, (size,), None, eps / size) * size**-0.5
+
+
+@ATEN.implements("bias_gelu", _SAME_BIAS)
+def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
+    return F.gelu(x + bias, approximate="tanh")
+
+
+@ATEN.implements("log_sigmoid")
+def log_sigmoid(x: Tensor, temperature: float) -> Tensor:
+    y = F.logsigmoid(x)
+    return y if temperature == 1 else y / temperature
 
 
 @ATEN.implements("softmax")

@@ -42,6 +42,13 @@ OPS = [
 WIDTHS = ("hidden", "vocab")
 # Eager has to fit as well, in the memory of one process among many.
 MOST_WORK = {"linear_cross_entropy": 2**32, "attn": 2**28, "gated_delta_rule": 2**25}
+COLUMNS = {
+    "choice/best": ("cold", "choice", "best"),
+    "auto/best": ("cold", "auto", "best"),
+    "auto/best (loop)": ("loop", "auto", "best"),
+    "eager/auto": ("cold", "torch", "auto"),
+    "compile/auto": ("cold", "torch.compile", "auto"),
+}
 Job = tuple[str, Case]
 
 
@@ -123,6 +130,8 @@ def work(jobs: list[Job], device: torch.device, compiled: Any, turn: Any, result
                 "loop": {},
                 "errors": {},
             }
+            # The first thing to be timed after other work meets a cold host, and takes up to twice as long.
+            loop_ms(Step(spec, functions["auto"], draw(spec, case, device), case.grad))
             for label, fn in functions.items():
                 try:
                     step = Step(spec, fn, draw(spec, case, device), case.grad)
@@ -133,13 +142,14 @@ def work(jobs: list[Job], device: torch.device, compiled: Any, turn: Any, result
         torch.cuda.empty_cache()
 
 
-def ratio(rows: list[dict[str, Any]], clock: str, rival: str) -> float | None:
-    """The geometric mean of automatic dispatch's time over a rival's."""
+def ratio(rows: list[dict[str, Any]], clock: str, above: str, below: str) -> float | None:
+    """The geometric mean of one time over another. "choice" is the chosen candidate's, when it is forced."""
     ratios = []
-    for times in (row[clock] for row in rows):
-        best = min(ms for label, ms in times.items() if label not in ("auto", "torch.compile"))
-        if other := best if rival == "best" else times.get(rival):
-            ratios.append(times["auto"] / other)
+    for row in rows:
+        best = min(ms for label, ms in row[clock].items() if label not in ("auto", "torch.compile"))
+        times = {**row[clock], "best": best, "choice": row[clock].get(row["choice"])}
+        if times.get(above) and times.get(below):
+            ratios.append(times[above] / times[below])
     return statistics.geometric_mean(ratios) if ratios else None
 
 
@@ -154,12 +164,11 @@ def report(rows: list[dict[str, Any]], ops: list[str]) -> None:
     for row in rows:
         for label, error in row["errors"].items():
             print(f"{row['op']} {label} raised on {row['case']}: {error}")
-    summary = [("op", "cases", "auto/best", "auto/best (loop)", "eager/auto", "compile/auto")]
+    summary = [("op", "cases", *COLUMNS)]
     for name in [*ops, "all"]:
         own = [row for row in rows if name in (row["op"], "all")]
-        slower = [ratio(own, clock, "best") for clock in ("cold", "loop")]
-        faster = [found and 1 / found for found in (ratio(own, "cold", rival) for rival in ("torch", "torch.compile"))]
-        summary.append((name, str(len(own)), *(f"{value:.3f}" if value else "-" for value in (*slower, *faster))))
+        ratios = [ratio(own, *column) for column in COLUMNS.values()]
+        summary.append((name, str(len(own)), *(f"{value:.3f}" if value else "-" for value in ratios)))
     print(table(summary))
 
 

@@ -7,6 +7,7 @@ from popcorn._records import store
 from popcorn._records.record import Record, Timing, stack_of
 from popcorn._registry import code_of
 from popcorn.bench import _timing
+from popcorn.bench._cases import parse_case
 from popcorn.bench._fill import Request, fill
 from popcorn.bench._grid import TIERS, grid
 from popcorn.bench._run import Settings
@@ -84,3 +85,13 @@ def test_a_timing_during_which_the_gpu_was_shared_is_taken_again_or_given_up(mon
     monkeypatch.setattr(_timing, "_PATIENCE_SECONDS", 0.1)
     with pytest.raises(TimeoutError, match="another process is using the GPU"):
         _timing.measure_alone(step)
+
+
+def test_a_slow_reference_is_not_timed_on_larger_cases(machine):
+    def case(rows):
+        return parse_case(machine.op._spec, f"rows={rows},hidden=8,x+gain=fp32")
+
+    machine.fill(cases=[case(60_000)])
+    machine.fill(cases=[case(50), case(90_000)])
+    timed = {(r.impl, dict(r.case.dims)["rows"]) for r in store.read(machine.settings.store, "scaled_tanh")}
+    assert timed == {("torch", 50), ("torch", 60_000), ("flat", 50), ("flat", 60_000), ("flat", 90_000)}

@@ -16,6 +16,7 @@ from popcorn.spec._contract import Spec
 
 # A backend that takes seconds to compile is measured on real shapes in the usual dtype, unless it is named.
 _SLOW_START_TIERS = 1
+_SLOW_REFERENCE_MS = 50.0
 
 
 @dataclass
@@ -41,6 +42,17 @@ def series_of(spec: Spec, case: Case) -> int:
     return zlib.crc32(repr((spec.name, case.dtypes, case.scalars, spec.model_dims(case))).encode())
 
 
+def is_slow_reference(record: Record) -> bool:
+    return record.impl == REFERENCE and bool(record.timing and record.timing.cost_ms > _SLOW_REFERENCE_MS)
+
+
+def is_beyond(case: Case, slow: Iterable[Record]) -> bool:
+    """Whether the reference was slow on a smaller case. A loop over tokens would take most of a run's time."""
+    sizes = dict(case.dims)
+    alike = (r.case for r in slow if replace(r.case, dims=case.dims) == case)
+    return any(all(size <= sizes.get(name, 0) for name, size in other.dims) for other in alike)
+
+
 def runnable(op: Op[object], kind: str, backends: Sequence[str]) -> list[Implementation]:
     """The implementations to measure. The reference is always timed beside them."""
     return [
@@ -59,17 +71,19 @@ def plan(
     for record in known:
         if record.stack == stack and (record.status != "pass" or record.depth == PROBED):
             settled[record.subject].append(record)
+    slow = [record for records in settled.values() for record in records if is_slow_reference(record)]
     refusals: list[Record] = []
     ranked = []
     for op, tiers in cases.items():
         spec, impls = op._spec, runnable(op, stack.kind, backends)
+        own_slow = [r for r in slow if r.op == spec.name and r.code.contract == spec.contract]
         series = defaultdict(list)
         for case, tier in tiers.items():
             item = Item(op, case, series_of(spec, case), timed=not is_at_a_limit(spec, case))
             facts = limit_facts(spec.facts(case), stack)
             for impl in impls:
                 too_slow = impl.backend.slow_start and tier >= _SLOW_START_TIERS and not backends
-                if too_slow or (impl.name == REFERENCE and not item.timed):
+                if too_slow or (impl.name == REFERENCE and (not item.timed or is_beyond(case, own_slow))):
                     continue
                 blank = Record(spec.name, impl.name, code_of(spec, impl), stack, case, "unsupported")
                 earlier = settled.get(blank.subject, [])

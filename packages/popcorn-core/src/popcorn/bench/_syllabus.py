@@ -14,7 +14,7 @@ Trial = tuple[Case, Sequence[str]]  # with the kinds of hazard to try there, or 
 
 _VALUES = KINDS[:1]
 _ONCE = KINDS[:-1]  # all but those that repeat a call many times
-_MOST_WORK = 2**22
+_MOST_WORK, _MOST_WIDE_SEQUENCE_WORK = 2**22, 2**19
 
 
 def syllabus(spec: Spec, dtypes: Sequence[torch.dtype], kind: str) -> Iterator[Trial]:
@@ -25,8 +25,11 @@ def syllabus(spec: Spec, dtypes: Sequence[torch.dtype], kind: str) -> Iterator[T
     trials: dict[Case, dict[str, None]] = {}
 
     def add(base: Case, edges: Sequence[str], kinds: Sequence[str] = (), mode: int = 0) -> None:
-        for case in edge_cases(spec, modes(spec, base)[mode], edges):
-            trials.setdefault(shrink(spec, case, _MOST_WORK), {}).update(dict.fromkeys(kinds))
+        for name in edges:
+            # A wide recurrence's states are far larger than its inputs.
+            work = _MOST_WIDE_SEQUENCE_WORK if "seq" in spec.dims and name.startswith("wide") else _MOST_WORK
+            for case in edge_cases(spec, modes(spec, base)[mode], [name]):
+                trials.setdefault(shrink(spec, case, work), {}).update(dict.fromkeys(kinds))
 
     first = template(spec, options[0], main[0])
     # A sequence op's reference takes a hundred times as long as a norm's, so most of its hazards get short inputs.

@@ -11,6 +11,7 @@ import os
 import pickle
 import sys
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ from popcorn._records.record import REFERENCE, Record
 from popcorn.bench._devices import isolated
 from popcorn.bench._examiner import Examiner, Outcome, is_alive, problem_for, timed_record
 from popcorn.bench._inputs import draw
+from popcorn.bench._plan import is_beyond, is_slow_reference
 from popcorn.bench._sizes import training_case
 from popcorn.bench._solution import Function
 from popcorn.bench._timing import Step, measure_alone
@@ -29,6 +31,7 @@ from popcorn.spec._case import Case
 
 READY, BEGIN, RESULT, DONE = "ready", "begin", "result", "done"
 _PRIMING_WORK = 2**26
+_SLOW: defaultdict[str, list[Record]] = defaultdict(list)  # the references' slow timings, by op
 
 
 @dataclass(frozen=True)
@@ -93,8 +96,11 @@ def _perform(task: Task, device: torch.device) -> Iterator[tuple[str, Any]]:
     for index, name in enumerate(task.impls):
         yield BEGIN, name
         examiner = _examiner(task.op, name, device)
-        if task.passes:
+        if task.passes and name == REFERENCE and is_beyond(task.case, _SLOW[task.op]):
+            records = [task.passes[index]]
+        elif task.passes:
             records = [timed_record(examiner, task.passes[index], arguments, measure_alone)]
+            _SLOW[task.op] += filter(is_slow_reference, records)
         elif name == REFERENCE:
             records = [examiner.record(task.case, Outcome("pass"))]
         else:

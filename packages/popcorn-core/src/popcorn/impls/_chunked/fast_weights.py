@@ -9,22 +9,9 @@ from torch import Tensor
 
 from popcorn._ops.fast_weights import require_whole_blocks
 from popcorn.impls._chunked._backend import CHUNKED
-from popcorn.impls._chunked._carry import carry, first_state
+from popcorn.impls._chunked._carry import first_state
 from popcorn.impls._chunked._chunks import Chunks, add_product, chunkwise
-
-
-def _error_terms(w: Tensor, b: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """The inner error as e = offset + slope ⊙ N(x), for each chunk."""
-    return w * (b - v + k), w.square().expand(k.shape[0], -1, -1, -1)
-
-
-def _inner_error(x: Tensor, offset: Tensor, slope: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    """e, the part of e that standardising cancels, and 1 / sd(x)."""
-    centred = x - x.mean(-1, keepdim=True)
-    inverse_sd = ((centred * centred).mean(-1, keepdim=True) + eps).rsqrt()
-    normed = centred * inverse_sd
-    e = torch.addcmul(offset, slope, normed)
-    return e, torch.addcmul(e.mean(-1, keepdim=True), normed, (e * normed).mean(-1, keepdim=True)), inverse_sd
+from popcorn.impls._chunked._inner_steps import inner_steps
 
 
 def _with_norm(y: Tensor, w: Tensor, b: Tensor, eps: float) -> Tensor:
@@ -50,16 +37,11 @@ def ttt(
     state = first_state(initial_state, q, cu_seqlens, heads, width + 1, width)
     w, b = w.to(state.dtype)[:, None], b.to(state.dtype)[:, None]
 
-    def step(S: Tensor, k: Tensor, writes: Tensor, offset: Tensor, slope: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        e, cancelled, inverse_sd = _inner_error(torch.bmm(k, S), offset, slope, eps)
-        u = (e - cancelled) * inverse_sd
-        return torch.baddbmm(S, writes, u), u, S
-
     def mix(chunks: Chunks, state: Tensor, q: Tensor, k: Tensor, v: Tensor, eta: Tensor) -> tuple[Tensor, Tensor]:
-        terms = _error_terms(w, b, k, v)
+        offset = w * (b - v + k)
         q, k = F.pad(q * width**-0.5, (0, 1), value=1), F.pad(k, (0, 1), value=1)
-        u, starts, state = carry(chunks, step, state, k, (k * -eta[..., -1:, :]).mT, *terms)
-        return _with_norm(add_product(q @ starts, eta * (q @ k.mT).tril(), u, -1), w, b, eps), state
+        u, recalled, state = inner_steps(chunks, state, w * w, offset, k, q, k * -eta[..., -1:, :], eps)
+        return _with_norm(add_product(recalled, eta * (q @ k.mT).tril(), u, -1), w, b, eps), state
 
     o, state = chunkwise(mix, state, [q, k, v, eta[..., None]], cu_seqlens, mini_batch_size, exact=True)
     return (o.to(q.dtype), state) if output_final_state else o.to(q.dtype)
@@ -99,21 +81,13 @@ def titans_linear(
     memory = first_state(initial_state, q, cu_seqlens, heads, width, width)
     w, b = w.to(memory.dtype)[:, None], b.to(memory.dtype)[:, None]
 
-    def step(
-        S: Tensor, q: Tensor, k: Tensor, kept: Tensor, writes: Tensor, offset: Tensor, slope: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        e, cancelled, inverse_sd = _inner_error(torch.bmm(k, S[:, :width]), offset, slope, eps)
-        u = torch.addcmul(width * e, cancelled, inverse_sd, value=-1)
-        mixed = torch.bmm(kept, S.unflatten(1, (2, width)).flatten(2)).view(S.shape)
-        return torch.baddbmm(mixed, writes, u), u, torch.bmm(q, S)
-
     def mix(chunks: Chunks, state: Tensor, q: Tensor, k: Tensor, v: Tensor, *rates: Tensor) -> tuple[Tensor, Tensor]:
         of_memory, of_momentum = _shares(*rates)
         from_state, from_writes = of_memory.split([2, chunks.size], -1)
         kept, written = torch.stack([of_memory[..., -1, :], of_momentum[..., -1, :]], -2).split([2, chunks.size], -1)
         reads = (from_state[..., None] * q[..., None, :]).flatten(-2)
-        writes = (written.mT[..., None] * k[..., None, :]).flatten(-2).mT
-        u, recalled, state = carry(chunks, step, state, reads, k, kept, writes, *_error_terms(w, b, k, v))
+        writes = (written.mT[..., None] * k[..., None, :]).flatten(-2)
+        u, recalled, state = inner_steps(chunks, state, w * w, w * (b - v + k), k, reads, writes, eps, kept, width)
         return _with_norm(add_product(recalled, from_writes * (q @ k.mT), u), w, b, eps), state
 
     tokens = [q, k, v, theta[..., None], alpha[..., None], eta[..., None]]

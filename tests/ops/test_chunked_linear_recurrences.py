@@ -74,6 +74,13 @@ def test_the_path_of_accelerators(name, monkeypatch):
     assert_matches_reference(name, arguments_for(name, stateful(name), dtype=torch.float32, seq=70), 1e-5)
 
 
+@pytest.mark.parametrize("seq", [1, 16, 41])
+def test_selective_scan_of_a_state_large_enough_to_go_token_by_token(seq):
+    arguments = arguments_for("selective_scan", stateful("selective_scan"), seq=seq, hidden=64, state_size=16)
+    assert arguments["initial_state"].numel() >= selective_scan._STEP_WORTH_A_CALL
+    assert_matches_reference("selective_scan", arguments)
+
+
 @pytest.mark.parametrize("positions", [None, (0, 63), (64, 1000), (4000, 2**14 - 130), (2**16 - 70, 2**20)])
 def test_log_linear_attn_continues_from_any_position(positions):
     options = {"initial_state": positions is not None, "output_final_state": True}

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ops.recurrent import arguments_for, assert_same, function, spec_of, with_gradients
-from popcorn.impls._chunked import _memory, _split_decay, selective_scan
+from popcorn.impls._chunked import _memory, _split_decay, polynomial_attention, selective_scan
 
 GATES = {"simple_gla": "g", "gla": "g", "gsa": "g", "hgrn": "g", "log_linear_attn": "g", "rwkv6": "w"}
 GATES |= {"selective_scan": "A", "mamba2_scan": "A"}
@@ -69,7 +69,7 @@ def test_very_negative_gates_stay_finite_and_right_in_float32(name, gate):
 
 @pytest.mark.parametrize("name", ["gla", "rwkv6", "gsa", "abc", "linear_attn", "based", "rebased"])
 def test_the_path_of_accelerators(name, monkeypatch):
-    for module in (_memory, _split_decay):
+    for module in (_memory, _split_decay, polynomial_attention):
         monkeypatch.setattr(module, "is_launch_bound", lambda x: True)
     assert_matches_reference(name, arguments_for(name, stateful(name), dtype=torch.float32, seq=70), 1e-5)
 

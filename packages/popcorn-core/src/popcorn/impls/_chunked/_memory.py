@@ -3,7 +3,7 @@
 Within a chunk, queries meet keys in a causal matrix of scores. Only the state crosses from one chunk to the next.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -14,29 +14,17 @@ from popcorn.impls._chunked._decay import decay_across, decay_from_start, decay_
 from popcorn.impls._chunked._split_decay import SplitDecay
 
 
-def _same(x: Tensor) -> Tensor:
-    return x
-
-
-def mix_undecayed(
-    chunks: Chunks,
-    state: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    weight: Callable[[Tensor], Tensor] = _same,
-    features: Callable[[Tensor], Tensor] = _same,
-) -> Sequence[Tensor]:
-    """No gate. The weights may be any function of the scores that is an inner product of `features`."""
+def mix_undecayed(chunks: Chunks, state: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:
+    """No gate."""
 
     def step(S: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        return torch.baddbmm(S, features(k).mT, v), torch.baddbmm(features(q) @ S, weight(q @ k.mT).tril(), v)
+        return torch.baddbmm(S, k.mT, v), torch.baddbmm(q @ S, (q @ k.mT).tril(), v)
 
-    # On a CPU, one chunk at a time keeps the features in the cache.
+    # On a CPU, one chunk at a time keeps the state in the cache.
     if len(chunks.rounds) == 1 or not is_launch_bound(state):
         return carry(chunks, step, state, q, k, v)
-    starts, state = carry(chunks, lambda S, write: (S + write, S), state, features(k).mT @ v)
-    return add_product(features(q) @ starts, weight(q @ k.mT).tril(), v), state
+    starts, state = carry(chunks, lambda S, write: (S + write, S), state, k.mT @ v)
+    return add_product(q @ starts, (q @ k.mT).tril(), v), state
 
 
 def _single_tokens(

@@ -8,7 +8,7 @@ time goes by the number of operations, and autograd would need several times as 
 
 from collections.abc import Sequence
 from itertools import repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,23 +19,38 @@ from popcorn.plugin import differentiable
 _RESIDUALS_OF_A_ROUND = 7
 
 
-def _jacobian(e: Tensor, x: Tensor, mean: Tensor, inverse_sd: Tensor, gain: float | None = None) -> Tensor:
+class _Norm(NamedTuple):
+    x: Tensor
+    normed: Tensor
+    mean: Tensor
+    inverse_sd: Tensor
+
+
+def _jacobian(e: Tensor, at: _Norm, gain: float | None = None) -> Tensor:
     """G(e). G is symmetric, so this is its own backward pass. A `gain` replaces the 1 / sd(x) that multiplies e."""
-    only_dx = (True, False, False)
-    u = torch.ops.aten.native_layer_norm_backward.default(e, x, x.shape[2:], mean, inverse_sd, None, None, only_dx)[0]
-    return u if gain is None else u.addcmul_(gain - inverse_sd, e)
+    if gain is None:
+        backward = torch.ops.aten.native_layer_norm_backward.default
+        return backward(e, at.x, e.shape[2:], at.mean, at.inverse_sd, None, None, (True, False, False))[0]
+    # Correcting the result above would lose three digits in a first block, where sd(x) is √eps.
+    cancelled = torch.addcmul(e.sum(2, keepdim=True), at.normed, _dot(e, at.normed))
+    return (gain * e).addcmul_(cancelled, at.inverse_sd, value=-1 / e.shape[2])
 
 
-def _back_through_error(du: Tensor, slope: Tensor, gain: float | None, *residuals: Tensor) -> tuple[Tensor, Tensor]:
+def _dot(x: Tensor, y: Tensor) -> Tensor:
+    return (x * y).sum(2, keepdim=True)
+
+
+def _back_through_error(
+    du: Tensor, e: Tensor, u: Tensor, slope: Tensor, at: _Norm, gain: float | None
+) -> tuple[Tensor, Tensor]:
     """The gradients of e and of x, which reaches u through e, through G's own N(x), and through 1 / sd(x)."""
-    x, mean, inverse_sd, normed, e, u = residuals
-    scaled, minus_mean = normed * inverse_sd, -1 / x.shape[2]
-    de = _jacobian(du, x, mean, inverse_sd, gain)
-    d_normed = (slope * de).addcmul_(du, (e * scaled).sum(2, keepdim=True), value=minus_mean)
-    d_normed.addcmul_(e, (du * scaled).sum(2, keepdim=True), value=minus_mean)
+    de, scaled, minus_mean = _jacobian(du, at, gain), at.normed * at.inverse_sd, -1 / e.shape[2]
+    d_normed = (slope * de).addcmul_(du, _dot(e, scaled), value=minus_mean)
+    d_normed.addcmul_(e, _dot(du, scaled), value=minus_mean)
     over_sd = u if gain is None else u.sub(e, alpha=gain)
-    dx = _jacobian(d_normed, x, mean, inverse_sd)
-    return de, dx.addcmul_(scaled, (du * over_sd).sum(2, keepdim=True), value=minus_mean)
+    dx = _jacobian(d_normed, at).addcmul_(scaled, _dot(du, over_sd), value=minus_mean)
+    # dx sums to zero. With a gain, the state has a large mean, which would magnify what rounding leaves of that sum.
+    return de, dx if gain is None else dx.add_(dx.sum(2, keepdim=True), alpha=minus_mean)
 
 
 def _rounds(sizes: list[int], by_state: Sequence[Tensor], *by_chunk: Tensor | None) -> list[Any]:
@@ -69,14 +84,14 @@ def _fwd(
     ):
         start, x = S.clone(), torch.bmm(k, probed)
         torch.bmm(q, S, out=y)
-        normed, mean, inverse_sd = torch.native_layer_norm(x, x.shape[2:], None, None, eps)
-        e = torch.addcmul(o, scale, normed)
-        updates.append(u := _jacobian(e, x, mean, inverse_sd, gain))
+        at = _Norm(x, *torch.native_layer_norm(x, x.shape[2:], None, None, eps))
+        e = torch.addcmul(o, scale, at.normed)
+        updates.append(u := _jacobian(e, at, gain))
         if mix is not None:
             torch.bmm(mix, _halves(start), out=_halves(S))
         S.baddbmm_(w, u)
         if any(needs):
-            residuals += [start, x, mean, inverse_sd, normed, e, u]
+            residuals += [start, e, u, *at]
     return (torch.cat(updates), recalled, state), residuals
 
 
@@ -93,11 +108,12 @@ def _bwd(needs: Sequence[bool], grads: Sequence[Tensor], saved: Sequence[Any], *
     rounds = _rounds(sizes, by_state, keys.mT, reads.mT, writes, kept, d_updates, d_recalled, *found)
     with without_autocast(d_state.device):
         for (dS, d_probed, scale, d_scale), k, q, w, mix, du, dy, dk, dq, dw, d_mix in reversed(rounds):
-            start, x, mean, inverse_sd, normed, e, u = residuals[-_RESIDUALS_OF_A_ROUND:]
+            start, e, u, *norm = residuals[-_RESIDUALS_OF_A_ROUND:]
             del residuals[-_RESIDUALS_OF_A_ROUND:]
-            de, dx = _back_through_error(torch.baddbmm(du, w, dS), scale, gain, x, mean, inverse_sd, normed, e, u)
+            at = _Norm(*norm)
+            de, dx = _back_through_error(torch.baddbmm(du, w, dS), e, u, scale, at, gain)
             d_offsets.append(de)
-            d_scale.addcmul_(de, normed)
+            d_scale.addcmul_(de, at.normed)
             torch.bmm(dx, start[:, : keys.shape[2]].mT, out=dk)
             torch.bmm(dy, start.mT, out=dq)
             torch.bmm(u, dS.mT, out=dw)

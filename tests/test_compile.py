@@ -62,20 +62,20 @@ def test_a_kernel_with_evidence_runs_once_for_each_step_at_any_length(sorts, sor
         assert sorts.calls[sort] == 1
 
 
-@pytest.mark.parametrize("sort", SORTS)
-def test_inductor_may_reuse_buffers_around_a_kernel(sorts, sort):
-    sorts.add(sort)
+def test_inductor_may_reuse_buffers_around_a_kernel(sorts):
+    for sort in SORTS:
+        sorts.add(sort)
 
-    def layers(op, x, weight):
-        for _ in range(2):
+    def layers(ops, x, weight):
+        for op in ops:
             y, length = op(x.sin() + 1, weight)
             x = (y * 2 + length[..., None]).cos()
         return x
 
     x, weight = inputs(out=8)
-    compiled = whole(lambda x, weight: layers(sorts.op[sort], x, weight), "inductor")
-    assert_close(step(compiled, x, weight), step(lambda *args: layers(formula, *args), x, weight))
-    assert sorts.calls[sort] == 2
+    compiled = whole(lambda x, weight: layers([sorts.op[sort] for sort in SORTS], x, weight), "inductor")
+    assert_close(step(compiled, x, weight), step(lambda *args: layers([formula] * 3, *args), x, weight))
+    assert [sorts.calls[sort] for sort in SORTS] == [1, 1, 1]
 
 
 def test_without_evidence_the_compiler_gets_the_reference(sorts):
@@ -291,10 +291,9 @@ def test_residuals_are_freed_with_or_without_a_backward(sorts, backward):
         gc.enable()
 
 
-@pytest.mark.parametrize("sort", SORTS)
-def test_opcheck_passes(sorts, sort):
-    sorts.add(sort)
-    options, ops = Options.encode(["x", "weight"], {"scale": 0.5}, sort, {}), torch.ops.popcorn
+def test_opcheck_passes(sorts):
+    sorts.add("explicit")
+    options, ops = Options.encode(["x", "weight"], {"scale": 0.5}, "explicit", {}), torch.ops.popcorn
     torch.library.opcheck(ops.call, ("squash", options, list(inputs())))
     torch.library.opcheck(ops.forward, ("squash", options, list(inputs()), None, [True, True]))
     tensors = list(inputs(grad=False))

@@ -15,7 +15,7 @@ from popcorn import DispatchError, UnvalidatedWarning
 from popcorn._dispatch import call, router
 from popcorn._records.record import stack_of
 from popcorn.bench import _examiner
-from popcorn.kernels import attn, rms_norm
+from popcorn.kernels import attn, cross_entropy, rms_norm
 from popcorn.spec import Rule
 from support.toy import Spy, formula, make_op
 
@@ -265,6 +265,45 @@ def test_an_implementation_that_starts_raising_costs_one_warning(spy):
     (warning,) = [w for w in caught(lambda: [spy.op(x, gain), spy.op(x[1:], gain)]) if "fast" in str(w.message)]
     assert "ModuleNotFoundError" in str(warning.message)
     assert torch.equal(spy.op(x, gain), formula(x, gain))
+
+
+def test_a_kernel_that_raises_gives_way_to_the_next_unless_the_input_is_at_fault(spy):
+    faults = []
+
+    def fragile(*args):
+        if faults:
+            raise faults[0]
+        return formula(*args)
+
+    spy.add("a_fragile", fragile)
+    spy.add("b_sturdy")
+    spy.op(*inputs(), validate=True)
+    spy.op._router.cache.clear()
+    faults.append(OSError("libcuda.so: cannot open shared object file"))
+    spy.calls.clear()
+    (warning,) = caught(lambda: [spy.op(*inputs()) for _ in range(3)])
+    assert "skipping a_fragile, which raised OSError: libcuda.so" in str(warning.message)
+    assert spy.calls == {"a_fragile": 1, "b_sturdy": 3}
+
+    cross_entropy.register("strict")(lambda logits, labels: cross_entropy.reference(logits, labels))
+    logits = torch.randn(2, 5)
+    cross_entropy(logits, torch.tensor([0, 4]), backend="strict", validate=True)
+    with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+        cross_entropy(logits, torch.tensor([0, 5]))
+    assert evidence(cross_entropy, "strict", logits, torch.tensor([0, 4])) == "exact"
+
+
+def test_a_library_that_fails_to_import_in_a_first_call_check_costs_one_warning(spy, monkeypatch):
+    broken = []
+    spy.add("fast", lambda *args: __import__("no_such_library") if broken else formula(*args))
+    for rows in (4, 64):
+        spy.op(*inputs(rows), bench=True)
+    on_another_stack(monkeypatch)
+    broken.append(True)
+    seen = caught(lambda: [spy.op(*inputs(rows)) for rows in (5, 9, 33)])
+    (warning,) = [w for w in seen if w.category is RuntimeWarning]
+    assert "No module named 'no_such_library'" in str(warning.message)
+    assert spy.ran(*inputs(9)) == "torch"
 
 
 def test_unknown_names_list_the_near_ones(spy):

@@ -11,7 +11,16 @@ from torch.utils.checkpoint import checkpoint
 
 import popcorn
 from popcorn.impls._chunked import gated_delta_rule as chunked_module
-from popcorn.kernels import add_rms_norm, attn, gated_delta_rule, linear_cross_entropy, rms_norm, rope, softmax
+from popcorn.kernels import (
+    add_rms_norm,
+    attn,
+    attn_varlen,
+    gated_delta_rule,
+    linear_cross_entropy,
+    rms_norm,
+    rope,
+    softmax,
+)
 from popcorn.plugin import differentiable
 from support.sorts import SORTS, Sorts, formula, inputs, loss_of, step
 
@@ -240,6 +249,18 @@ def test_a_recurrence_falls_back_to_its_chunked_form_rather_than_its_loop(transf
     monkeypatch.setattr(chunked_module, "mix_gated", lambda *args: (calls.append(None), mix(*args))[1])
     assert_close(transform(under(None), q), expected, rtol=1e-4, atol=1e-4)
     assert calls
+
+
+def test_a_chunked_form_with_a_backward_of_its_own_is_never_transformed():
+    q, offsets = torch.randn(12, 2, 8), torch.tensor([0, 5, 12])
+
+    def tangent(backend):
+        return torch.func.jvp(lambda q: attn_varlen(q, q, q, offsets, backend=backend), (q,), (q.cos(),))
+
+    attn_varlen(q, q, q, offsets, backend="chunked", validate=True)
+    assert_close(tangent(None), tangent("torch"))
+    with pytest.raises(popcorn.DispatchError, match=r"chunked cannot run with torch.func transforms \(jvp\)"):
+        tangent("chunked")
 
 
 def test_meta_tensors_get_their_shapes_without_a_loop_over_tokens():

@@ -1,5 +1,6 @@
 """Choosing by memory, and under `torch.use_deterministic_algorithms`."""
 
+import dataclasses
 import itertools
 import time
 
@@ -7,8 +8,9 @@ import pytest
 import torch
 
 import popcorn
-from popcorn._records.record import Timing
-from popcorn.bench import _live
+from popcorn._dispatch import call
+from popcorn._records.record import Timing, stack_of
+from popcorn.bench import _examiner, _live
 from support.toy import Spy, formula, make_op
 
 pytestmark = pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
@@ -58,6 +60,19 @@ def jittery():
 def steady(*args):
     time.sleep(0.0001)
     return formula(*args)
+
+
+def test_under_determinism_a_first_call_check_asks_whether_the_kernel_repeats_here(spy, deterministic, monkeypatch):
+    racing, jitter = [], jittery()
+    spy.add("fast", lambda *args: jitter(*args) if racing else formula(*args))
+    x, gain = torch.randn(8, 16), torch.randn(16)
+    assert spy.ran(x, gain, bench=True) == "fast"
+    newer = dataclasses.replace(stack_of(x.device), torch="99.0")
+    for module in (call, _examiner):
+        monkeypatch.setattr(module, "stack_of", lambda device: newer)
+    racing.append(True)
+    deterministic()
+    assert spy.ran(x, gain) == "torch"
 
 
 def test_under_determinism_only_a_kernel_that_repeats_itself_runs(spy, deterministic):

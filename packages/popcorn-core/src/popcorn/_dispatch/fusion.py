@@ -12,7 +12,7 @@ from popcorn._selection.ranking import NEEDS_CHECK, Verdict
 COMPILED = "inductor"  # the backend whose records say how fast the compiled reference is
 # Fused with a neighbour, such as the residual addition before a norm, a row op saves about one memory pass in four.
 _SHARE_LEFT_BY_FUSION = 0.75
-_BOUNDARY_HOST_MS = {False: 0.04, True: 0.4}  # for inference and for training, from benchmarks/overhead.py
+_BOUNDARY_HOST_MS = {False: 0.03, True: 0.3}  # for inference and for training, as measured on an AMD EPYC core
 
 
 def kernel_wins(

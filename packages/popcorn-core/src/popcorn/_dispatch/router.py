@@ -1,7 +1,6 @@
 """Runs the calls that the warm cache doesn't know, and fills it."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cached_property
@@ -17,6 +16,7 @@ from popcorn._dispatch.call import PLAIN, Call
 from popcorn._dispatch.decider import Decider
 from popcorn._dispatch.explanation import Explanation, warn_about
 from popcorn._dispatch.ledger import Ledger
+from popcorn._dispatch.opaque import opaque_modes
 from popcorn._dispatch.second_order import twice_differentiable
 from popcorn._dispatch.sketch import Sketch
 from popcorn._dispatch.warm import generate_call
@@ -107,7 +107,7 @@ class Router:
             if call.case.grad and impl.name != REFERENCE and not call.opaque:
                 run = twice_differentiable(self.spec, run, call)
             try:
-                with _replicating_constants() if call.opaque else contextlib.nullcontext():
+                with opaque_modes(self.spec.name, impl.name) if call.opaque else contextlib.nullcontext():
                     result = run(*values)
                 break
             except Exception as error:
@@ -153,13 +153,3 @@ def _in_scope(run: Run, scope: Scope, sketch: Sketch | None) -> Run:
         return run(*values)
 
     return scoped
-
-
-def _replicating_constants() -> contextlib.AbstractContextManager[Any]:
-    """References make plain tensors, such as positions, which DTensor refuses to meet unless it is told to."""
-    module = sys.modules.get("torch.distributed.tensor")
-    if module is None or module.DTensor._op_dispatcher._allow_implicit_replication:
-        return contextlib.nullcontext()
-    from torch.distributed.tensor.experimental import implicit_replication
-
-    return implicit_replication()

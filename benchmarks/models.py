@@ -9,6 +9,7 @@ Without a GPU the models are tiny, which only shows that the script works.
 
 import argparse
 import gc
+import itertools
 import json
 import multiprocessing
 import statistics
@@ -117,10 +118,12 @@ def work(job: Job, model: Any) -> tuple[Callable[[], torch.Tensor | None], int]:
     tiny, rng = job.options.tiny, torch.Generator().manual_seed(0)
     if not WORKLOADS[job.name].trains:
         given, new = (4, 4) if tiny else (128, 64)
-        prompt = torch.randint(model.config.vocab_size, (1, given), generator=rng).to(model.device)
         cache = {"cache_implementation": "static"} if job.has("compile") else {}  # with which generate compiles
+        # No length comes twice, as in a real conversation, so nothing gains from remembering shapes.
+        lengths = itertools.count(given, 0 if cache else new)
 
         def decode() -> None:
+            prompt = torch.randint(model.config.vocab_size, (1, next(lengths)), generator=rng).to(model.device)
             model.generate(prompt, max_new_tokens=new, do_sample=False, **cache)
 
         return decode, new

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.llama import modeling_llama
 
 import popcorn
@@ -110,6 +111,7 @@ def test_one_changed_module_is_left_and_the_rest_replaced():
     norm.forward = lambda x: type(norm).forward(norm, x) + 1
     expected, report = step(model), popcorn.patch(model)
     assert report.left == {
+        "model": "not all of its layers were replaced",
         "model.layers.0": "its post_attention_layernorm was not replaced by rms_norm",
         "model.layers.0.linear_attn": "does not match gated_delta_rule on the probe",
         "model.layers.0.post_attention_layernorm": "something else has replaced its forward",
@@ -209,3 +211,27 @@ def test_the_report_groups_like_modules():
 def test_transformers_is_optional():
     script = "import sys, torch, popcorn; assert popcorn.patch(torch.nn.RMSNorm(8)).replaced; "
     subprocess.run([sys.executable, "-c", script + "assert 'transformers' not in sys.modules"], check=True)
+
+
+@pytest.mark.parametrize("early", [True, False])
+def test_an_attention_function_that_takes_over_sdpa_is_used(monkeypatch, early):
+    def halved(*args, **kwargs):
+        return sdpa_attention_forward(*args, **kwargs)[0] / 2, None
+
+    model = build("mistral")
+    popcorn.patch(model)
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "sdpa", halved)
+    assert not early or "built-in sdpa" in popcorn.patch(model).left["model.layers.0.self_attn"]
+    got = step(model)
+    popcorn.unpatch(model)
+    assert_alike(got, step(model))
+
+
+def test_patching_again_sees_functions_that_have_changed(monkeypatch):
+    model = build()
+    popcorn.patch(model, skip=["rope"])
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, k))
+    popcorn.patch(model)
+    got = step(model)
+    popcorn.unpatch(model)
+    assert_alike(got, step(model))

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from popcorn._models.families import asks_for, family_of, rebound, source_of
+from popcorn._models.families import asks_for, family_of, source_of
 from popcorn._models.linear import product_dtype
 from popcorn._models.probe import Probe, mismatch, stand_in
+from popcorn._models.rebinding import rebound
 from popcorn._models.swap import Swap, Unfit, is_watched
 from popcorn.kernels import attn, rope
 
@@ -47,12 +48,6 @@ def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tens
     return torch.cat([q, q_rest], -1), torch.cat([k, k_rest], -1)
 
 
-def _rotate_or(stock: Callable[..., Any], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    if q.dtype != k.dtype or cos.requires_grad or cos.shape[-2] != q.shape[2]:
-        return stock(q, k, cos, sin)
-    return rotate(q, k, cos, sin)
-
-
 def attend(
     stock: Callable[..., Any], eager: bool, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **kwargs: Any
 ) -> tuple[Tensor, Tensor | None]:
@@ -80,23 +75,35 @@ def attend(
 
 
 class _Interface:
-    """Answers for the registry of attention functions, in one class's forward."""
+    """Answers for the registry of attention functions."""
 
-    def __init__(self, registry: Any, served: tuple[str, ...]) -> None:
-        self.registry, self.served = registry, served
+    def __init__(self, served: tuple[str, ...]) -> None:
+        from transformers.integrations.sdpa_attention import sdpa_attention_forward
+        from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+        self.registry, self.served, self.sdpa = ALL_ATTENTION_FUNCTIONS, served, sdpa_attention_forward
+
+    def serves(self, name: str) -> bool:
+        """Sequence parallelism, for one, registers a function of its own under a name that is taken."""
+        return name in self.served and self.registry.get(name) is (self.sdpa if name == "sdpa" else None)
 
     def get_interface(self, name: str, default: Callable[..., Any]) -> Callable[..., Any]:
-        stock = self.registry.get_interface(name, default)
-        return functools.partial(attend, stock, name == "eager") if name in self.served else stock
+        if self.serves(name):
+            return functools.partial(attend, self.sdpa if name == "sdpa" else default, name == "eager")
+        return self.registry.get_interface(name, default)
+
+
+_interface = functools.cache(_Interface)
 
 
 @functools.cache
-def _forward(forward: Any, rotates: bool, served: tuple[str, ...]) -> Callable[..., Any]:
-    scope = inspect.unwrap(forward).__globals__
-    names: dict[str, Any] = {"ALL_ATTENTION_FUNCTIONS": _Interface(scope["ALL_ATTENTION_FUNCTIONS"], served)}
-    if rotates:
-        names["apply_rotary_pos_emb"] = functools.partial(_rotate_or, scope["apply_rotary_pos_emb"])
-    return rebound(forward, names)
+def _rotary(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def apply(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        if q.dtype != k.dtype or cos.requires_grad or cos.shape[-2] != q.shape[2]:
+            return stock(q, k, cos, sin)
+        return rotate(q, k, cos, sin)
+
+    return apply
 
 
 @dataclass
@@ -105,7 +112,11 @@ class Attention(Swap):
     kept: dict[str, str]  # for each op that is not used, why
 
     def __post_init__(self) -> None:
-        self.forward = _forward(self.stock.forward, "rope" not in self.kept, self.served)  # type: ignore[misc]
+        self.interface = _interface(self.served)
+        names: dict[str, Any] = {"ALL_ATTENTION_FUNCTIONS": self.interface}
+        if "rope" not in self.kept:
+            names["apply_rotary_pos_emb"] = _rotary(source_of(self.stock).__globals__["apply_rotary_pos_emb"])
+        self.forward = rebound(self.stock.forward, names)  # type: ignore[misc]
 
     @property
     def ops(self) -> tuple[str, ...]:
@@ -140,12 +151,13 @@ def _attends_alike(module: Any, stock: Callable[..., Any], eager: bool) -> bool:
 def swap_attention(module: Any, stock: type[Module], skip: frozenset[str]) -> Swap:
     family, scope = family_of(stock), source_of(stock).__globals__
     lookup, default = scope["ALL_ATTENTION_FUNCTIONS"].get_interface, scope["eager_attention_forward"]
-    served = [name for name in _SERVED if _attends_alike(module, lookup(name, default), name == "eager")]
+    known = filter(_interface(_SERVED).serves, _SERVED)
+    served = [name for name in known if _attends_alike(module, lookup(name, default), name == "eager")]
     chosen, kept = module.config._attn_implementation, {}
     if not _rotates_alike(scope["apply_rotary_pos_emb"], partly=family in ("phi3", "qwen3_next")):
         kept["rope"] = f"its rotary embedding {mismatch('rope')}"
-    if chosen not in _SERVED:
-        kept["attn"] = f"keeps the attention implementation {chosen!r}, as Popcorn stands in for sdpa and eager only"
+    if not _interface(_SERVED).serves(chosen):
+        kept["attn"] = f"keeps its {chosen} attention, as Popcorn only stands in for the built-in sdpa and eager"
     elif chosen not in served:
         kept["attn"] = f"its {chosen} attention {mismatch('attn')}"
     elif chosen == "sdpa" and family == "gemma2" and module.attn_logit_softcapping is not None:

@@ -3,8 +3,6 @@
 import inspect
 import re
 import sys
-from collections.abc import Callable
-from types import CellType, FunctionType
 from typing import Any
 
 from packaging.version import Version
@@ -31,30 +29,6 @@ def family_of(cls: type[Module]) -> str:
     if not _OLDEST <= Version(version).release[:2] <= _NEWEST:
         raise Unfit("needs transformers {}.{} to {}.{}, not {}".format(*_OLDEST, *_NEWEST, version))
     return found[1]
-
-
-def rebound(fn: Any, names: dict[str, Any]) -> Callable[..., Any]:
-    """A copy of `fn` in which these globals mean something else. Its decorators are copied around it."""
-    inner = getattr(fn, "__wrapped__", None)
-    if inner is None:
-        # Given a __name__, torch.compile would look the globals up in the module of that name.
-        scope = {name: value for name, value in fn.__globals__.items() if name != "__name__"} | names
-        cells = fn.__closure__
-    else:
-        scope = fn.__globals__
-        cells = tuple(CellType(rebound(inner, names)) if _holds(cell, inner) else cell for cell in fn.__closure__ or ())
-        if not any(_holds(cell, inner) for cell in fn.__closure__ or ()):
-            raise Unfit("its forward is behind a decorator that cannot be copied")
-    copy = FunctionType(fn.__code__, scope, fn.__name__, fn.__defaults__, cells)
-    copy.__kwdefaults__ = fn.__kwdefaults__
-    return copy
-
-
-def _holds(cell: CellType, value: object) -> bool:
-    try:
-        return cell.cell_contents is value
-    except ValueError:  # a variable that the decorator never set
-        return False
 
 
 def asks_for(output: str, module: Any, kwargs: dict[str, Any]) -> bool:

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
-from popcorn._models.families import family_of, rebound, source_of
+from popcorn._models.families import family_of, source_of
 from popcorn._models.probe import Fake, Probe, mismatch, stand_in
+from popcorn._models.rebinding import rebound
 from popcorn._models.swap import Swap, is_watched
 from popcorn.kernels import causal_conv1d, gated_delta_rule, l2_norm
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
-from popcorn._models.families import family_of
+from popcorn._models.families import family_of, source_of
 from popcorn._models.linear import is_bare_linear
 from popcorn._models.logits import PendingLogits, with_pending_logits
 from popcorn._models.probe import Fake, Probe, mismatch, stand_in
@@ -79,6 +79,8 @@ class Loss(Swap):
 
 def swap_loss(model: Any, stock: type[Module]) -> Swap:
     capped, probe = family_of(stock) in ("gemma2", "gemma3"), Probe()
+    if not source_of(stock).__qualname__.endswith("ForCausalLM.forward"):
+        raise Unfit("computes its loss in its own way, unlike the family's text-only model")
     from transformers.modeling_outputs import MoeModelOutputWithPast
 
     config = copy.deepcopy(model.config)

@@ -27,11 +27,11 @@ _OPS = (
 def _maker(module: Module, skip: frozenset[str]) -> Callable[[Module, type[Module]], Swap] | None:
     """Names only nominate a module. The probe decides."""
     names = " ".join(cls.__name__ for cls in type(module).__mro__)
-    if type(module).forward.__module__.startswith("popcorn.nn."):
+    if any(cls.__module__.startswith("popcorn.nn.") for cls in type(module).__mro__):
         return None
     if projections_of(module):
         return swap_mlp
-    if {"layers", "norm", "rotary_emb"} <= module._modules.keys():
+    if all(name in module._modules for name in ("layers", "norm", "rotary_emb")):
         return swap_stack
     makers: dict[str, Callable[[Module, type[Module]], Swap]] = {
         r"Norm(Gated|\dd)?\b": swap_norm,

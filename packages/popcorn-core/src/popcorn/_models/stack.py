@@ -4,8 +4,6 @@ Both change what passes between modules, so neither happens while a hook could s
 """
 
 import copy
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +12,11 @@ from torch import Tensor
 from torch.nn import Module
 
 from popcorn._models.attention import Attention, Causal
-from popcorn._models.families import asks_for, family_of, rebound, source_of
+from popcorn._models.families import asks_for, family_of, source_of
 from popcorn._models.layers import Layer, norm_stand_in
 from popcorn._models.norms import Unsummed, absorbs_add
 from popcorn._models.probe import Fake, Probe, stand_in
+from popcorn._models.rebinding import rebound
 from popcorn._models.swap import Swap, Unfit, is_watched, swap_of
 
 
@@ -29,17 +28,15 @@ def _sliding(config: Any, **arguments: Any) -> Causal:
     return Causal(config.sliding_window)
 
 
-@functools.cache
-def _unmasked(forward: Any) -> Callable[..., Any]:
-    return rebound(forward, {"create_causal_mask": _full, "create_sliding_window_causal_mask": _sliding})
+_MASK_MAKERS: dict[str, Any] = {"create_causal_mask": _full, "create_sliding_window_causal_mask": _sliding}
 
 
-def _reads_causal(layer: Any, implementation: str) -> bool:
-    attention = layer._modules.get("self_attn")
-    if attention is None:
-        return "linear_attn" in layer._modules
+def _takes_causal(layer: Any, implementation: str) -> bool:
+    if swap_of(layer).recurrent:
+        return True
+    attention = layer.self_attn
     swap = swap_of(attention)
-    served = type(swap) is Attention and implementation in swap.served
+    served = type(swap) is Attention and swap.interface.serves(implementation)
     return served and attention.is_causal and not is_watched(attention)
 
 
@@ -49,7 +46,7 @@ class Stack(Swap):
     masks: bool
 
     def __post_init__(self) -> None:
-        self.unmasked = _unmasked(self.stock.forward)
+        self.unmasked = rebound(self.stock.forward, _MASK_MAKERS)
         self.growing_cache = source_of(self.stock).__globals__["DynamicCache"]
 
     @property
@@ -58,7 +55,7 @@ class Stack(Swap):
 
     def forward(self, model: Any, input_ids: Any = None, *args: Any, **kwargs: Any) -> Any:
         layers = list(model.layers)
-        if args or any(is_watched(layer) for layer in layers):
+        if args or any(type(swap_of(layer)) is not Layer or is_watched(layer) for layer in layers):
             return self.stock.forward(model, input_ids, *args, **kwargs)
         if self.adds and _may_defer(model, layers, kwargs):
             kwargs["popcorn_unsummed"] = True
@@ -75,12 +72,14 @@ class Stack(Swap):
         if cache is not None and type(cache) is not self.growing_cache:
             return False
         implementation = config._attn_implementation
-        if not all(_reads_causal(layer, implementation) for layer in layers):
+        if mask is None and cache is None and kwargs.get("position_ids") is not None:
+            return False  # they may mark packed sequences
+        if mask is not None and implementation == "sdpa" and not getattr(config, "sliding_window", None):
+            return False  # `transformers` drops a mask of ones itself, so asking too would wait for the device twice
+        if not all(_takes_causal(layer, implementation) for layer in layers):
             return False
         if mask is None:
-            return cache is not None or kwargs.get("position_ids") is None  # or they may mark packed sequences
-        if implementation == "sdpa" and not getattr(config, "sliding_window", None):
-            return False  # `transformers` drops a mask of ones itself, so asking too would wait for the device twice
+            return True
         return type(mask) is Tensor and mask.ndim == 2 and not torch.compiler.is_compiling() and bool(mask.all())
 
 
@@ -88,7 +87,7 @@ def _may_defer(model: Any, layers: list[Any], kwargs: dict[str, Any]) -> bool:
     if asks_for("output_hidden_states", model, kwargs) or not absorbs_add(model.norm) or is_watched(model.norm):
         return False
     # A checkpoint would keep both terms of the sum.
-    return all(type(swap_of(x)) is Layer and not (x.training and x.gradient_checkpointing) for x in layers)
+    return not any(layer.training and layer.gradient_checkpointing for layer in layers)
 
 
 def _stand_in(probe: Probe, model: Any) -> Any:
@@ -112,11 +111,13 @@ def _stand_in(probe: Probe, model: Any) -> Any:
 
 def swap_stack(model: Any, stock: type[Module]) -> Swap:
     family_of(stock)
-    adds = absorbs_add(model.norm) and all(type(swap_of(layer)) is Layer for layer in model.layers)
+    if not all(type(swap_of(layer)) is Layer for layer in model.layers):
+        raise Unfit("not all of its layers were replaced")
+    adds = absorbs_add(model.norm)
     mixers = [swap_of(layer.self_attn) for layer in model.layers if "self_attn" in layer._modules]
     masks = all(type(swap) is Attention and "attn" in swap.ops for swap in mixers) and bool(mixers)
     if not (adds or masks):
-        raise Unfit("neither its norms nor its attention were all replaced")
+        raise Unfit("neither its last norm nor all of its attention was replaced")
     swap, probe = Stack(stock, adds, masks), Probe()
     twin, x = _stand_in(probe, model), probe.tensor(2, 5, 8)
     run = swap.unmasked if masks else stock.forward

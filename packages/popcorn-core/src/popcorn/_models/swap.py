@@ -89,7 +89,9 @@ def _derive(stock: type[Module]) -> type[Module]:
     forward.__code__ = forward.__code__.replace(co_qualname=f"{stock.__name__}.forward")
     functools.update_wrapper(forward, stock.forward)  # Trainer and generate read the signature
 
-    def reduce(self: Module, protocol: int) -> tuple[Any, ...]:
+    def reduce(self: Module, protocol: int) -> Any:
+        if type(self) is not _subclass(stock):
+            return stock.__reduce_ex__(self, protocol)
         return _blank, (stock,), self.__getstate__()
 
     # transformers saves the class's name in the config, and looks up what a model can output by it.

@@ -4,8 +4,9 @@ import pytest
 
 
 @pytest.fixture(autouse=True)
-def _no_warning_about_evidence(recwarn):
-    """These small shapes have no records, and here it does not matter which implementation runs."""
+def _references_only(fresh_popcorn, monkeypatch, recwarn):
+    """Each test has an empty cache, so shipped records would cost it a first-call check of every op."""
+    monkeypatch.setenv("POPCORN_SKIP_REPORTS", "1")
 
 
 @pytest.fixture(autouse=True)

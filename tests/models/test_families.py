@@ -190,3 +190,10 @@ def test_a_large_gated_product_is_not_kept_for_backward(monkeypatch, family, cha
     monkeypatch.setattr("popcorn._models.gating._LARGE", 0)
     assert not product_is_kept()
     assert_alike(run(), expected)
+
+
+def test_with_the_kernels_that_shipped_records_choose():
+    with popcorn.config(skip_reports=False):
+        stock, patched = trained("qwen3_next")
+        assert_alike(step(patched), step(stock))
+        assert_alike(greedy(patched), greedy(stock))

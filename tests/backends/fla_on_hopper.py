@@ -1,14 +1,15 @@
 """Runs the adapters' host code as on an H100, on tensors without data, and looks at each launch in place of making it.
 
-python -m backends.fla_on_hopper grids [OP[:FORM]...]      launches at extreme sizes fit CUDA's grid
-python -m backends.fla_on_hopper tuning [OP[:FORM]...]     how many configurations a first call compiles
-python -m backends.fla_on_hopper compile [OP[:FORM]...]    one of each kernel's compiles and fits the GPU
+From `tests/`, `python -m backends.fla_on_hopper ACTION [OP[:FORM]...]` prints a line of JSON for each adapter:
+
+    grids      the launches that outgrow CUDA's grid at sizes which the adapter accepts
+    tuning     how many configurations a first call compiles, and the sizes that make it tune again
+    compile    the kernels that fail to compile or need too much shared memory
 """
 
 import json
 import sys
 import warnings
-from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -40,140 +41,124 @@ def import_as_on_hopper():
     torch.compiler.set_stance("force_eager")  # a few of FLA's functions are compiled PyTorch
 
 
-def watch(look):
-    """Calls look(tuner, launches) for each launch, with (kernel, grid, args, kwargs) for each configuration."""
+class Launch:
+    """A kernel's arguments under one configuration."""
+
+    def __init__(self, kernel, grid, args, kwargs):
+        self.kernel, self.args, self.kwargs = kernel, args, kwargs
+        self.named = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+        self.grid = tuple(grid(self.named) if callable(grid) else grid)
+
+
+def launches_of(spec, impl, case):
+    """For each kernel call of a forward and a backward: its tuning keys, and a launch for each configuration."""
     from triton.runtime import Autotuner, JITFunction
 
     def run(kernel, *args, grid, warmup, **kwargs):
-        named = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
-        launch = (kernel, tuple(grid(named) if callable(grid) else grid), args, kwargs)
-        tuning[-1].append(launch) if tuning else look(None, [launch])
+        calls.append(((), [Launch(kernel, grid, args, kwargs)]))
 
     def tune(tuner, *args, **kwargs):
-        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
-        tuning.append([])
-        try:
-            for config in tuner.prune_configs(kwargs):
-                tuner.fn.run(*args, **kwargs, **config.all_kwargs())
-        finally:
-            launches = tuning.pop()
-        look(tuner, launches)
+        tuner.nargs, first = dict(zip(tuner.arg_names, args, strict=False)), len(calls)
+        for config in tuner.prune_configs(kwargs):
+            tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+        calls[first:] = [(tuner.keys, [launch for _, (launch,) in calls[first:]])]
 
-    tuning = []
+    calls, originals = [], (JITFunction.run, Autotuner.run)
     JITFunction.run, Autotuner.run = run, tune
+    try:
+        result = runner(spec, impl)(*_without_data(spec, case))
+        outputs = [y for y in (result if isinstance(result, tuple) else [result]) if y is not None and y.requires_grad]
+        torch.autograd.backward(outputs, [torch.empty_like(y) for y in outputs])
+    finally:
+        JITFunction.run, Autotuner.run = originals
+    return calls
 
 
-def step(spec, impl, case):
-    """A forward and a backward. Offsets are read on the host, so a packed case has real, unwritten memory."""
+def _without_data(spec, case):
     facts = spec.facts(case)
     arguments = {param.name: facts[param.name] for param in spec.params}
-    device = "cpu" if facts.get("cu_seqlens") else "meta"
     for name, _ in case.dtypes:
-        x = torch.empty(spec.shape(name, facts), dtype=facts[name], device=device)
+        x = torch.empty(spec.shape(name, facts), dtype=facts[name], device="meta")
         arguments[name] = x.requires_grad_(case.grad and x.is_floating_point())
-    if device == "cpu":
+    if facts.get("cu_seqlens"):  # these are read on the host
         total = facts.get("seq") or facts["total"]
         arguments["cu_seqlens"] = torch.linspace(0, total, facts["boundaries"], dtype=torch.float64).long()
-    result = runner(spec, impl)(*arguments.values())
-    outputs = [y for y in (result if isinstance(result, tuple) else [result]) if y is not None and y.requires_grad]
-    torch.autograd.backward(outputs, [torch.empty_like(y) for y in outputs])
+    return arguments.values()
 
 
 def accepted(spec, impl, cases):
-    fitting = (c for c in cases if is_valid(spec, c))
-    return [c for c in fitting if not unsupported(spec, impl, limit_facts(spec.facts(c), H100))]
+    return [c for c in cases if is_valid(spec, c) and not unsupported(spec, impl, limit_facts(spec.facts(c), H100))]
 
 
-def real(spec, impl, options, dtype=torch.bfloat16, mixed=False):
-    """The op's real shapes that the adapter takes, for training if it can."""
-    for case in modes(spec, template(spec, options, dtype, mixed)):
-        if found := accepted(spec, impl, real_cases(spec, case, "cuda")):
-            return sorted(found, key=lambda case: spec.work(spec.facts(case)))
-    return []
-
-
-def usual(spec, impl):
-    return next(filter(None, (real(spec, impl, options) for options in [*spec.options, *other_options(spec)])), [])
+def usual_cases(spec, impl):
+    """The op's real shapes that the adapter takes, with the commonest options that it does, smallest first."""
+    for options in (*spec.options, *other_options(spec)):
+        for case in modes(spec, template(spec, options, torch.bfloat16)):
+            if found := accepted(spec, impl, real_cases(spec, case, "cuda")):
+                return sorted(found, key=lambda case: spec.work(spec.facts(case)))
+    raise LookupError(f"{label(impl)} takes none of the op's real shapes")
 
 
 def grids(spec, impl):
-    """Each dimension that varies from call to call, or counts heads, at sizes on both sides of the limits."""
-
-    def look(tuner, launches):
-        for kernel, grid, *_ in launches:
-            if any(size > most for size, most in zip(grid, GRID, strict=False)):
-                faults.add(f"{kernel.__name__} has the grid {grid} at {case}")
-
-    faults, base = set(), usual(spec, impl)[0]
-    watch(look)
-    names = [name for name, _ in base.dims if name in spec.varying]
-    cases = [
-        resize(spec, base, dict.fromkeys([name, *(twin for twin in spec.twins if spec.twins[twin] == name)], size))
-        for name in names
-        for size in (2**14 - 1, 2**16 - 1, 2**16, 2**22, 2**24)
-    ]
-    cases = [base, *accepted(spec, impl, cases)] if impl.op != "deltaformer" else [base]  # it loops on the host
-    for case in cases:
-        step(spec, impl, case)
-    return {"trials": len(cases), "faults": sorted(faults)[:3]}
+    """Each dimension that varies from call to call, at the largest of a few sizes that the adapter takes."""
+    base = usual_cases(spec, impl)[0]
+    sizes = (2**24, 2**22 - 128, 2**21 - 32, 2**17, 2**16 - 1, 2**14 - 1, 2**12 - 1, 2**10 - 1)
+    cases = [base]
+    for name in spec.varying & dict(base.dims).keys() if impl.op != "deltaformer" else ():  # it loops on the host
+        linked = [name, *(twin for twin, other in spec.twins.items() if other == name)]
+        larger = accepted(spec, impl, [resize(spec, base, dict.fromkeys(linked, size)) for size in sizes])
+        cases += [case for case in larger if max(spec.elements(spec.facts(case))) < 2**35][:1]
+    faults = {
+        f"{launch.kernel.__name__} at {case}"
+        for case in cases
+        for _, launches in launches_of(spec, impl, case)
+        for launch in launches
+        if any(size > most for size, most in zip(launch.grid, GRID, strict=False))
+    }
+    return {"faults": sorted(faults)}
 
 
 def tuning(spec, impl):
-    def look(tuner, launches):
-        kernel, _, args, kwargs = launches[0]
-        named = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+    compiled, sizes = {}, set()
+    for keys, launches in launches_of(spec, impl, usual_cases(spec, impl)[-1]):
+        kernel, named = launches[0].kernel, launches[0].named
         constants = tuple(repr(named.get(param.name)) for param in kernel.params if param.is_constexpr)
-        dtypes = tuple(x.dtype for x in named.values() if isinstance(x, torch.Tensor))
-        compiled[kernel, constants, dtypes] = len(launches)
-        keys.update(key for key in (tuner.keys if tuner else ()) if type(named.get(key)) is int)
+        compiled[kernel, constants, *(x.dtype for x in named.values() if isinstance(x, torch.Tensor))] = len(launches)
+        sizes.update(key for key in keys if type(named.get(key)) is int)
+    return {"kernels": len(compiled), "configurations": sum(compiled.values()), "keys": sorted(sizes)}
 
-    compiled, keys, case = {}, set(), usual(spec, impl)[-1]
-    watch(look)
-    step(spec, impl, case)
-    return {"grad": case.grad, "kernels": len(compiled), "configurations": sum(compiled.values()), "keys": sorted(keys)}
+
+def _fault_in(launches):
+    """The autotuner passes over configurations that need too much memory, so one that fits is enough."""
+    for launch in sorted(launches, key=lambda launch: launch.kwargs.get("num_stages") or 3):
+        try:
+            needed = launch.kernel.warmup(*launch.args, grid=launch.grid, **launch.kwargs).metadata.shared
+        except Exception as error:  # whatever the compiler raises is the finding
+            return f"{launch.kernel.__name__}: {str(error.__cause__ or error)[-200:]}"
+        if needed <= SHARED_MEMORY:
+            return None
+    return f"{launch.kernel.__name__} needs {needed} bytes of shared memory"
 
 
 def compile_for_hopper(spec, impl):
-    """At each model's widest real shape. The autotuner passes over configurations that need too much memory."""
     import triton
     from triton.backends.compiler import GPUTarget
-
-    def look(tuner, launches):
-        for kernel, grid, args, kwargs in sorted(launches, key=lambda launch: launch[3].get("num_stages") or 3):
-            try:
-                needed = build(kernel, *args, grid=grid, warmup=True, **kwargs).metadata.shared
-            except Exception as error:
-                return faults.add(f"{kernel.__name__} at {case}: {str(error.__cause__ or error)[-200:]}")
-            if needed <= SHARED_MEMORY:
-                return None
-        return faults.add(f"{kernel.__name__} needs {needed} bytes of shared memory at {case}")
 
     target = GPUTarget("cuda", 90, 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
     )
-    faults, build, cases = set(), BUILD[0], usual(spec, impl)
-    watch(look)
-    case = cases[-1]
-    step(spec, impl, replace(case))
-    return {"faults": sorted(faults)}
+    case = usual_cases(spec, impl)[-1]
+    faults = (_fault_in(launches) for _, launches in launches_of(spec, impl, case))
+    return {"faults": sorted({f"{fault} at {case}" for fault in faults if fault})}
 
-
-BUILD = []
 
 if __name__ == "__main__":
-    from triton.runtime import JITFunction
-
-    BUILD.append(JITFunction.run)
     warnings.simplefilter("ignore")
     import_as_on_hopper()
     torch.is_autocast_enabled = lambda *_: False  # it refuses the meta device
     action, *chosen = sys.argv[1:]
+    examine = {"grids": grids, "tuning": tuning, "compile": compile_for_hopper}[action]
     for impl in BACKENDS["fla"]._implementations:
         if not chosen or {impl.op, label(impl)} & {*chosen}:
-            examine = {"grids": grids, "tuning": tuning, "compile": compile_for_hopper}[action]
-            try:
-                found = examine(popcorn.KERNELS[impl.op]._spec, impl)
-            except Exception as error:
-                found = {"faults": [repr(error)]}
-            print(json.dumps({"name": label(impl)} | found), flush=True)
+            print(json.dumps({"name": label(impl)} | examine(popcorn.KERNELS[impl.op]._spec, impl)), flush=True)

@@ -9,6 +9,7 @@ The interpreter has no bfloat16, and its float32 products are exact where a GPU'
 """
 
 import argparse
+import gc
 import importlib.util
 import json
 import os
@@ -35,6 +36,7 @@ CPU = torch.device("cpu")
 # Every program costs milliseconds here, so there are few rows and heads, and no width is a power of two.
 SMALL = {"batch": (2,), "seq": (7,), "rows": (3,), "heads": (2, 1), "dim": (24, 8), "width": (24, 37)}
 NAMED = {"boundaries": 3, "window": 3, "heads": 1, "v_heads": 2}
+REPEATING = ("many calls", "repeated calls", "determinism")  # programs run in order here, so no two runs differ
 
 
 @dataclass(frozen=True)
@@ -169,12 +171,18 @@ def _may_fit(examiner, case):
 
 
 def trials(suite, examiner, sizes, thorough):
-    """Plain values for each case, and on the first the probes that an adapter answers for."""
-    for n, case in enumerate(cases(examiner, sizes, thorough)):
+    """Plain values for each case, and the quick probes on the first.
+
+    With `thorough`, the first also gets each hazard of its values, and the one with most options every other probe.
+    """
+    chosen = cases(examiner, sizes, thorough)
+    for n, case in enumerate(chosen):
         plain, *others = probes(examiner.spec, case, CPU)
         yield plain
-        for probe in others if n == 0 or (n == 1 and thorough) else ():
-            if examiner.accepts(probe.case) and (thorough or probe.name.startswith(suite.quick)):
+        for probe in others:
+            fully = thorough and n == min(1, len(chosen) - 1) and not probe.name.startswith(REPEATING)
+            briefly = probe.name.startswith(suite.quick) or (thorough and probe.name.endswith("values"))
+            if (fully or (briefly and n == 0)) and examiner.accepts(probe.case):
                 yield probe
         yield from suite.extra(examiner, case) if n == 0 else ()
 
@@ -191,6 +199,7 @@ def main(suite):
     warnings.simplefilter("ignore")
     complete_the_interpreter()
     suite.patch()
+    gc.freeze()  # the interpreter makes many small objects, and each collection would go through PyTorch's
     for impl in BACKENDS[suite.backend]._implementations:
         if {impl.op, label(impl)} & {*given.ops} or not (given.ops or entry(suite.skips, impl)):
             start, examiner = time.process_time(), Examiner(popcorn.KERNELS[impl.op]._spec, impl, CPU)
@@ -207,15 +216,19 @@ def require(suite):
         pytest.skip(f"the {suite.backend} backend is not installed")
 
 
+def results_of(script, *arguments, **environment):
+    """The lines of JSON that the module at the path `script` prints, in a process of its own."""
+    command = [sys.executable, "-m", f"backends.{Path(script).stem}", *arguments]
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+    run = subprocess.run(command, env=os.environ | environment | {"PYTHONPATH": path}, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return [json.loads(line) for line in run.stdout.splitlines() if line.startswith("{")]
+
+
 def check(suite, script, *arguments):
     """Runs the test module at the path `script`, and asserts that all which it doesn't skip is tried and right."""
     require(suite)
-    command = [sys.executable, "-m", f"backends.{Path(script).stem}", *arguments]
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": path}
-    run = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    results = [json.loads(line) for line in run.stdout.splitlines() if line.startswith("{")]
+    results = results_of(script, *arguments, TRITON_INTERPRET="1")
     assert [(result["name"], fault) for result in results for fault in result["faults"]] == []
     expected = {label(impl) for impl in BACKENDS[suite.backend]._implementations if not entry(suite.skips, impl)}
     assert {result["name"] for result in results if result["trials"] > len(result["known"])} == expected

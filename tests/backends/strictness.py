@@ -45,6 +45,29 @@ def be_strict():
     torch._C._set_deterministic_algorithms(True, warn_only=True)  # fills torch.empty with NaN
 
 
+def add_bfloat16_products():
+    """For kernels that use bfloat16 inside, whatever they are given. The interpreter takes its bits for integers."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def widened(x):
+        if x.dtype.scalar != tl.bfloat16:
+            return x
+        return TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def cast(self, x, into):
+        if into.scalar != tl.bfloat16:
+            return convert(self, widened(x), into)
+        rounded = torch.tensor(widened(x).data.astype(np.float32)).bfloat16()
+        return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def dot(self, a, b, *others):
+        return multiply(self, widened(a), widened(b), *others)
+
+    convert, InterpreterBuilder.cast_impl = InterpreterBuilder.cast_impl, cast
+    multiply, InterpreterBuilder.create_dot = InterpreterBuilder.create_dot, dot
+
+
 def _first_cause(error):
     return _first_cause(error.__cause__) if error.__cause__ else error
 

@@ -1,21 +1,37 @@
 """The `fla` adapters, as far as a CPU can run them."""
 
 import sys
+from dataclasses import replace
 
 import pytest
+import torch
 
-from backends.fla_on_hopper import import_as_on_hopper
-from backends.interpreter import CPU, Suite, check, main
+from backends import fla_on_hopper
+from backends.interpreter import CPU, Suite, check, label, main, require, results_of, small_case
 from backends.limits import refusal
-from backends.strictness import be_strict, counting_range
+from backends.strictness import add_bfloat16_products, be_strict, counting_range
+from popcorn._registry import BACKENDS
+from popcorn.bench._grid import template
 from popcorn.bench._probes import probes
+
+TWO_CHUNKS = {"batch": 1, "seq": 70}
+SIZES = dict.fromkeys(["simple_gla:chunk", "simple_gla:fused_chunk", "gated_delta_product:chunk"], TWO_CHUNKS)
+SIZES |= dict.fromkeys(["log_linear_attn", "causal_conv1d", "solve_tril"], TWO_CHUNKS)
+SIZES |= {"nsa": {"batch": 1, "seq": 3, "q_heads": 16, "head_dim": 16, "block_size": 16, "block_count": 3}}
+
+# Strides, gradients and autocast are handled in shared code, so a quick run probes one adapter for each way through it.
+USAGE = ("views one element", "a transposed upstream", "a second backward", "autocast", "all ignored")
+PROBED = {"swiglu", "sigmoid", "add_rms_norm", "layer_norm_swish_linear", "linear_cross_entropy", "linear_kl_div"}
+PROBED |= {"grpo", "causal_conv1d_step", "rwkv7_channel_mixing", "retention:fused_chunk", "hgrn:recurrent"}
+PACKED_STATE = {"initial_state": True, "output_final_state": True, "cu_seqlens": True}
 
 
 def patch():
     import triton.language as tl
 
     be_strict()
-    import_as_on_hopper()
+    add_bfloat16_products()
+    fla_on_hopper.import_as_on_hopper()
     for name, module in sys.modules.copy().items():
         if name.startswith("fla."):
             module.range = counting_range
@@ -26,19 +42,31 @@ def patch():
 
 
 def extra(examiner, case):
-    if examiner.spec.name != "cross_entropy":
-        return []
-    wide = probes(examiner.spec, case.resized(vocab=50257), CPU)  # a whole first block of −∞
-    return [probe for probe in wide if probe.name == "masked values"]
+    spec, name = examiner.spec, label(examiner.impl)
+    wanted = USAGE if name in PROBED else ()
+    if name == "cross_entropy":  # a whole first block of −∞
+        case, wanted = case.resized(vocab=50257), ("masked",)
+    elif name == "token_shift":  # the adapter fills in the states of empty sequences
+        case = replace(small_case(spec, template(spec, PACKED_STATE, torch.float32), {"boundaries": 5}), grad=True)
+        wanted = ("empty segments",)
+    elif name == "delta_rule:recurrent":  # a state that had to be copied still gets its gradient
+        case = replace(small_case(spec, template(spec, PACKED_STATE, torch.float32), {"seq": 2}), grad=True)
+        wanted = ("views one element",)
+    return [probe for probe in probes(spec, case, CPU) if probe.name.startswith(wanted)]
 
 
-SIZES = {"nsa": {"batch": 1, "seq": 3, "q_heads": 16, "head_dim": 16, "block_size": 16, "block_count": 3}}
-FAULTS = {"mesa_net": ["q+v=fp32"]}  # it rounds q and k to float16
-SUITE = Suite("fla", "fla", patch, SIZES, faults=FAULTS, extra=extra)
+SUITE = Suite("fla", "fla", patch, SIZES, extra=extra, quick=())
 
 
 def test_kernels_match_the_reference_in_the_interpreter():
     check(SUITE, __file__)
+
+
+def test_launches_fit_the_grid_at_the_largest_accepted_sizes():
+    require(SUITE)
+    results = results_of(fla_on_hopper.__file__, "grids")
+    assert [fault for result in results for fault in result["faults"]] == []
+    assert len(results) == len(BACKENDS["fla"]._implementations)
 
 
 @pytest.mark.parametrize(
@@ -47,8 +75,14 @@ def test_kernels_match_the_reference_in_the_interpreter():
         ("layer_norm", "fla", {"hidden": 32768}, {"hidden": 32769}),
         ("attn", "fla", {"batch": 10922, "q_heads": 6}, {"batch": 10923}),
         ("attn", "fla", {"seq": 8, "kv_seq": 8}, {"kv_seq": 9}),
+        ("attn", "fla:decode", {"grad": False, "kv_seq": 8}, {"seq": 2}),
         ("gated_delta_rule", "fla:chunk", {"key_dim": 64, "value_dim": 64, "v_heads": 6}, {"batch": 10923}),
         ("gated_delta_rule", "fla:recurrent", {"grad": False}, {"grad": True}),
+        ("delta_rule", "fla:chunk", {"key_dim": 256, "value_dim": 64}, {"key_dim": 258}),
+        ("delta_rule", "fla:chunk", {"key_dim": 64, "value_dim": 64}, {"dtype": torch.float32}),
+        ("gla", "fla:chunk", {"key_dim": 16, "value_dim": 16}, {"value_dim": 8}),
+        ("log_linear_attn", "fla:chunk", {"key_dim": 64, "value_dim": 64}, {"value_dim": 48}),
+        ("nsa_compression", "fla", {"q_heads": 16, "head_dim": 64, "value_dim": 64}, {"kv_seq": 2}),
     ],
 )
 def test_limits_refuse_what_a_kernel_cannot_launch(op, name, fitting, excess):

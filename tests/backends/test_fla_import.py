@@ -4,7 +4,6 @@ import importlib
 import json
 import os
 import re
-import subprocess
 import sys
 import warnings
 from pathlib import Path
@@ -14,6 +13,7 @@ import pytest
 import torch
 
 import popcorn
+from backends.interpreter import results_of
 
 
 def pretend_blackwell():
@@ -63,9 +63,7 @@ def report(way):
 def first_use(way):
     if not (importlib.util.find_spec("fla") and "fla" in popcorn.KERNELS["softmax"].backends()):
         pytest.skip("the fla backend is not installed")
-    run = subprocess.run([sys.executable, __file__, way], capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    return json.loads(run.stdout)
+    return results_of(__file__, way)[0]
 
 
 def test_the_backend_changes_nothing_and_fla_keeps_its_lock():

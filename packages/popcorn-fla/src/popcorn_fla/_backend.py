@@ -23,7 +23,8 @@ GRID_AXIS = 65535  # the most programs along a CUDA grid's second or third axis
 PROGRAM_FOR_EACH_ROW = Rule("needs fewer than 2³¹ rows", lambda rows: rows < 2**31)
 ROW_IN_REGISTERS = Rule("needs rows of at most 64 KiB", lambda hidden, dtype: hidden * dtype.itemsize <= 65536)
 NO_BACKWARD = Rule("has no backward", lambda grad: not grad)
-HALF_PRECISION = Rule("takes 16-bit inputs only", lambda dtype: dtype.itemsize == 2)
+HALF_PRECISION = Rule("takes 16-bit inputs only, as FLA refuses float32", lambda dtype: dtype.itemsize == 2)
+FLOAT16_INSIDE = Rule("rounds operands to float16, so takes 16-bit inputs only", lambda dtype: dtype.itemsize == 2)
 
 
 def on_grid_axis(*dims: str) -> Rule:

@@ -6,7 +6,16 @@ import torch
 from torch import Tensor
 
 from popcorn.plugin import Rule
-from popcorn_fla._backend import FLA, NO_BACKWARD, at_most, even, matrix_sides, on_grid_axis, power_of_two
+from popcorn_fla._backend import (
+    FLA,
+    FLOAT16_INSIDE,
+    NO_BACKWARD,
+    at_most,
+    even,
+    matrix_sides,
+    on_grid_axis,
+    power_of_two,
+)
 from popcorn_fla._borrowing import Context
 from popcorn_fla._launch import Function, Needs, Tensors, launcher, packing
 from popcorn_fla._norms import group_norm
@@ -114,7 +123,9 @@ def _mesa_bwd(*saved: Tensor, do: Tensor, dht: Tensor | None, cu_seqlens: Tensor
 _mesa = recurrence(_mesa_fwd, _mesa_bwd, CHUNK)
 
 
-@FLA.implements("mesa_net", at_most(128, "key_dim"), even("key_dim"), on_grid_axis("batch", "heads"), form="chunk")
+@FLA.implements(
+    "mesa_net", FLOAT16_INSIDE, at_most(128, "key_dim"), even("key_dim"), on_grid_axis("batch", "heads"), form="chunk"
+)
 def mesa_net(
     q: Tensor,
     k: Tensor,

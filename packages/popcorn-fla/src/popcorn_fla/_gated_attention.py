@@ -6,7 +6,7 @@ from torch import Tensor
 
 from popcorn.plugin import Rule
 from popcorn_fla._attention import attend
-from popcorn_fla._backend import FLA, at_most, matrix_sides, on_grid_axis, power_of_two
+from popcorn_fla._backend import FLA, FLOAT16_INSIDE, at_most, matrix_sides, on_grid_axis, power_of_two
 from popcorn_fla._borrowing import Context
 from popcorn_fla._launch import Needs, Tensors, launcher, scale_of
 
@@ -72,7 +72,10 @@ _path = launcher(_path_fwd, _path_bwd)
 
 
 @FLA.implements(
-    "path_attn", Rule("needs head_dim of 16, 32, 64 or 128", lambda head_dim: head_dim in (16, 32, 64, 128)), _GRID
+    "path_attn",
+    FLOAT16_INSIDE,
+    Rule("needs head_dim of 16, 32, 64 or 128", lambda head_dim: head_dim in (16, 32, 64, 128)),
+    _GRID,
 )
 def path_attn(
     q: Tensor, k: Tensor, v: Tensor, w: Tensor, beta: Tensor, g: Tensor | None, softmax_scale: float | None

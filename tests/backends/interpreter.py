@@ -209,6 +209,7 @@ def main(suite):
             known = [fault for fault in found if any(part in fault for part in entry(suite.faults, impl, ()))]
             result = {"name": label(impl), "trials": len(outcomes), "seconds": round(time.process_time() - start, 1)}
             print(json.dumps(result | {"known": known, "faults": [f for f in found if f not in known]}), flush=True)
+    gc.unfreeze()
 
 
 def require(suite):

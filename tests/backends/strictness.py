@@ -45,7 +45,7 @@ def be_strict():
     torch._C._set_deterministic_algorithms(True, warn_only=True)  # fills torch.empty with NaN
 
 
-def add_bfloat16_products():
+def add_bfloat16():
     """For kernels that use bfloat16 inside, whatever they are given. The interpreter takes its bits for integers."""
     import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
@@ -64,6 +64,11 @@ def add_bfloat16_products():
     def dot(self, a, b, *others):
         return multiply(self, widened(a), widened(b), *others)
 
+    def binary_op(self, a, b, function):
+        result = operate(self, widened(a), widened(b), function)
+        return cast(self, result, tl.bfloat16) if (a.dtype, result.dtype) == (tl.bfloat16, tl.float32) else result
+
+    operate, InterpreterBuilder.binary_op = InterpreterBuilder.binary_op, binary_op
     convert, InterpreterBuilder.cast_impl = InterpreterBuilder.cast_impl, cast
     multiply, InterpreterBuilder.create_dot = InterpreterBuilder.create_dot, dot
 

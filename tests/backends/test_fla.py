@@ -9,7 +9,7 @@ import torch
 from backends import fla_on_hopper
 from backends.interpreter import CPU, Suite, check, label, main, require, results_of, small_case
 from backends.limits import refusal
-from backends.strictness import add_bfloat16_products, be_strict, counting_range
+from backends.strictness import add_bfloat16, be_strict, counting_range
 from popcorn._registry import BACKENDS
 from popcorn.bench._grid import template
 from popcorn.bench._probes import probes
@@ -30,7 +30,7 @@ def patch():
     import triton.language as tl
 
     be_strict()
-    add_bfloat16_products()
+    add_bfloat16()
     fla_on_hopper.import_as_on_hopper()
     for name, module in sys.modules.copy().items():
         if name.startswith("fla."):
@@ -55,7 +55,9 @@ def extra(examiner, case):
     return [probe for probe in probes(spec, case, CPU) if probe.name.startswith(wanted)]
 
 
-SUITE = Suite("fla", "fla", patch, SIZES, extra=extra, quick=())
+# What a thorough run finds in FLA itself. Wall attention clamps its exponents, and MesaNet rounds a state to bfloat16.
+FAULTS = {"wall_attn": ["strong decay", "sudden decay"], "mesa_net": ["tiny", "strong decay", "empty segments"]}
+SUITE = Suite("fla", "fla", patch, SIZES, faults=FAULTS, extra=extra, quick=())
 
 
 def test_kernels_match_the_reference_in_the_interpreter():

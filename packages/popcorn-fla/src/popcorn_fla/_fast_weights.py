@@ -80,7 +80,8 @@ def _ttt(fused: bool) -> Function:
         cu_seqlens: Tensor | None,
     ) -> Result:
         options = (float(eps), mini_batch_size, output_final_state, fused)
-        result = _ttt_layer(q, k, v, w, b, eta[..., None], initial_state, cu_seqlens, *options)
+        rates = eta[..., None].to(k.dtype)  # they are a factor of a matrix product
+        result = _ttt_layer(q, k, v, w, b, rates, initial_state, cu_seqlens, *options)
         y = result[0] if output_final_state else result
         o = y + group_norm(y.flatten(2), w.flatten(), b.flatten(), len(w), eps, 0).view(y.shape)
         return (o, result[1]) if output_final_state else o

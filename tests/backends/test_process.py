@@ -93,7 +93,9 @@ def main(backend):
             if importlib.util.find_spec(victim.partition(".")[0]):
                 importlib.import_module(victim)
         triton.JITFunction.run = lambda self, *args, **kwargs: None
-    state()  # PyTorch's own lazy imports set variables too
+    # PyTorch patches itself when anything is first wrapped for compiling, and its lazy imports set variables.
+    torch.compile(use)
+    state()
     before = state()
     use(backend)
     print(json.dumps({"changed": changes(before), "imported": LIBRARIES[backend] in sys.modules}))

@@ -29,9 +29,13 @@ FLASH = Backend(
             ),
         ),
         Rule(
-            "trains grouped heads only with value_dim equal to head_dim",
+            "has tiles for unequal head sizes only up to (192, 128)",
+            lambda head_dim, value_dim: head_dim == value_dim or (head_dim <= 192 and value_dim <= 128),
+        ),
+        Rule(
+            "trains unequal head sizes only if value_dim is the smaller and no heads are grouped",
             lambda grad, q_heads, kv_heads, head_dim, value_dim: (
-                not grad or q_heads == kv_heads or head_dim == value_dim
+                not grad or head_dim == value_dim or (value_dim < head_dim and q_heads == kv_heads)
             ),
         ),
     ],

@@ -150,12 +150,12 @@ def section(backend: Backend, records: Sequence[Record]) -> Iterator[str]:
             verdicts[record.op, record.impl].append(record)
     current = {impl: [r for r in verdicts[impl.op, impl.name] if is_current(r, impl)] for impl in impls}
 
-    everywhere = [f"needs {backend.library}"] * bool(backend.library)
-    everywhere += [f"runs on {' or '.join(backend.devices)}"] * bool(backend.devices)
+    library = [f"needs {code(backend.library)}"] if backend.library else []
+    everywhere = [f"runs on {' or '.join(backend.devices)}"] * bool(backend.devices)
     everywhere += [f"takes {' or '.join(map(dtype_name, backend.dtypes))}"] * bool(backend.dtypes)
     everywhere += [rule.says for rule in backend.limits]
     yield from ("", f"## {backend.name}", "", "### Restrictions", "", "| Ops | Restrictions |", "|---|---|")
-    yield f"| all | {'; '.join(map(prose, everywhere)) or 'none'} |"
+    yield f"| all | {'; '.join([*library, *map(prose, everywhere)]) or 'none'} |"
     for alike in grouped(filter(restrictions, impls), restrictions):
         yield f"| {named(alike)} | {'; '.join(map(prose, restrictions(alike[0])))} |"
 

@@ -164,6 +164,7 @@ def main(stage):
     given = parser.parse_intermixed_args()
     asked = {name: int(size) for name, size in (text.split("=") for text in given.size)}
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a real GPU must never see these pointers
+    os.environ.pop("TRITON_INTERPRET", None)
     warnings.simplefilter("ignore")
     stage.patch()
     for impl in BACKENDS[stage.backend]._implementations:

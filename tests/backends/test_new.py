@@ -17,6 +17,7 @@ from popcorn._cli import main
 from popcorn._cli._backend_template import backend_files
 from popcorn._registry import load_failure
 from popcorn.plugin import API_VERSION, Backend, Implementation
+from popcorn.spec import Float
 
 USE = """
 import json, sys
@@ -80,6 +81,15 @@ def test_an_unknown_op_is_refused(tmp_path, capsys):
     assert new("mine", tmp_path / "out", "rmsnorm") == 2
     assert "did you mean 'rms_norm'" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_an_op_that_the_package_could_not_find_is_refused(tmp_path, capsys):
+    @popcorn.kernel
+    def halve(x: Float[torch.Tensor, "... hidden"]) -> torch.Tensor:
+        return x / 2
+
+    assert new("mine", tmp_path, "halve") == 2
+    assert "halve.register()" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("obstacle", ["README.md", "tests/test_popcorn_mine.py", "src"])

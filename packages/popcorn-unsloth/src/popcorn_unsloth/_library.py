@@ -40,24 +40,24 @@ class _File:
             raise ModuleNotFoundError("No module named 'unsloth'", name="unsloth")
         self.path = Path(spec.origin).parent / "kernels" / f"{stem}.py"
         self.module = types.ModuleType(f"unsloth.kernels.{stem}")
-        self._pending = ast.parse(self.path.read_bytes(), self.path).body
+        self._statements = ast.parse(self.path.read_bytes(), self.path).body
         if stem == "utils":
             vars(self.module).update(_platform())
         elif stem in _IMPORTED_WHOLE:
-            self._run(self._pending)
+            self._run(self._statements)
 
     def define(self, name: str) -> Any:
         needed, wanted = set(), [name]
         while wanted:
             if (current := wanted.pop()) in vars(self.module):
                 continue
-            for statement in self._pending:
+            for statement in self._statements:
                 if isinstance(statement, ast.Import | ast.ImportFrom):
                     self._import(statement, current)
                 elif statement not in needed and current in _defined_by(statement):
                     needed.add(statement)
                     wanted += [node.id for node in ast.walk(statement) if isinstance(node, ast.Name)]
-        self._run([statement for statement in self._pending if statement in needed])
+        self._run([statement for statement in self._statements if statement in needed])
         return getattr(self.module, name)
 
     def _import(self, statement: ast.Import | ast.ImportFrom, name: str) -> None:

@@ -11,6 +11,7 @@ from popcorn._cli._backend_template import backend_files
 from popcorn._cli.common import UsageError, command, find_ops, print_json
 from popcorn._records.record import REFERENCE, installed_version
 from popcorn._registry import BACKENDS, BROKEN_PLUGINS
+from popcorn.spec._contract import SPECS
 
 GROUP = "new"
 
@@ -34,6 +35,8 @@ def backend(options: argparse.Namespace) -> None:
     name = options.name
     _check_name(name)
     specs = [op._spec for op in find_ops(options.op)]
+    if own := [spec.name for spec in specs if spec.name not in SPECS]:
+        raise UsageError(f"{own[0]} is not a built-in op; add its kernels beside it, with {own[0]}.register()")
     folder = options.dir or Path(f"popcorn-{name.replace('_', '-')}")
     paths = write_new(folder, backend_files(name, specs))
     if options.json:

@@ -10,7 +10,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 import tomllib
 from pathlib import Path
 
@@ -20,8 +19,8 @@ COMPILED_ON_INSTALL = {"te"}
 
 
 def run(*command: str | Path) -> str:
-    """The sources must come from the wheels, so nothing is inherited that would put them on the path."""
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    """The code must come from the wheels, and torch imports several times faster once its bytecode is written."""
+    environment = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
@@ -78,6 +77,10 @@ def check(environment: Environment, package: str, core: set[str], library: bool,
     return summary
 
 
+def cpu_seconds() -> float:
+    return os.times().children_user + os.times().children_system
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("packages", nargs="*", metavar="PACKAGE", help=f"of {', '.join(PACKAGES)}; all by default")
@@ -91,14 +94,14 @@ def main() -> None:
     if unknown := {*options.packages, *(options.test or ())} - {*PACKAGES}:
         parser.error(f"no such package: {', '.join(sorted(unknown))}; choose from {', '.join(PACKAGES)}")
     with tempfile.TemporaryDirectory() as folder:
-        start = time.monotonic()
+        start = cpu_seconds()
         environment = Environment(Path(folder))
         core = set(environment.backends())
-        print(f"core: {', '.join(sorted(core))} ({time.monotonic() - start:.0f} s)", flush=True)
+        print(f"core: {', '.join(sorted(core))} ({cpu_seconds() - start:.0f} CPU seconds)", flush=True)
         for package in options.packages or PACKAGES:
-            start, library = time.monotonic(), options.compile or package not in COMPILED_ON_INSTALL
+            start, library = cpu_seconds(), options.compile or package not in COMPILED_ON_INSTALL
             summary = check(environment, package, core, library, tests=package in (options.test or PACKAGES))
-            print(f"{package}: {summary} ({time.monotonic() - start:.0f} s)", flush=True)
+            print(f"{package}: {summary} ({cpu_seconds() - start:.0f} CPU seconds)", flush=True)
 
 
 if __name__ == "__main__":

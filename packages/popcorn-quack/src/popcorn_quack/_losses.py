@@ -113,7 +113,8 @@ def _fused_fwd(
     needs: Sequence[bool], x: Tensor, weight: Tensor, labels: Tensor, ignore_index: int, reduction: str
 ) -> Any:
     library, tokens = quack("linear_cross_entropy"), len(x)
-    inputs = matrix(x), dense(weight.to(x.dtype)), dense(labels)
+    labels = labels.clone(memory_format=torch.contiguous_format)  # they are read 32 aligned bytes at a time
+    inputs = matrix(x), dense(weight.to(x.dtype)), labels
     with device_of(x):
         if not any(needs):
             return _reduced(library._scaled_exp_lce_loss_only(*inputs, ignore_index), reduction), ()

@@ -1,4 +1,4 @@
-"""Imports Transformer Engine, and puts back the settings that it changes on import."""
+"""Imports Transformer Engine, and puts back what it changes on import."""
 
 import functools
 import importlib
@@ -15,12 +15,14 @@ from popcorn.plugin import dense
 def engine(module: str) -> Any:
     from torch._dynamo import config
 
-    nested_trace = config.error_on_nested_jit_trace
+    patched = [(config, "error_on_nested_jit_trace"), *((torch.nn.Module, n) for n in ("float", "half", "bfloat16"))]
+    before = [(owner, name, getattr(owner, name)) for owner, name in patched]
     try:
         with warnings.catch_warnings(record=True):  # it adds filters, and warns if JAX is there without its extension
             return importlib.import_module(f"transformer_engine.pytorch.{module}")
     finally:
-        config.error_on_nested_jit_trace = nested_trace
+        for owner, name, value in before:
+            setattr(owner, name, value)
 
 
 @functools.cache

@@ -24,6 +24,8 @@ def patch():
     cudnn.pygraph.get_workspace_size = lambda self: 0
     rmsnorm.get_handle = layernorm.get_handle = sdpa._get_handle = lambda device: None
     _device._driver = lambda: None
+    lowerable = cudnn.pygraph._backend_lowerable  # a norm's graph would be handed to cuDNN itself, which needs a GPU
+    cudnn.pygraph._backend_lowerable = lambda self: "NORM" not in self._nodes[0].node_type.name and lowerable(self)
     gdn.select_plan = lambda graph, name: graph.validate()
     gdn.make_execution_resources, gdn.execute_graph = lambda *_: (None, None), lambda *_: None
     rmsnorm._lib.impl("rmsnorm", rmsnorm._rmsnorm_impl_on_device, "CPU")

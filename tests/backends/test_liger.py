@@ -71,6 +71,11 @@ SUITE = Suite(
         "neighborhood_attn": {"kernel_size": 3},
     },
     skips={label(impl): "the CuTe DSL has no interpreter" for impl in CUTE},
+    faults={
+        "group_norm": ["with shifted values"],  # its variance is E[x²] − E[x]²
+        "neighborhood_attn": ["with negative scores values"],  # it rounds the scores to 16 bits
+        "swiglu_mlp:tiled": ["fp32,grad,autocast"],  # not Liger's: this one needs bfloat16, which the interpreter lacks
+    },
     extra=extra,
 )
 

@@ -31,7 +31,7 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Te
 
 @ATEN.implements("group_norm", _SAME_WEIGHT, _SAME_BIAS)
 def group_norm(x: Tensor, weight: Tensor, bias: Tensor | None, num_groups: int, eps: float) -> Tensor:
-    """`torch.group_norm` is written for images, and gives each channel of a token a warp of its own."""
+    """`torch.group_norm` is written for images, and parallelizes over pixels, of which a token has one."""
     size = x.shape[1] // num_groups
     with without_autocast():
         normal = torch.layer_norm(x.unflatten(1, (num_groups, size)), (size,), eps=eps).flatten(1)

@@ -56,7 +56,7 @@ def _distillation_shapes(teacher_hidden: str) -> list[Shape]:
 def _reduce(terms: Tensor, reduction: str) -> Tensor:
     if reduction == "none":
         return terms
-    return terms.sum() / {"sum": 1, "batchmean": len(terms), "mean": terms.numel()}[reduction]
+    return terms.sum() / {"sum": 1, "batchmean": terms.shape[0], "mean": terms.numel()}[reduction]
 
 
 def _log_probabilities(x: Tensor, weight: Tensor, temperature: float = 1.0) -> Tensor:

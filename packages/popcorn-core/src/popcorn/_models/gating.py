@@ -22,7 +22,7 @@ class _DownProjection(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(weight, a, b)
         ctx.op = op
-        return F.linear(product, weight, bias)
+        return F.linear(product, weight, bias).detach()  # autograd forbids in-place edits of a view made here
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -58,21 +58,22 @@ def python(program, *arguments, path=None):
     return done.stdout
 
 
-@pytest.fixture(scope="module")
-def outcome(tmp_path_factory):
-    site = tmp_path_factory.mktemp("site")
-    for name, source in PLUGINS.items():
-        (site / f"plugin_{name}.py").write_text(source)
+def install(names, site):
+    for name in names:
+        (site / f"plugin_{name}.py").write_text(PLUGINS[name])
         (info := site / f"plugin_{name}-1.dist-info").mkdir()
         (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: plugin-{name}\nVersion: 1\n")
         (info / "entry_points.txt").write_text(f"[popcorn.backends]\n{name} = plugin_{name}\n")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("POPCORN_CACHE_DIR", str(site / "cache"))
-        return json.loads(python(PROGRAM, *PLUGINS, path=site))
+    return site
 
 
-def test_each_broken_plugin_costs_one_warning_and_the_rest_work(outcome):
-    warned, errors, states, doctors_exit = outcome
+def test_a_plugin_may_be_imported_before_popcorn(tmp_path):
+    program = "import plugin_sound, popcorn; print(*popcorn.kernels.softmax.available_backends())"
+    assert "sound" in python(program, path=install(["sound"], tmp_path)).split()
+
+
+def test_each_broken_plugin_costs_one_warning_and_the_rest_work(tmp_path):
+    warned, errors, states, doctors_exit = json.loads(python(PROGRAM, *PLUGINS, path=install(PLUGINS, tmp_path)))
     broken = ["hollow", "future", "usurper", "raising", "garbled", "silent"]
     for name in PLUGINS:
         assert sum(name in message for message in warned) == (name in broken), (name, warned)

@@ -3,6 +3,7 @@
 import functools
 import importlib.metadata
 import inspect
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,6 +25,7 @@ TORCH = Backend(REFERENCE, dtypes=(), portable=True)
 BACKENDS: dict[str, Backend] = {}
 IMPLEMENTATIONS: defaultdict[str, dict[str, Implementation]] = defaultdict(dict)
 BROKEN_PLUGINS: dict[str, str] = {}
+_WAITING: list[importlib.metadata.EntryPoint] = []
 
 
 class _Hooks:
@@ -34,7 +36,20 @@ class _Hooks:
 
 
 def load_plugins() -> None:
-    for entry in sorted(importlib.metadata.entry_points(group=ENTRY_POINTS), key=lambda e: (e.name, e.value)):
+    _WAITING.extend(sorted(importlib.metadata.entry_points(group=ENTRY_POINTS), key=lambda e: (e.name, e.value)))
+    load_waiting_plugins()
+
+
+def _is_being_imported(module: str) -> bool:
+    parts = module.split(".")
+    found = (sys.modules.get(".".join(parts[:count])) for count in range(1 + (parts[0] == "popcorn"), len(parts) + 1))
+    return any(getattr(getattr(one, "__spec__", None), "_initializing", False) for one in found)
+
+
+def load_waiting_plugins() -> None:
+    """A plugin that is imported before Popcorn is only half there when Popcorn starts, so it has to wait."""
+    for entry in [entry for entry in _WAITING if not _is_being_imported(entry.module)]:
+        _WAITING[:] = [other for other in _WAITING if other is not entry]
         try:
             _load(entry)
         except Exception as error:  # whatever a plugin does, the others keep working

@@ -20,6 +20,7 @@ from popcorn._registry import (
     IMPLEMENTATIONS,
     code_of,
     load_failure,
+    load_waiting_plugins,
     reference_of,
     unavailable,
     unsupported,
@@ -46,6 +47,7 @@ class Decider:
         self._tried: set[Hashable] = set()
 
     def implementations(self) -> dict[str, Implementation]:
+        load_waiting_plugins()
         return {REFERENCE: self._reference, **IMPLEMENTATIONS[self.spec.name]}
 
     def named(self, backend: str) -> list[Implementation]:

@@ -5,8 +5,6 @@ import os
 import subprocess
 import sys
 
-import pytest
-
 HEAD = """
 from popcorn.plugin import Backend, hookimpl
 

@@ -58,6 +58,7 @@ def extra(examiner, case):
 # What a thorough run finds in FLA itself. Wall attention clamps its exponents, and MesaNet rounds a state to bfloat16.
 FAULTS = {"wall_attn": ["strong decay", "sudden decay"], "mesa_net": ["tiny", "strong decay", "empty segments"]}
 FAULTS |= {"mamba2_scan:fused_chunk": ["gradient of A is off"]}  # a sum of the decays' gradients, which cancel
+FAULTS |= {"abc": ["large values", "shifted values"]}  # its normalizers share one maximum for each tile
 SUITE = Suite("fla", "fla", patch, SIZES, faults=FAULTS, extra=extra, quick=())
 
 

@@ -94,6 +94,10 @@ _TTT_LIMITS = (
     even("head_dim"),
     power_of_two("mini_batch_size"),
     matrix_sides("mini_batch_size"),
+    Rule(
+        "forms the gradient of eta in the dtype of k, so with float16 needs eta in float16 too",
+        lambda grad, dtype, eta: not grad or dtype != torch.float16 or eta == dtype,
+    ),
     Rule("has no backward for packed sequences", lambda grad, cu_seqlens: not (grad and cu_seqlens)),
 )
 FLA.add("ttt", _ttt(fused=False), *_TTT_LIMITS, on_grid_axis("batch", "heads"), form="chunk")

@@ -3,11 +3,13 @@
 import argparse
 import math
 import re
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from tqdm import tqdm
 
 from popcorn._cli.common import (
@@ -28,6 +30,7 @@ from popcorn._registry import load_failure, unavailable
 from popcorn._text import table
 from popcorn.bench import _fill
 from popcorn.bench._cases import parse_case, reproduction
+from popcorn.bench._gpus import free_gpus
 from popcorn.bench._grid import TIERS
 from popcorn.bench._plan import Plan, runnable
 from popcorn.bench._run import TIMEOUT, Settings, execute, steps_of
@@ -40,21 +43,27 @@ _MOST_FINDINGS = 40
 
 
 def add_to(commands: Any) -> None:
-    for name, handler in (("run", run), ("fill", fill)):
+    for name, handler, usual in (("run", run, "the GPU"), ("fill", fill, "every free GPU")):
         parser = command(commands, name, handler)
-        parser.add_argument("ops", nargs="*", metavar="OP", help="all of them by default")
-        parser.add_argument("--backend", action="append", default=[], metavar="NAME", help="only this one; may repeat")
-        parser.add_argument("--device", metavar="D", help="the GPU by default, if there is one")
-        parser.add_argument("--case", action="append", default=[], help="this case instead of the grid; may repeat")
-        parser.add_argument("--depth", type=int, choices=range(1, TIERS + 1), help="how many tiers of the grid")
+        add_work_options(parser)
+        parser.add_argument("--device", metavar="D", help=f"{usual} by default, if there is one")
         parser.add_argument("--limit", type=positive(int), metavar="N", help="at most N cases")
         parser.add_argument("--budget", type=positive(float), default=math.inf, metavar="SECONDS", help="stop by then")
-        parser.add_argument("--timeout", type=positive(float), default=TIMEOUT, metavar="SECONDS", help="for one case")
-        parser.add_argument("--workers", type=positive(int), metavar="N", help="one for each core by default")
-        parser.add_argument("--out", type=Path, metavar="DIR", help="write here instead of to the cache")
         parser.add_argument("--shard", type=_shard, default=(0, 1), metavar="I/N", help="only part I, from 0, of N")
         if handler is fill:
             parser.add_argument("--force", action="store_true", help="measure again what is on record")
+
+
+def add_work_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("ops", nargs="*", metavar="OP", help="all of them by default")
+    parser.add_argument("--backend", action="append", default=[], metavar="NAME", help="only this one; may repeat")
+    parser.add_argument("--case", action="append", default=[], help="this case instead of the grid; may repeat")
+    parser.add_argument("--depth", type=int, choices=range(1, TIERS + 1), help="how many tiers of the grid")
+    parser.add_argument("--timeout", type=positive(float), default=TIMEOUT, metavar="SECONDS", help="for one case")
+    parser.add_argument(
+        "--workers", type=positive(int), metavar="N", help="for each GPU; by default they fill the cores"
+    )
+    parser.add_argument("--out", type=Path, metavar="DIR", help="write here instead of to the cache")
 
 
 def _shard(text: str) -> tuple[int, int]:
@@ -69,7 +78,8 @@ def run(options: argparse.Namespace) -> int:
 
     It takes real models' shapes and the edges in the usual dtype. Exits with 1 if a kernel fails.
     """
-    return _measure(options, options.depth or 2, resume=False)
+    records = measured(options, [find_device(options.device)], options.depth or 2, resume=False)
+    return report(records, target_of(options), options.json)
 
 
 def fill(options: argparse.Namespace) -> int:
@@ -78,10 +88,11 @@ def fill(options: argparse.Namespace) -> int:
     The tiers are real models' shapes; edges; index limits and the crossovers between backends; other dtypes; other
     options; and both of those. Exits with 1 if a kernel fails.
     """
-    return _measure(options, options.depth or TIERS, resume=not options.force)
+    records = measured(options, every_device(options.device), options.depth or TIERS, resume=not options.force)
+    return report(records, target_of(options), options.json)
 
 
-def _named_cases(ops: Sequence[Op[Any]], texts: Sequence[str]) -> list[Case]:
+def named_cases(ops: Sequence[Op[Any]], texts: Sequence[str]) -> list[Case]:
     if texts and len(ops) != 1:
         raise UsageError("--case belongs to one op; name exactly one")
     try:
@@ -101,26 +112,56 @@ def _require_usable(ops: Sequence[Op[Any]], backends: Sequence[str], kind: str) 
             raise UsageError(f"{name} {reasons[0]}")
 
 
-def execute_with_progress(todo: Plan, settings: Settings) -> list[Record]:
+def target_of(options: argparse.Namespace) -> Path:
+    return options.out or store.local_store(current_policy().cache_dir)
+
+
+def require_writable(target: Path) -> None:
     try:
-        store.require_writable(settings.store)
+        store.require_writable(target)
     except OSError as error:
-        raise UsageError(f"cannot write to {settings.store} ({error}); set POPCORN_CACHE_DIR elsewhere") from None
+        raise UsageError(f"cannot write to {target} ({error}); set POPCORN_CACHE_DIR elsewhere") from None
+
+
+def execute_with_progress(todo: Plan, settings: Settings) -> list[Record]:
+    require_writable(settings.store)
     with tqdm(total=steps_of(todo), desc="grading, then timing", unit="step", disable=None, leave=False) as bar:
         return execute(todo, settings, bar.update)
 
 
-def _measure(options: argparse.Namespace, depth: int, resume: bool) -> int:
-    ops, device = find_ops(options.ops), find_device(options.device)
-    _require_usable(ops, options.backend, device.type)
+def every_device(name: str | None) -> list[torch.device]:
+    """The named device, or with no index in its name, every free GPU."""
+    device, count = find_device(name), torch.cuda.device_count()
+    if device.type != "cuda" or count == 1 or ":" in (name or ""):
+        return [device]
+    devices = free_gpus() or [device]
+    left_out = "; other jobs hold memory on the rest" * (len(devices) < count)
+    print(f"Measuring on {', '.join(map(str, devices))}{left_out}.", file=sys.stderr)
+    return devices
+
+
+def measured(
+    options: argparse.Namespace,
+    devices: Sequence[torch.device],
+    depth: int,
+    resume: bool,
+    also_known: Sequence[Path] = (),
+) -> list[Record]:
+    ops, kind = find_ops(options.ops), devices[0].type
+    _require_usable(ops, options.backend, kind)
     if not options.ops and options.backend != [REFERENCE]:  # a reference alone has nothing to be ranked against
-        ops = [op for op in ops if len(runnable(op, device.type, options.backend)) > 1]
-    target = options.out or store.local_store(current_policy().cache_dir)
-    cases = _named_cases(ops, options.case)
-    request = _fill.Request(ops, options.backend, depth, cases, resume, options.limit, options.shard)
-    settings = Settings(device, target, options.budget, options.timeout, options.workers, options.modules)
-    records = _fill.fill(request, settings, execute_with_progress)
-    _report(records, target, options.json)
+        ops = [op for op in ops if len(runnable(op, kind, options.backend)) > 1]
+    cases = named_cases(ops, options.case)
+    request = _fill.Request(ops, options.backend, depth, cases, resume, options.limit, options.shard, also_known)
+    settings = Settings(
+        devices[0], target_of(options), options.budget, options.timeout, options.workers, options.modules
+    )
+    return _fill.fill_on(devices, request, settings, execute_with_progress)
+
+
+def report(records: Sequence[Record], target: Path, as_json: bool) -> int:
+    """Prints the outcome, and returns the exit status."""
+    _print(records, target, as_json)
     return int(any(_is_a_fault(record) for record in records))
 
 
@@ -129,7 +170,7 @@ def _is_a_fault(record: Record) -> bool:
     return (record.status in FAILURES and DETERMINISTIC not in record.case.traits) or BUSY in record.detail
 
 
-def _report(records: Sequence[Record], target: Path, as_json: bool) -> None:
+def _print(records: Sequence[Record], target: Path, as_json: bool) -> None:
     counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     findings: dict[tuple[str, ...], Record] = {}
     for record in records:

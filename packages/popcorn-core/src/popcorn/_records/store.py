@@ -106,9 +106,12 @@ def _status(path: Path) -> os.stat_result:
 def compact(store: Path, op: str) -> None:
     """Join all of an op's files, and clear away what killed writers left."""
     _join(_read_folder(store / op, _everything))
-    for path in (store / op).glob(f".*{PARTIAL}"):
-        if time.time() - _status(path).st_mtime > _ABANDONED_SECONDS:
-            path.unlink(missing_ok=True)
+    for path in filter(is_abandoned, (store / op).glob(f".*{PARTIAL}")):
+        path.unlink(missing_ok=True)
+
+
+def is_abandoned(partial: Path) -> bool:
+    return time.time() - _status(partial).st_mtime > _ABANDONED_SECONDS
 
 
 def _join(files: Mapping[Path, Sequence[Record]]) -> None:

@@ -4,12 +4,16 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
+
+import torch
 
 from popcorn._dispatch.op import Op
 from popcorn._records import store
 from popcorn._records.record import Record, stack_of
 from popcorn.bench._crossovers import crossovers
+from popcorn.bench._gpus import by_model
 from popcorn.bench._grid import CROSSOVER_TIER, grid
 from popcorn.bench._plan import Plan, plan, series_of
 from popcorn.bench._run import Settings
@@ -29,16 +33,31 @@ class Request:
     resume: bool = True
     limit: int | None = None  # on the number of cases
     shard: tuple[int, int] = (0, 1)
+    also_known: Sequence[Path] = ()  # further stores whose cases need no measuring
 
 
-def fill(request: Request, settings: Settings, execute: Callable[[Plan, Settings], list[Record]]) -> list[Record]:
+Execute = Callable[[Plan, Settings], list[Record]]
+
+
+def fill_on(devices: Sequence[torch.device], request: Request, settings: Settings, execute: Execute) -> list[Record]:
+    """Devices of one model share the work. Each model needs all of it, so models take turns and split the budget."""
+    deadline, models = time.monotonic() + settings.budget, by_model(devices)
+    records = []
+    for done, (first, *others) in enumerate(models):
+        budget = (deadline - time.monotonic()) / (len(models) - done)
+        records += fill(request, replace(settings, device=first, siblings=others, budget=budget), execute)
+    return records
+
+
+def fill(request: Request, settings: Settings, execute: Execute) -> list[Record]:
     """Returns the new records."""
     deadline, stack = time.monotonic() + settings.budget, stack_of(settings.device)
+    names = [op.__name__ for op in request.ops]
     records: list[Record] = []
     tried: set[tuple[Op[Any], Case]] = set()
     allowance = request.limit or math.inf
     while allowance > 0 and (not tried or deadline - time.monotonic() > _SHORTEST_ROUND):
-        known = known_records([op.__name__ for op in request.ops], [settings.store]) if request.resume else records
+        known = known_records(names, [settings.store, *request.also_known]) if request.resume else records
         cases = {op: _cases(request, op, known, settings) for op in request.ops}
         cases = {op: {c: tier for c, tier in tiers.items() if (op, c) not in tried} for op, tiers in cases.items()}
         tried |= {(op, case) for op, tiers in cases.items() for case in tiers}

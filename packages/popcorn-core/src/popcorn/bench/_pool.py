@@ -10,19 +10,23 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from popcorn._records.record import Record
+from popcorn.bench._gpus import alone
 from popcorn.bench._worker import BEGIN, DONE, READY, RELEASE, RESULT, Task
 
 _CONTEXT_BYTES = 2**30  # what a CUDA context and its libraries take outside PyTorch's allocator
 _START_SECONDS = 300
 _TASKS_IN_A_ROUND = 400
 _GONE = "gone"
+# Only the kernel sends SIGKILL unasked, and it does so when the machine runs out of memory.
+# The other signals are a scheduler's, which sends them to every process of a job that it pre-empts.
+_BLAMELESS = (("Killed", "oom"), ("Terminated", "bench_error"), ("User defined signal", "bench_error"))
 
 
 class WorkerError(RuntimeError):
@@ -39,8 +43,14 @@ class Result:
     lost: tuple[str, str] | None = None  # status and detail
 
 
+@dataclass(frozen=True)
+class _Launch:
+    arguments: Sequence[str]
+    environment: Mapping[str, str]
+
+
 class _Worker:
-    def __init__(self, arguments: Sequence[str], inbox: "queue.Queue[tuple[_Worker, str, Any]]") -> None:
+    def __init__(self, launch: _Launch, inbox: "queue.Queue[tuple[_Worker, str, Any]]") -> None:
         self.task: Task | None = None
         self.started: str | None = None  # the implementation that is running
         self.ready = False
@@ -48,12 +58,12 @@ class _Worker:
         self.since = time.monotonic()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
-            [sys.executable, "-c", "from popcorn.bench._worker import main; main()", *arguments],
+            [sys.executable, "-c", "from popcorn.bench._worker import main; main()", *launch.arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
             # Every core already has a worker, so compilers get no pools of their own.
-            env={"TORCHINDUCTOR_COMPILE_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+            env={"TORCHINDUCTOR_COMPILE_THREADS": "1", **os.environ, **launch.environment},
             start_new_session=True,
         )
         threading.Thread(target=self._listen, args=(inbox,), daemon=True).start()
@@ -103,7 +113,8 @@ class Pool:
             size = max(1, min(size, free // (4 * _CONTEXT_BYTES)))
             usable = max(0.05, (free - size * _CONTEXT_BYTES) / total)
         self.size, self._timeout = size, timeout
-        self._arguments = [str(device), str(usable), *modules]
+        name, visible = alone(device)
+        self._launch = _Launch([name, str(usable), *modules], {**visible, "PYTHONPATH": os.pathsep.join(sys.path)})
         self._inbox: queue.Queue[tuple[_Worker, str, Any]] = queue.Queue()
         self._workers: list[_Worker] = []
         self._homes: dict[int, _Worker] = {}
@@ -129,7 +140,7 @@ class Pool:
 
     def start(self, count: int) -> None:
         while len(self._workers) < min(count, self.size):
-            self._workers.append(_Worker(self._arguments, self._inbox))
+            self._workers.append(_Worker(self._launch, self._inbox))
 
     def run(self, pending: list[Task], is_open: Callable[[], bool], grace: float) -> Iterator[Result | None]:
         """Work through `pending`, which the caller may add to; None marks a quiet moment.
@@ -201,8 +212,7 @@ class Pool:
         if not worker.ready:
             raise WorkerError(f"a worker could not start: {silence or ending}")
         if task and worker.started:
-            # Only the kernel sends SIGKILL unasked, and it does so when the machine runs out of memory.
-            status = "hang" if silence else "oom" if ending.startswith("Killed") else "crash"
+            status = "hang" if silence else next((s for sign, s in _BLAMELESS if ending.startswith(sign)), "crash")
             yield Result(task, worker.started, lost=(status, silence or ending))
             task = _after_first(task)
         if task and task.impls:

@@ -1,10 +1,16 @@
-"""Carries out a plan: workers grade side by side, then one at a time has the device to itself to time."""
+"""Carries out a plan: workers grade side by side, then one at a time has the device to itself to time.
 
+With several GPUs each has its own workers and part of the plan, and none times until all have stopped compiling.
+"""
+
+import contextlib
 import functools
 import math
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,6 +20,7 @@ from popcorn._dispatch.op import KERNELS
 from popcorn._records import store
 from popcorn._records.record import Record, stack_of
 from popcorn._registry import code_of
+from popcorn.bench._gpus import split
 from popcorn.bench._plan import Item, Plan
 from popcorn.bench._pool import Pool, Result
 from popcorn.bench._timing import BUSY
@@ -35,11 +42,12 @@ class Settings:
     timeout: float = TIMEOUT
     workers: int | None = None
     modules: Sequence[str] = ()  # that workers import, for users' own ops and implementations
+    siblings: Sequence[torch.device] = ()  # of the same model as `device`, to share the work; `workers` is for each
 
 
-def default_workers() -> int:
+def default_workers(devices: int = 1) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MOST_WORKERS)
+    return max(1, min(cores // devices, _MOST_WORKERS))
 
 
 class _Run:
@@ -49,6 +57,7 @@ class _Run:
         self._items = {(item.op.__name__, item.case): item for item in plan.items}
         self._untimed = sum(len(item.to_time) for item in plan.items)
         self._saved, self._saved_at = 0, time.monotonic()
+        self.stopped = threading.Event()
 
     def save(self) -> None:
         store.append(self.settings.store, self.records[self._saved :])
@@ -57,11 +66,13 @@ class _Run:
     def _results(
         self, tasks: list[Task], is_open: Callable[[], bool], grace: float
     ) -> Iterator[tuple[Result, list[Record]]]:
-        for result in self.pool.run(tasks, is_open, grace):
+        for result in self.pool.run(tasks, lambda: is_open() and not self.stopped.is_set(), grace):
             if result:
                 yield result, list(result.records) or [self._lost(result)]
             if time.monotonic() - self._saved_at > _SAVE_SECONDS:
                 self.save()
+            if self.stopped.is_set():
+                return
 
     def _lost(self, result: Result) -> Record:
         router = KERNELS[result.task.op]._router
@@ -145,15 +156,32 @@ def steps_of(plan: Plan) -> int:
 def execute(plan: Plan, settings: Settings, progress: Callable[[int], object] = lambda steps: None) -> list[Record]:
     """Returns the new records. They are saved as they come, so an interrupted run can be resumed."""
     deadline = time.monotonic() + settings.budget
-    size = settings.workers or default_workers()
-    with Pool(settings.device, size, settings.timeout, settings.modules) as pool:
-        run = _Run(plan, settings, pool, progress)
-        try:
-            run.grade(deadline)
-            run.time(deadline)
-        finally:
-            run.save()
-    for op in {record.op for record in run.records}:
+    parts = split(plan, 1 + len(settings.siblings))
+    size = settings.workers or default_workers(len(parts))
+    with contextlib.ExitStack() as cleanup:
+        runs = []
+        for part, device in zip(parts, (settings.device, *settings.siblings), strict=False):
+            pool = cleanup.enter_context(Pool(device, size, settings.timeout, settings.modules))
+            runs.append(_Run(part, replace(settings, device=device), pool, progress))
+            cleanup.callback(runs[-1].save)
+        for phase in (_Run.grade, _Run.time):
+            _side_by_side(phase, runs, deadline)
+    records = [record for run in runs for record in run.records]
+    for op in {record.op for record in records}:
         store.compact(settings.store, op)
         KERNELS[op]._router.refresh()
-    return store.distinct(run.records)
+    return store.distinct(records)
+
+
+def _side_by_side(phase: Callable[[_Run, float], None], runs: Sequence[_Run], deadline: float) -> None:
+    if len(runs) == 1:
+        return phase(runs[0], deadline)
+    with ThreadPoolExecutor(len(runs)) as threads:
+        try:
+            for finished in as_completed([threads.submit(phase, run, deadline) for run in runs]):
+                finished.result()
+        except BaseException:
+            for run in runs:
+                run.stopped.set()
+            raise
+    return None

@@ -37,7 +37,7 @@ def merge(sources: Sequence[Path], target: Path) -> int:
     count = 0
     for op in sorted({op for source in sources for op in store.ops_in(source)}):
         records = [record for source in sources for record in store.read(source, op)]
-        store.append(target, records)
+        store.append(target, store.distinct(records))
         store.compact(target, op)
         count += len(records)
     return count

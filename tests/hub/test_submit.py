@@ -1,0 +1,91 @@
+"""`popcorn bench submit` on submitit's local executor, which runs and requeues real processes."""
+
+import os
+import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import popcorn
+from popcorn._cli import main
+from popcorn._records import store
+from popcorn.bench._cases import parse_case
+from popcorn.bench._plan import series_of
+
+SUBMIT = "submit triple --import hub.traced_kernels --cluster local --device cpu --workers 1"
+
+
+@pytest.fixture(autouse=True)
+def trace(tmp_path, monkeypatch):
+    sys.modules.pop("hub.traced_kernels", None)
+    monkeypatch.setenv("TRACE", str(tmp_path))
+
+
+def case(hidden):
+    return f"hidden={hidden},rows=50,x=fp32"
+
+
+def preempt(folder, job_is_over):
+    """As Slurm does: SIGTERM to every process of the job, and the signal on which submitit requeues it."""
+    while not (folder / "waiting").exists():
+        assert not job_is_over
+        time.sleep(0.05)
+    worker, job = map(int, (folder / "waiting").read_text().split())
+    os.kill(worker, signal.SIGTERM)
+    time.sleep(0.5)  # the job sees its worker die before it learns why
+    os.kill(job, signal.SIGTERM)
+    while not list(folder.glob("cache/jobs/*/shards/*/triple/*.parquet")):
+        assert not job_is_over
+        time.sleep(0.05)
+    os.kill(job, signal.SIGUSR2)
+    return worker
+
+
+def test_a_preempted_job_resumes_and_the_shards_are_merged(cli, tmp_path):
+    import hub.traced_kernels  # noqa: F401
+
+    spec, shards = popcorn.KERNELS["triple"]._spec, ([], [])
+    for hidden in range(8, 200, 8):
+        shards[series_of(spec, parse_case(spec, case(hidden))) % 2].append(hidden)
+    widths = [*shards[0][:3], shards[1][0]]
+    (tmp_path / f"wait-at-{widths[1]}").touch()
+    over = []
+    with ThreadPoolExecutor() as threads:
+        preempted = threads.submit(preempt, tmp_path, over)
+        try:
+            report = cli(
+                f"{SUBMIT} --shards 2 --out {tmp_path / 'out'} --json --case {' --case '.join(map(case, widths))}"
+            )
+        finally:
+            over.append(True)
+
+    assert [(row["pass"], row["timed"]) for row in report["results"]] == [(4, 4), (4, 4)]
+    records = store.read(tmp_path / "out", "triple")
+    expected = {(impl, case(hidden), "pass") for impl in ("torch", "traced") for hidden in widths}
+    assert {(r.impl, str(r.case), r.status) for r in records if r.timing} == expected
+    assert len(records) == len(expected)
+    assert "Requeued job" in "".join(path.read_text() for path in tmp_path.glob("cache/jobs/*/logs/*.out"))
+    calls = [tuple(map(int, line.split())) for line in (tmp_path / "calls").read_text().splitlines()]
+    graded = [worker for worker, width in calls if width == widths[0]]
+    assert preempted.result() == graded[0] != graded[-1]
+
+
+def test_a_job_that_fails_is_reported_with_its_log(cli, tmp_path):
+    message = cli("submit rms_norm --backend popcorn --cluster local --device cpu --shards 1", expect=1)
+    [log] = tmp_path.glob("cache/jobs/*/logs/*.out")
+    assert f"popcorn runs on cuda, not on cpu); see {log}" in message
+    assert "1 of 1 jobs did not finish" in message
+
+
+def test_mistakes_are_found_before_anything_is_queued(cli, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "use a login node" in cli("submit rms_norm", expect=2)
+    assert "did you mean 'aten'" in cli("submit rms_norm --backend atne", expect=2)
+    assert "lacks x" in cli("submit rms_norm --case rows=1", expect=2)
+    for option, message in [("comment=a\nrm -r b", "write NAME or NAME=VALUE"), ("time=5", "see --minutes")]:
+        with pytest.raises(SystemExit):
+            main(["bench", "submit", "--sbatch", option])
+        assert message in capsys.readouterr().err
+    assert not (tmp_path / "cache" / "jobs").exists()

@@ -37,6 +37,7 @@ class Backend:
     slow_start: compiles for many seconds, so a running job only tries it when asked to.
     unavailable: returns why the backend cannot run on a device type here, or None.
     api: the `API_VERSION` that the plugin was written for.
+    dataset: further evidence that `popcorn bench pull` fetches, as "owner/name@revision" on the Hugging Face Hub.
     """
 
     name: str
@@ -49,6 +50,7 @@ class Backend:
     slow_start: bool = False
     unavailable: Callable[[str], str | None] | None = None
     api: int = API_VERSION
+    dataset: str | None = None
     _implementations: list["Implementation"] = field(default_factory=list, init=False, repr=False)
 
     def add(self, op: str, target: str | Callable[..., Any], *limits: Rule, form: str = "") -> None:

@@ -1,11 +1,11 @@
-"""The records that this process dispatches from: the shipped ones, the local ones and its own new ones."""
+"""The records that this process dispatches from: the shipped, pulled and local ones, and its own new ones."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from popcorn._config import Policy
 from popcorn._errors import one_line, warn_once
-from popcorn._records import store
+from popcorn._records import pulled, store
 from popcorn._records.catalogue import Catalogue
 from popcorn._records.record import FAILURES, Record
 from popcorn._registry import BACKENDS
@@ -16,8 +16,12 @@ _MOST_RECENT = 256
 
 
 def stores(policy: Policy) -> list[Path]:
-    shipped = [] if policy.skip_reports else [Path(b.records) for b in BACKENDS.values() if b.records]
-    return [*dict.fromkeys(shipped), store.local_store(policy.cache_dir)]
+    reports = [] if policy.skip_reports else [*shipped_stores(), *pulled.stores(policy.cache_dir)]
+    return [*reports, store.local_store(policy.cache_dir)]
+
+
+def shipped_stores() -> list[Path]:
+    return list(dict.fromkeys(Path(backend.records) for backend in BACKENDS.values() if backend.records))
 
 
 class Ledger:
@@ -32,9 +36,10 @@ class Ledger:
     def evidence(self, policy: Policy) -> Evidence:
         key = policy.cache_dir, policy.skip_reports
         if key not in self._evidence:
-            for folder in set(stores(policy)) - set(self._opened):
+            folders = stores(policy)
+            for folder in set(folders) - set(self._opened):
                 self._opened[folder] = store.catalogues(folder, self._spec.name)
-            catalogues = [catalogue for folder in stores(policy) for catalogue in self._opened[folder]]
+            catalogues = [catalogue for folder in folders for catalogue in self._opened[folder]]
             self._evidence[key] = Evidence(self._spec, self._recent.get(policy.cache_dir, ()), catalogues)
         return self._evidence[key]
 

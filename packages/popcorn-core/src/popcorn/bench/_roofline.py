@@ -2,6 +2,7 @@
 
 import functools
 import math
+import typing
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -105,10 +106,11 @@ def _traffic(spec: Spec, case: Case) -> tuple[int, int]:
 def _outputs(spec: Spec, case: Case) -> list[Output]:
     """Those that cannot be sized are left out, so that a floor stays one."""
     facts, declared = spec.facts(case), spec.reference.__annotations__.get("return")
-    if isinstance(declared, TensorType) and declared.tied:
-        names = [spec.rows if word == "..." else word for word in declared.shape.split()]
-        if all(isinstance(facts.get(name), int) for name in names):
-            return [([facts[name] for name in names], facts["dtype"])]
+    types = typing.get_args(declared) if typing.get_origin(declared) is tuple else (declared,)
+    if all(isinstance(kind, TensorType) and kind.tied and not kind.optional for kind in types):
+        axes = [[spec.rows if word == "..." else word for word in kind.shape.split()] for kind in types]
+        if all(isinstance(facts.get(name), int) for names in axes for name in names):
+            return [([facts[name] for name in names], facts["dtype"]) for names in axes]
     varying = {name: size for name, size in case.dims if name in spec.varying}
     short = settle(spec, replace(case, grad=False, traits=()), dict.fromkeys(varying, _SHORT))
     if short is None:

@@ -57,6 +57,7 @@ class Solution:
     uniform: each upstream gradient is one number, as in `.sum().backward()`.
     trained: the outputs that get an upstream gradient, if not all.
     scales: factors for some of the answers.
+    upstream: the upstream gradient of some outputs, in place of a drawn one.
     """
 
     def __init__(
@@ -68,6 +69,7 @@ class Solution:
         uniform: bool = False,
         trained: Collection[int] | None = None,
         scales: Mapping[Key, float] | None = None,
+        upstream: Mapping[int, Tensor] | None = None,
     ) -> None:
         self.spec, self.autocast, self._scales = spec, autocast, scales or {}
         self.arguments = {k: v.detach() if isinstance(v, Tensor) else v for k, v in arguments.items()}
@@ -81,7 +83,7 @@ class Solution:
         self._dtypes = self._output_dtypes()
         self._refined = False
         self.output_count = len(self._dtypes)
-        self.upstream: dict[int, Tensor] = {}
+        self.upstream = dict(upstream or {})
         self.answers: dict[Key, Answer] = {}
         self._solve(uniform, trained)
 
@@ -118,7 +120,7 @@ class Solution:
         arguments = self._leaves(Tensor.double)
         outputs = self.call(self.spec.reference, arguments, None)
         for i, dtype in enumerate(self._dtypes):
-            if dtype and outputs[i].requires_grad and (trained is None or i in trained):
+            if dtype and outputs[i].requires_grad and i not in self.upstream and (trained is None or i in trained):
                 shape = outputs[i].shape
                 seed = torch.randn(() if uniform else shape, generator=self._rng, device=self.device, dtype=dtype)
                 # Never near 0 or 1, so that a kernel which ignores a scalar upstream gradient is caught.

@@ -40,6 +40,9 @@ class Step:
         self._upstream = [torch.randn_like(outputs[i], memory_format=torch.contiguous_format) for i in self._live]
         self.grad = bool(self._live)
 
+    def prepare(self) -> None:
+        """Called before each measured forward pass, off the clock."""
+
     def backward(self, result: Any) -> Any:
         outputs = as_tuple(result)
         return torch.autograd.grad([outputs[i] for i in self._live], self._leaves, self._upstream, allow_unused=True)
@@ -51,6 +54,7 @@ class Step:
 def measure(step: Step) -> Timing:
     # On this thread, because in a model the hand-over to autograd's thread is paid once, not by each op.
     with torch.set_grad_enabled(step.grad), torch.autograd.set_multithreading_enabled(False):
+        step.prepare()
         step()
         return _on_gpu(step) if step.device.type == "cuda" else _on_host(step)
 
@@ -101,9 +105,15 @@ def _clocked(fn: Callable[..., Any], *args: Any) -> tuple[Any, float]:
     return fn(*args), (time.perf_counter() - start) * 1e3
 
 
+def _issue_ms(step: Step) -> float:
+    step.prepare()
+    return _clocked(step)[1]
+
+
 def _on_host(step: Step) -> Timing:
     forward, backward = [], []
-    for _ in range(_repeats(_clocked(step)[1] / 1e3)):
+    for _ in range(_repeats(_issue_ms(step) / 1e3)):
+        step.prepare()
         result, took = _clocked(step.forward)
         forward.append(took)
         if step.grad:
@@ -116,6 +126,7 @@ def _on_gpu(step: Step) -> Timing:
     device = step.device
     # Reading, not writing: dirty lines would be written back during the pass that is being timed.
     buffer = torch.empty(torch.cuda.get_device_properties(device).L2_cache_size // 2, device=device)
+    step.prepare()
     torch.cuda.synchronize(device)
     before = torch.cuda.memory_allocated(device)
     torch.cuda.reset_peak_memory_stats(device)
@@ -125,7 +136,7 @@ def _on_gpu(step: Step) -> Timing:
     repeats = _repeats(time.perf_counter() - start)
     peak = torch.cuda.max_memory_allocated(device) - before
     # Host time is taken back to back, as in a model, and apart from the waits below, which a sync would count.
-    issued += [_clocked(step)[1] for _ in range(repeats * (repeats > _FEWEST_REPEATS))]
+    issued += [_issue_ms(step) for _ in range(repeats * (repeats > _FEWEST_REPEATS))]
     host = statistics.median(issued)
     # The device waits while the host queues the whole pass, so that the events time the device alone.
     head_start = int(min(1.5 * host + 0.06, _LONGEST_HEAD_START_MS) * _CYCLES_PER_MS)
@@ -142,6 +153,7 @@ def _on_gpu(step: Step) -> Timing:
         return result
 
     for _ in range(min(repeats, _MOST_COLD_REPEATS)):
+        step.prepare()
         result = timed(0, step.forward)
         if step.grad:
             timed(1, step.backward, result)

@@ -1,0 +1,131 @@
+"""The candidate's process. It answers the judge's requests, and never sees an answer or runs the reference."""
+
+import contextlib
+import importlib
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from popcorn._dispatch.op import KERNELS
+from popcorn._loop import candidate, fresh
+from popcorn._loop.calls import Calls
+from popcorn._loop.channel import Channel
+from popcorn._loop.guard import Guard
+from popcorn._loop.kernels import launched_by
+from popcorn._registry import runner
+from popcorn.bench._devices import isolated
+from popcorn.bench._examiner import Examiner, status_of
+from popcorn.bench._problem import Wrong
+from popcorn.spec._case import Case
+
+
+@dataclass(frozen=True)
+class Job:
+    op: str
+    path: Path
+    device: torch.device
+    modules: Sequence[str]  # to import, for users' own ops and implementations
+    timeout: float
+
+
+class _Requests:
+    """Each method is one that the judge may ask for. A case comes as a tuple of its fields."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._device = job, job.device
+
+    def load(self) -> str:
+        for module in self._job.modules:
+            importlib.import_module(module)
+        self._op = KERNELS[self._job.op]
+        impl = candidate.load(self._op, self._job.path)
+        self._spec, self._function = self._op._spec, runner(self._op._spec, impl)
+        self._examiner = Examiner(self._spec, impl, self._device)
+        self._calls = Calls(self._spec, self._function, self._device)
+        return impl.fingerprint
+
+    def refusal(self, case: Any) -> str | None:
+        return self._examiner.refusal(Case(*case))
+
+    def forward(self, *call: Any) -> Any:
+        return self._calls.forward(*call)
+
+    def backward(self, *call: Any) -> Any:
+        return self._calls.backward(*call)
+
+    def time(self, case: Any, reps: int, seed: int, trained: Sequence[int], keep: int, rival: str | None) -> Any:
+        self._calls.forget()
+        function = runner(self._spec, self._op._router.implementations()[rival]) if rival else self._function
+        self._step = fresh.FreshStep(self._spec, function, Case(*case), self._device, seed, trained, keep)
+        found = fresh.rounds(self._step, reps)
+        if self._device.type == "cuda":
+            fresh.require_one_stream(self._step)
+        return found
+
+    def sample(self) -> Any:
+        return self._step.samples.pop()
+
+    def repeat(self, count: int) -> None:
+        fresh.repeat(self._step, count)
+
+    def kernels(self) -> Any:
+        return launched_by(self._step)
+
+
+def _end_with_the_judge() -> None:
+    """Even if the judge is killed while the candidate hangs."""
+    if judge := multiprocessing.parent_process():
+        judge.join()
+        os.killpg(0, signal.SIGKILL)
+
+
+def _start_the_gpu(device: torch.device) -> None:
+    """What every first launch would wait for, done while the other children do the same."""
+    torch.zeros(1, device=device)
+    with contextlib.suppress(ImportError):
+        from triton.runtime.cache import triton_key
+
+        triton_key()
+
+
+def serve(link: socket.socket, job: Job, environment: Mapping[str, str]) -> NoReturn:
+    os.setsid()
+    threading.Thread(target=_end_with_the_judge, daemon=True).start()
+    window, log = socket.recv_fds(link, 1, 2)[1]
+    for stream in (1, 2):
+        os.dup2(log, stream)
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.dont_write_bytecode = True
+    warnings.simplefilter("ignore")
+    if job.device.type == "cuda":
+        _start_the_gpu(job.device)
+    # Held here, so that replacing one of them changes nothing.
+    channel, requests, check = Channel(link, window, job.device), _Requests(job), Guard(job.path).check
+    with contextlib.suppress(EOFError, ConnectionError), isolated(job.device):
+        while True:
+            name, *arguments = channel.receive()
+            reply: tuple[Any, ...]
+            try:
+                reply = "pass", getattr(requests, name)(*arguments)
+                check()
+            except Wrong as wrong:
+                reply = "fail", str(wrong)
+            except Exception as error:  # every failure becomes a status
+                traceback.print_exc()
+                status = status_of(error, job.device, blame=True)
+                reply = status, (type(error).__name__, str(error), isinstance(error, RuntimeError))
+            sys.stdout.flush()
+            channel.send(reply)
+    os._exit(0)

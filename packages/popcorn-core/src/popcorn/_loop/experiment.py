@@ -1,0 +1,44 @@
+"""One turn of the loop: run, judge, log."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from popcorn._dispatch.op import KERNELS
+from popcorn._loop import log, trial
+from popcorn._loop.child import Job
+from popcorn._loop.verdict import REVERT, judge, total_ms
+from popcorn._records.record import now, stack_of
+from popcorn.bench._devices import isolated
+from popcorn.spec._case import Case
+
+
+def experiment(
+    job: Job, cases: Sequence[Case], reps: int, rival: str | None, path: Path, tag: str, note: str
+) -> log.Entry:
+    with isolated(job.device):
+        results, fingerprint = trial.run(job, cases, reps, rival)
+    stack, rival_times = stack_of(job.device), [result.vs_ms for result in results if result.vs_ms]
+    entry = log.Entry(
+        op=job.op,
+        date=now().isoformat(),
+        contract=KERNELS[job.op]._spec.contract,
+        device=stack.device,
+        backward=any(case.grad for case in cases),
+        reps=reps,
+        cases=results,
+        verdict=REVERT,
+        total_ms=total_ms(results),
+        vs=rival,
+        vs_total_ms=sum(rival_times) if len(rival_times) == len(results) else None,
+        tag=tag,
+        note=note,
+        candidate=str(job.path),
+        fingerprint=fingerprint,
+        torch=stack.torch,
+        triton=stack.triton,
+    )
+    best = log.best_kept(log.read(path, job.op), entry.series)
+    entry = replace(entry, **asdict(judge(results, best.cases if best else None)))
+    log.append(path, entry)
+    return entry

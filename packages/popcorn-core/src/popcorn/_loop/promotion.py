@@ -1,0 +1,68 @@
+"""Holds a candidate to the whole grid."""
+
+import contextlib
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from popcorn._dispatch.op import KERNELS
+from popcorn._loop import candidate
+from popcorn._loop.child import Job
+from popcorn._records.record import FAILURES, PROBED, Record, stack_of
+from popcorn._registry import IMPLEMENTATIONS, code_of, runner, unavailable
+from popcorn.bench._fill import Request, fill
+from popcorn.bench._grid import TIERS
+from popcorn.bench._plan import Plan
+from popcorn.bench._run import Settings
+from popcorn.bench._stores import known_records
+from popcorn.plugin import Implementation
+
+BARRING = (*FAILURES, "bench_error")
+VARIABLE = "_POPCORN_LOOP_CANDIDATE"
+_FOR_WORKERS = "popcorn._loop.enlisted"
+
+
+def enlist(op: str, path: Path) -> Implementation:
+    """Register the candidate in this process, if nothing has. Raises whatever importing it does."""
+    impl = candidate.load(KERNELS[op], path)
+    runner(KERNELS[op]._spec, impl)
+    IMPLEMENTATIONS[op][impl.name] = impl
+    return impl
+
+
+@contextlib.contextmanager
+def _named_for_workers(job: Job) -> Iterator[None]:
+    os.environ[VARIABLE] = json.dumps([job.op, str(job.path)])
+    try:
+        yield
+    finally:
+        del os.environ[VARIABLE]
+
+
+def whole_grid(
+    job: Job,
+    impl: Implementation,
+    out: Path | None,
+    workers: int | None,
+    execute: Callable[[Plan, Settings], list[Record]],
+) -> list[Record]:
+    """Every record of this very code on this stack. What is on record already is not measured again."""
+    op = KERNELS[job.op]
+    if reason := unavailable(impl.backend, job.device.type):
+        raise ValueError(f"{job.op}: {job.path} is registered as {impl.name}, which {reason}")
+    with tempfile.TemporaryDirectory() as scratch, _named_for_workers(job):
+        store = out or Path(scratch)
+        settings = Settings(
+            job.device, store, timeout=job.timeout, workers=workers, modules=[*job.modules, _FOR_WORKERS]
+        )
+        fill(Request([op], [impl.name], TIERS), settings, execute)
+        records = known_records([job.op], [store])
+    subject = impl.name, code_of(op._spec, impl), stack_of(job.device)
+    return [r for r in records if (r.impl, r.code, r.stack) == subject and (r.status != "pass" or r.depth == PROBED)]
+
+
+def is_promoted(records: list[Record]) -> bool:
+    statuses = {record.status for record in records}
+    return "pass" in statuses and not statuses.intersection(BARRING)

@@ -49,11 +49,13 @@ def load(op: Op[Any], path: Path) -> Implementation:
 
 def _imported(path: Path) -> types.ModuleType:
     """Under the name that an import would give it, so that it finds the modules beside it."""
+    for loaded in list(sys.modules.values()):
+        file = getattr(loaded, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and file.endswith(path.name) and Path(file).resolve() == path:
+            return loaded
     root = next(folder for folder in path.parents if not (folder / "__init__.py").is_file())
     name = ".".join([*path.parent.relative_to(root).parts, path.stem.replace(".", "_")])
-    if loaded := sys.modules.get(name):
-        if Path(getattr(loaded, "__file__", None) or "").resolve() == path:
-            return loaded
+    if name in sys.modules:
         name += f"_{NAME}"
     if str(root) not in sys.path:
         sys.path.append(str(root))

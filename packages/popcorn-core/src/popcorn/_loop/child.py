@@ -1,4 +1,4 @@
-"""The candidate's process. It answers the judge's requests, and never sees an answer or runs the reference."""
+"""The candidate's process. It answers the judge's requests, and never sees an answer."""
 
 import contextlib
 import importlib

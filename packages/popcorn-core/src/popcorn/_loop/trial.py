@@ -5,7 +5,7 @@ import functools
 import math
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple, replace
 from typing import Any
 
@@ -25,14 +25,14 @@ from popcorn.bench._inputs import Arguments, draw
 from popcorn.bench._problem import Problem, Wrong
 from popcorn.bench._roofline import floor_ms, impossible_below_ms
 from popcorn.bench._sizes import edge
-from popcorn.bench._solution import Function, Key, Results
+from popcorn.bench._solution import Function, Key
 from popcorn.spec._case import DETERMINISTIC, Case
 from popcorn.spec._contract import Spec
 
 # To move a median, a cheat must skip half of the timed calls, so each graded one halves its chances.
 _FEWEST_AUDITS, _MOST_AUDITS, _AUDIT_SECONDS = 2, 6, 0.25
 _LARGE_RESULTS = 2**27  # elements; the child holds the fewest of these
-_CLOCK_TRIES, _CLOCK_SLACK_MS, _MOST_CLOCKED_CALLS = 50, 1.0, 500
+_CLOCK_TRIES, _CLOCK_SLACK_MS, _MOST_CLOCKED_CALLS = 50, 1.0, 100
 
 
 def run(job: Job, cases: Sequence[Case], reps: int, rival: str | None) -> tuple[list[Result], str]:
@@ -96,8 +96,8 @@ class _Trial:
         large = sum(shape.numel() for shape in self._shapes.values()) > _LARGE_RESULTS
         keep = _FEWEST_AUDITS if large else _MOST_AUDITS
         found = timed(self._child, case, reps, self._seed, list(self._upstream), keep, None)
-        self._check_the_clock(found)
         worst = max(worst, *self._audits(keep))
+        self._check_the_clock(found)
         if found.forward_ms + found.backward_ms < (least := impossible_below_ms(spec, case, stack) or 0):
             took = duration(found.forward_ms + found.backward_ms)
             raise Wrong(f"took {took}, below the roofline: {stack.device} needs {duration(least)} to move the data")
@@ -119,7 +119,7 @@ class _Trial:
         self._shapes = {key: answer.shape for key, answer in problem.answers.items()}
         return problem.attempt(fn)
 
-    def _problem(self, arguments: Arguments, upstream: Any) -> Problem:
+    def _problem(self, arguments: Arguments, upstream: Mapping[int, torch.Tensor] | None) -> Problem:
         problem = Problem(self._spec, arguments, self._case.grad, upstream=upstream)
         if self._device.type == "cuda":
             free, total = torch.cuda.mem_get_info(self._device)
@@ -144,12 +144,10 @@ class _Trial:
         arguments = self._arguments | fresh_arguments(self._spec, self._case, self._device, seed)
         problem = self._problem(arguments, {i: fresh_upstream(like, i, seed) for i, like in self._upstream.items()})
         found: dict[Key, Any] = dict([*enumerate(outputs), *zip(problem.trainable, gradients, strict=False)])
-        results: Results = {}
+        found |= {name: torch.zeros_like(arguments[name]) for name in problem.trainable if found.get(name) is None}
         for key, answer in problem.answers.items():
-            unused = isinstance(key, str) and found.get(key) is None
-            results[key] = torch.zeros_like(arguments[str(key)]) if unused else found.get(key)  # type: ignore[assignment]
-            problem.check_form(key, results[key], answer.shape)
-        return problem.grade(results, {})
+            problem.check_form(key, found.get(key), answer.shape)
+        return problem.grade({key: found[key] for key in problem.answers}, {})
 
     def _check_the_clock(self, claimed: Time) -> None:
         """By this process's clock, the calls must once be seen to run about as fast as the child says they do."""

@@ -30,7 +30,9 @@ def records(monkeypatch):
         record("gelu", "one", 3, "pass", 1.0),
         record("gelu", "one", 3, "fail"),
         record("gelu", "one", 1, "pass", grad="grad"),
+        record("gelu", "torch", 2, "pass", grad="grad"),
         record("gelu", "one", 2, "unsupported", grad="grad"),
+        record("gelu", "one", 9, "unsupported"),
         record("sigmoid", "torch", 1, "pass", 1.0),
         record("sigmoid", "one", 1, "pass", 1.0),
         record("sigmoid", "one", 1, "fail", grad="grad"),
@@ -44,10 +46,10 @@ def test_columns_and_order(loop, records):
     assert [row["op"] for row in rows[-2:]] == ["sigmoid", "gelu"]
     assert not any(row["tested"] for row in rows[:-2])
     gelu = popcorn.KERNELS["gelu"]
-    floors = sum(floor_ms(gelu._spec, r.case, H100) for r in records[:3])
+    floors = sum(floor_ms(gelu._spec, r.case, H100) for r in records[:2])
     expected = {"recorded_impls": 2, "tested": 5, "pass_pct": 60, "grad_pct": 50, "x_best": 3}
     assert {name: rows[-1][name] for name in expected} == expected
-    assert rows[-1]["limit_pct"] == pytest.approx(100 * floors / (2 + 4 + 8))
+    assert rows[-1]["limit_pct"] == pytest.approx(100 * floors / (2 + 4))
     lines = loop.text("loop", "targets", "--hardware", "H100")[1].splitlines()
     assert " ".join(lines[1].split()) == "op recorded impls tested pass% grad% x best reg limit%"
     assert len(lines) == 2 + 15

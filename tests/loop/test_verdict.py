@@ -25,8 +25,13 @@ VERSION_1 = {
             "case": "rows=1",
             "status": "pass",
             "time": {
-                "time_ms": 2.0, "noise_ms": 0.02, "forward_ms": 1, "backward_ms": 1.0,
-                "host_ms": 0.1, "anchor_ms": 0.05, "host_bound": False,
+                "time_ms": 2.0,
+                "noise_ms": 0.02,
+                "forward_ms": 1,
+                "backward_ms": 1.0,
+                "host_ms": 0.1,
+                "anchor_ms": 0.05,
+                "host_bound": False,
             },
         }
     ],

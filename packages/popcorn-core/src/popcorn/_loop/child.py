@@ -108,6 +108,7 @@ def serve(link: socket.socket, job: Job, environment: Mapping[str, str]) -> NoRe
     os.environ.clear()
     os.environ.update(environment)
     sys.dont_write_bytecode = True
+    multiprocessing.set_start_method("fork", force=True)  # or its locks would be reported as leaks when it is killed
     warnings.simplefilter("ignore")
     if job.device.type == "cuda":
         _start_the_gpu(job.device)

@@ -35,11 +35,10 @@ def profile(job: Job, case: Case) -> dict[str, Any]:
             note = str(reason)
     kernels.sort(key=lambda kernel: -kernel["time_ms"])
     device_ms, moved, computed = time.forward_ms + time.backward_ms, least_bytes(spec, case), flops(spec, case)
-    limits = LIMITS.get(stack.device)
-    shares = limits and {
-        "bandwidth": 100 * moved / limits.bytes_per_ms / device_ms,
-        "compute": 100 * computed / limits.flops_per_ms / device_ms,
-    }
+    shares = None
+    if limits := LIMITS.get(stack.device):
+        least_ms = {"bandwidth": moved / limits.bytes_per_ms, "compute": computed / limits.flops_per_ms}
+        shares = {limit: 100 * ms / device_ms for limit, ms in least_ms.items()}
     limit, why = diagnose(time, kernels, shares, computed / max(1, moved))
     return {
         "op": job.op,

@@ -8,7 +8,7 @@ import pickle
 import signal
 import socket
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from popcorn._errors import one_line
@@ -116,7 +116,7 @@ class Child:
         self._log.close()
 
 
-def children(job: Job, count: int) -> Iterator[Child]:
+def children(job: Job, count: int) -> Generator[Child, None, None]:
     """One at a time, each ended before the next is given. They start together, and are idle while one works."""
     at_once = min(default_workers(), _MOST_AT_ONCE)
     for done in range(0, count, at_once):

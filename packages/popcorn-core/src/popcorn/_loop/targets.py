@@ -53,7 +53,8 @@ def _row(op: Op[Any], records: Sequence[Record]) -> Row:
     plain = [record for record in records if not record.case.traits]
     failed = {(record.impl, record.case) for record in plain if record.status in FAILURES}
     passes = [record for record in plain if record.status == "pass" and (record.impl, record.case) not in failed]
-    tested = {record.case.having() for record in records}
+    # A refusal is recorded without a run, so it alone doesn't make a case tested.
+    tested = {record.case.having() for record in records if record.status != "unsupported"}
     passed = {record.case for record in passes if record.impl != REFERENCE}
     times: dict[Case, dict[str, float]] = defaultdict(dict)
     for record in passes:
@@ -64,7 +65,8 @@ def _row(op: Op[Any], records: Sequence[Record]) -> Row:
         for found in times.values()
         if REFERENCE in found and len(found) > 1
     ]
-    floors = {case: floor for case in times if (floor := floor_ms(op._spec, case, records[0].stack))}
+    served = [case for case, found in times.items() if found.keys() - {REFERENCE}] or list(times)
+    floors = {case: floor for case in served if (floor := floor_ms(op._spec, case, records[0].stack))}
     return {
         "op": op.__name__,
         "recorded_impls": len({record.impl for record in records} - {REFERENCE}),

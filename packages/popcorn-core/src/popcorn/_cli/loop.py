@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from popcorn._cli.common import UsageError, command, find_device, find_ops, positive, print_json, print_rows
-from popcorn._cli.measure import _named_cases, _require_usable, execute_with_progress
+from popcorn._cli.measure import _require_usable, execute_with_progress, named_cases
 from popcorn._config import current_policy
 from popcorn._dispatch.op import Op
 from popcorn._errors import one_line
@@ -81,7 +81,7 @@ def _job(options: argparse.Namespace) -> tuple[Op[Any], Job]:
 
 
 def _cases(op: Op[Any], job: Job, texts: Sequence[str], count: int, forward_only: bool) -> list[Case]:
-    cases = _named_cases([op], texts) or sample.sample(op._spec, job.device.type, count, not forward_only)
+    cases = named_cases([op], texts) or sample.sample(op._spec, job.device.type, count, not forward_only)
     if not cases:
         raise UsageError(f"{job.op}: its grid has no case for {job.device.type}; name one with --case")
     return sample.without_backward(cases) if forward_only else cases

@@ -25,7 +25,7 @@ def records(monkeypatch):
     found = [
         *(record("gelu", "torch", rows, "pass", 8.0) for rows in (1, 2, 3)),
         record("gelu", "one", 1, "pass", 4.0),
-        record("gelu", "two", 1, "pass", 2.0),
+        record("gelu", "two", 1, "pass", 1.0),
         record("gelu", "one", 2, "pass", 4.0),
         record("gelu", "one", 3, "pass", 1.0),
         record("gelu", "one", 3, "fail"),
@@ -46,10 +46,10 @@ def test_columns_and_order(loop, records):
     assert [row["op"] for row in rows[-2:]] == ["sigmoid", "gelu"]
     assert not any(row["tested"] for row in rows[:-2])
     gelu = popcorn.KERNELS["gelu"]
-    floors = sum(floor_ms(gelu._spec, r.case, H100) for r in records[:2])
-    expected = {"recorded_impls": 2, "tested": 5, "pass_pct": 60, "grad_pct": 50, "x_best": 3}
+    small, large = (floor_ms(gelu._spec, r.case, H100) for r in records[:2])
+    expected = {"recorded_impls": 2, "tested": 5, "pass_pct": 60, "grad_pct": 50, "x_best": 5}
     assert {name: rows[-1][name] for name in expected} == expected
-    assert rows[-1]["limit_pct"] == pytest.approx(100 * floors / (2 + 4))
+    assert rows[-1]["limit_pct"] == pytest.approx(100 * (small / 1 * 1 / 3 + large / 4 * 2 / 3))
     lines = loop.text("loop", "targets", "--hardware", "H100")[1].splitlines()
     assert " ".join(lines[1].split()) == "op recorded impls tested pass% grad% x best reg limit%"
     assert len(lines) == 2 + 15

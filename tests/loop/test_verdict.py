@@ -123,6 +123,7 @@ def test_a_bad_last_line_loses_nothing_else(entry, tmp_path, line):
 
 
 def test_status_shows_and_draws_text_as_text(loop, entry):
+    pytest.importorskip("matplotlib")
     failed = replace(entry, verdict=REVERT, total_ms=None, cases=[Result("rows=1", "fail")], note="a\x1b[2J\nb")
     for later in (replace(entry, tag=r"$\oops$"), replace(entry, verdict=REVERT), failed):
         log.append(Path("log"), later)

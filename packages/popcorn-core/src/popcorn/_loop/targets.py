@@ -67,6 +67,8 @@ def _row(op: Op[Any], records: Sequence[Record]) -> Row:
     ]
     served = [case for case, found in times.items() if found.keys() - {REFERENCE}] or list(times)
     floors = {case: floor for case in served if (floor := floor_ms(op._spec, case, records[0].stack))}
+    # Weighted by size, as no kernel can bring a small case near the roofline.
+    reached = sum(floor * floor / min(times[case].values()) for case, floor in floors.items())
     return {
         "op": op.__name__,
         "recorded_impls": len({record.impl for record in records} - {REFERENCE}),
@@ -75,7 +77,7 @@ def _row(op: Op[Any], records: Sequence[Record]) -> Row:
         "grad_pct": _percent(sum(case.grad for case in passed), sum(case.grad for case in tested)),
         "x_best": statistics.median(speedups) if speedups else None,
         "reg": len(op._router.implementations()) - 1,
-        "limit_pct": _percent(sum(floors.values()), sum(min(times[case].values()) for case in floors)),
+        "limit_pct": _percent(reached, sum(floors.values())),
     }
 
 

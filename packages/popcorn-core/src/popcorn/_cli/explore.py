@@ -1,0 +1,47 @@
+"""`popcorn explore`."""
+
+import argparse
+import os
+import sys
+import webbrowser
+from pathlib import Path
+from typing import Any
+
+from popcorn._cli.common import UsageError, command, find_ops, print_json
+from popcorn._config import current_policy
+from popcorn._explorer.page import page
+from popcorn.bench._stores import known_records
+
+
+def add_to(commands: Any) -> None:
+    parser = command(commands, "explore", explore)
+    parser.add_argument("ops", nargs="*", metavar="OP", help="all of them by default")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="write the page here instead of opening it")
+
+
+def explore(options: argparse.Namespace) -> None:
+    """Open the Kernel Explorer: charts of who is fastest where, and of what failed or is unmeasured.
+
+    It is one HTML file that holds the shipped and local records, and works offline.
+    """
+    from tqdm import tqdm
+
+    ops = find_ops(options.ops)
+    path = (options.out or current_policy().cache_dir / "explorer.html").absolute()
+    progress = tqdm(ops, "reading records", unit="op", leave=False, disable=None)
+    text = page(((op, known_records([op.__name__])) for op in progress), options.modules)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, "utf-8")
+    except OSError as error:
+        raise UsageError(f"cannot write {path} ({error.strerror}); name another file with --out") from None
+    opened = not options.out and _has_screen() and webbrowser.open(path.as_uri())
+    if options.json:
+        print_json({"page": str(path), "ops": len(ops), "opened": opened})
+    else:
+        print(f"Opened {path}." if opened else f"Wrote {path}. Open it in a browser, on this machine or any other.")
+
+
+def _has_screen() -> bool:
+    """Without one, as over SSH, `webbrowser` would start a text browser, which cannot run the page."""
+    return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))

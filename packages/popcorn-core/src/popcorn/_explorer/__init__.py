@@ -1,0 +1,1 @@
+"""The Kernel Explorer: one self-contained page of the ops and their records."""

@@ -1,0 +1,41 @@
+// A backend has one colour on every chart. Colour never stands alone: there is always a symbol or a name too.
+
+import {OPS} from "data";
+import {h} from "dom";
+
+const BUILT_IN = ["torch", "popcorn", "aten", "inductor", "chunked", "flex"];
+const COLOURS = 14; // --series-0 and up in style.css
+const SYMBOLS = ["Cross", "Circle", "Square", "Triangle", "Diamond", "Star", "Wye"].map((name) => d3[`symbol${name}`]);
+const DASHES = [null, "6 3", "2 3", "8 3 2 3"];
+
+export const family = (name) => name.split(":")[0];
+const namesIn = (op) => d3.sort(new Set([...op.backends, ...op.standings.map((row) => row.backend)]));
+const hash = (name) => [...name].reduce((sum, letter) => (sum * 31 + letter.codePointAt(0)) % 65521, 0);
+const slots = new Map(BUILT_IN.map((name, slot) => [name, slot]));
+
+/** A plugin's slot follows from its name, so it is the same on every page unless two plugins ask for one. */
+function slotOf(name) {
+  if (!slots.has(name)) {
+    const spare = d3.range(BUILT_IN.length, COLOURS);
+    const choices = spare.map((_, i) => spare[(hash(name) + i) % spare.length]);
+    slots.set(name, choices.find((slot) => ![...slots.values()].includes(slot)) ?? choices[0]);
+  }
+  return slots.get(name);
+}
+
+d3.sort(OPS.flatMap(namesIn).map(family)).forEach(slotOf);
+
+/** The forms of one backend, such as a:chunk and a:recurrent, share its colour and differ in symbol and dashes. */
+export function look(op, name) {
+  const slot = slotOf(family(name));
+  const form = Math.max(0, namesIn(op).filter((other) => family(other) === family(name)).indexOf(name));
+  return {colour: `var(--series-${slot})`, symbol: SYMBOLS[(slot + form) % SYMBOLS.length], dash: DASHES[form % DASHES.length]};
+}
+
+/** A backend's name beside its symbol. */
+export function named(op, name) {
+  const {colour, symbol} = look(op, name);
+  const icon = d3.create("svg").attr("viewBox", "-8 -8 16 16").attr("aria-hidden", true);
+  icon.append("path").attr("d", d3.symbol(symbol, 80)()).style("fill", colour);
+  return h("span", {class: "backend"}, icon.node(), name);
+}

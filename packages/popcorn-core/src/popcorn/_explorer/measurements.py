@@ -12,7 +12,6 @@ from popcorn.bench._coverage import _state
 from popcorn.bench._grid import grid
 from popcorn.bench._roofline import LIMITS
 from popcorn.bench._stores import is_stale
-from popcorn.spec._case import Case
 
 Row = Mapping[str, Any]
 

@@ -22,9 +22,9 @@ _LIBRARIES = ("d3.min.js", "plot.umd.min.js")
 def page(ops: Iterable[tuple[Op[Any], Sequence[Record]]], modules: Sequence[str] = ()) -> str:
     """The page for these ops and their records. The commands that it suggests import `modules`."""
     entries, blocks = [], []
-    for op, records in ops:
+    for position, (op, records) in enumerate(ops):
         entries.append({**definition(op), "records": len(records), "standings": list(standings(records))})
-        blocks.append(_data_block(f"op-{len(blocks)}", measurements(op, records)))
+        blocks.append(_data_block(f"op-{position}", measurements(op, records)))
     blocks.append(_data_block("index", {"ops": entries, "modules": modules}))
 
     # An import map lets the app's modules import each other by name, with no bundler and no server.

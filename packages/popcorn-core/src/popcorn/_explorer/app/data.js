@@ -53,6 +53,9 @@ function derived({forward, backward, host, case: {bytes, flops, grad}}, limits) 
   };
 }
 
+/** One new token is another regime than a prompt, so such cases come first and get lines of their own. */
+export const decodes = (c) => c.size.length > 1 && c.size.some(([name, size]) => name === "seq" && size === 1);
+
 /** Only today's code, where it gave the right answer, can win. */
 export const isRight = (result) => ["passed", "limited", "checked"].includes(result.state);
 

@@ -3,10 +3,15 @@
 import {OPS} from "data";
 import {h} from "dom";
 
-const BUILT_IN = ["torch", "popcorn", "aten", "inductor", "chunked", "flex"];
+const BUILT_IN = ["torch", "popcorn", "aten", "inductor", "flex", "chunked"];
 const COLOURS = 14; // --series-0 and up in style.css
-const SYMBOLS = ["Cross", "Circle", "Square", "Triangle", "Diamond", "Star", "Wye"].map((name) => d3[`symbol${name}`]);
-const DASHES = [null, "6 3", "2 3", "8 3 2 3"];
+const SYMBOLS = ["Cross", "Circle", "Square", "Triangle", "Star", "Wye", "Diamond"].map((name) => d3[`symbol${name}`]);
+const FORMS = [
+  {tint: "white 0%"},
+  {tint: "white 45%", dash: "6 3"},
+  {tint: "var(--series-10) 55%", dash: "2 3"},
+  {tint: "var(--series-6) 50%", dash: "8 3 2 3"},
+];
 
 export const family = (name) => name.split(":")[0];
 const namesIn = (op) => d3.sort(new Set([...op.backends, ...op.standings.map((row) => row.backend)]));
@@ -25,11 +30,13 @@ function slotOf(name) {
 
 d3.sort(OPS.flatMap(namesIn).map(family)).forEach(slotOf);
 
-/** The forms of one backend, such as a:chunk and a:recurrent, share its colour and differ in symbol and dashes. */
+/** The forms of one backend, such as a:chunk and a:recurrent, are tints of its colour, with other symbols and dashes. */
 export function look(op, name) {
   const slot = slotOf(family(name));
   const form = Math.max(0, namesIn(op).filter((other) => family(other) === family(name)).indexOf(name));
-  return {colour: `var(--series-${slot})`, symbol: SYMBOLS[(slot + form) % SYMBOLS.length], dash: DASHES[form % DASHES.length]};
+  const {tint, dash} = FORMS[form % FORMS.length];
+  const symbol = SYMBOLS[(slot + form + 3 * Math.floor(slot / SYMBOLS.length)) % SYMBOLS.length];
+  return {colour: `color-mix(in oklab, var(--series-${slot}), ${tint})`, symbol, dash};
 }
 
 /** A backend's name beside its symbol. */

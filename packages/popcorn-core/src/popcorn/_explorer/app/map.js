@@ -1,6 +1,6 @@
 // Who wins where: a row for each model's dimensions, and a column for each size of call.
 
-import {ranked} from "data";
+import {decodes, ranked} from "data";
 import {h, scroller} from "dom";
 import * as format from "format";
 import {look, named} from "looks";
@@ -18,7 +18,8 @@ export function winnersMap(op, results, measure, selected) {
   const cases = [...byCase.keys()];
   const bySizes = (a, b) => a.model.map(([, n], i) => n - b.model[i]?.[1]).find(Boolean) ?? 0;
   const models = d3.groups(cases.toSorted(bySizes), modelOf).map(([, own]) => own);
-  const sizes = d3.groups(d3.sort(cases, (c) => d3.sum(c.size, ([, n]) => Math.log(n || 1))), sizeOf);
+  const volume = (c) => c.size.reduce((product, [, n]) => product * n, 1);
+  const sizes = d3.groups(d3.sort(cases, (c) => !decodes(c), volume), sizeOf);
   // Models with other dimensions, such as a window, cannot share a heading.
   const isUniform = new Set(cases.map((c) => format.dimNames(c.model))).size === 1;
 
@@ -45,17 +46,17 @@ function cell(op, c, ranking, measure, isSelected) {
   const [best, second] = ranking;
   const {text} = MEASURES[measure];
   const lead = second && (second[measure] === best[measure] ? 1 : second[measure] / best[measure]);
-  const margin = second ? format.ratio(lead) : "alone";
   const attributes = {
     href: href({model: modelOf(c), size: sizeOf(c)}),
     id: `case-${encodeURIComponent(c.text)}`,
     title: [c.text, ...ranking.map((result) => `${result.backend}: ${text(result[measure])}`)].join("\n"),
     tabindex: isSelected ? 0 : -1,
     "aria-current": isSelected && "true",
-    style: best && `--colour: ${look(op, best.backend).colour}; --lead: ${Math.min(1, Math.log2(lead ?? 1))}`,
+    style: second && `--colour: ${look(op, best.backend).colour}; --lead: ${Math.min(1, Math.log2(lead))}`,
   };
-  if (!best) return h("a", attributes, h("small", {}, "no current figure"));
-  return h("a", attributes, named(op, best.backend), h("small", {}, `${text(best[measure])} · ${margin}`));
+  if (!best) return h("a", attributes, h("small", {}, "stale or not known"));
+  if (!second) return h("a", attributes, h("small", {}, `only ${best.backend}`), h("small", {}, text(best[measure])));
+  return h("a", attributes, named(op, best.backend), h("small", {}, `${text(best[measure])} · ${format.ratio(lead)}`));
 }
 
 /** The map is one stop for Tab. Arrows move within it, over any gaps. */

@@ -3,7 +3,7 @@
 import * as format from "format";
 
 export const MEASURES = {
-  cost: {title: "Time", text: format.duration, about: "Device and host time as dispatch ranks them: √(device² + host²)."},
+  cost: {title: "Time", text: format.duration, about: "What dispatch ranks by: √(device² + host²)."},
   device: {title: "Device time", text: format.duration, about: "Forward and backward, without the host's time."},
   forward: {title: "Forward time", text: format.duration, about: "The device's time for the forward pass."},
   backward: {title: "Backward time", text: format.duration, about: "The device's time for the backward pass."},

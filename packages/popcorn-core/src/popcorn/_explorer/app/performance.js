@@ -32,7 +32,8 @@ export function performance(op, stack, filters) {
   return [
     card(
       "Who wins where",
-      note(`Each cell has the best backend by ${MEASURES[measure].title.toLowerCase()}, and its lead over the next.`),
+      note(`The best backend by ${MEASURES[measure].title.toLowerCase()}, and its lead over the next. `,
+        "Choose a cell for its curves and details. A blank one is not timed."),
       legend(op, timed, shown, measure),
       winnersMap(op, shown, measure, selected),
     ),
@@ -49,17 +50,21 @@ export function performance(op, stack, filters) {
   ];
 }
 
-/** The case that the address names. By default it is the largest, in the row that has most timings. */
+/** The case that the address names. By default it is the largest of those that most backends were timed on. */
 function selectedCase(results) {
   const rows = d3.group(results, (result) => modelOf(result.case));
   const fullest = d3.sort(rows.values(), (row) => row.length, (row) => d3.max(row, (result) => result.case.work)).at(-1);
-  const cases = (rows.get(current().get("model")) ?? fullest).map((result) => result.case);
-  return cases.find((c) => sizeOf(c) === current().get("size")) ?? d3.greatest(cases, (c) => c.work);
+  const row = rows.get(current().get("model")) ?? fullest;
+  const timings = d3.rollup(row, (own) => own.filter(isRight).length, (result) => result.case);
+  const cases = [...timings.keys()];
+  const asked = cases.find((c) => sizeOf(c) === current().get("size"));
+  return asked ?? d3.sort(cases, (c) => timings.get(c), (c) => c.work).at(-1);
 }
 
 /** A switch for each backend, which shows who would win without it. */
 function legend(op, timed, shown, measure) {
-  const winners = d3.groups(shown, (result) => result.case).map(([, own]) => ranked(own, measure)[0]?.backend);
+  const rankings = d3.groups(shown, (result) => result.case).map(([, own]) => ranked(own, measure));
+  const winners = rankings.filter((ranking) => ranking.length > 1).map(([best]) => best.backend);
   const backends = d3.sort(new Set(timed.map((result) => result.backend)));
   const off = backends.filter((name) => !shown.some((result) => result.backend === name));
   const button = (name, i) => {

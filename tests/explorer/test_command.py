@@ -1,0 +1,79 @@
+import base64
+import gzip
+import json
+import re
+import sys
+import webbrowser
+from dataclasses import replace
+
+import pytest
+
+import popcorn
+from popcorn._cli import main
+from popcorn._explorer.definition import definition
+from popcorn._explorer.measurements import measurements
+from popcorn._records import store
+from popcorn.spec._case import Case
+from support.explored import case, record, toy_op, toy_records
+
+
+def block(path, name):
+    packed = re.search(rf'id="data-{name}">([^<]*)', path.read_text("utf-8"))[1]
+    return json.loads(gzip.decompress(base64.b64decode(packed)))
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    addresses = []
+    monkeypatch.setattr(webbrowser, "open", lambda address: addresses.append(address) or True)
+    monkeypatch.setenv("DISPLAY", ":0")
+    return addresses
+
+
+def test_the_page_has_a_users_op_and_local_records(tmp_path, opened, capsys):
+    op, out = toy_op(), tmp_path / "new folder" / "page.html"
+    store.append(store.local_store(tmp_path / "cache"), records := toy_records(op))
+    assert main(["explore", "scaled_tanh", "swiglu", "--import", "support.toy", "--out", str(out), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == {"page": str(out), "ops": 2, "opened": False}
+    index = block(out, "index")
+    own, shipped = index["ops"]
+    assert (own["records"], index["modules"], opened) == (len(records), ["support.toy"], [])
+    assert shipped["records"] > 0
+    assert set(block(out, "op-0")["results"]["backend"]) == {"torch", "nimble", "steady", "wrong"}
+
+
+def test_it_opens_a_browser_only_where_there_is_a_screen(tmp_path, opened, monkeypatch, capsys):
+    toy_op()
+    assert main(["explore", "scaled_tanh"]) == 0
+    assert opened == [(tmp_path / "cache" / "explorer.html").as_uri()]
+    monkeypatch.setattr(sys, "platform", "linux")
+    for name in ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"):
+        monkeypatch.delenv(name, raising=False)
+    assert main(["explore", "scaled_tanh"]) == 0
+    assert len(opened) == 1
+    assert "Open it in a browser" in capsys.readouterr().out
+
+
+def test_mistakes_name_the_fix(tmp_path, capsys):
+    toy_op()
+    assert main(["explore", "rms_nrom"]) == 2
+    assert "rms_norm" in capsys.readouterr().err
+    assert main(["explore", "scaled_tanh", "--out", str(tmp_path)]) == 2
+    assert "--out" in capsys.readouterr().err
+
+
+def test_every_op_has_a_definition():
+    for op in popcorn.KERNELS.values():
+        found = json.loads(json.dumps(definition(op)))
+        assert found["summary"]
+        assert f"def {op.__name__}(" in found["source"]
+        assert all(parameter["type"] for parameter in found["parameters"])
+
+
+def test_odd_records_cost_only_their_own_place_in_the_charts():
+    op = toy_op()
+    renamed = Case.of({"width": 8}, {"input": "no such dtype"}, {}, False)
+    records = [record(op, "nimble", renamed, 1.0), replace(record(op, "nimble", case(8), 1.0), error=float("inf"))]
+    tables = json.loads(json.dumps(measurements(op, records), allow_nan=False))
+    moved = [tables["cases"]["bytes"][position] for position in tables["results"]["case"]]
+    assert moved == [None, 2 * (8 * 1024 + 1024 + 8 * 1024)]

@@ -173,7 +173,7 @@ def config(
     strict: never run a kernel outside the sizes that it passed at.
     validate: grade each new case on the caller's tensors (POPCORN_VALIDATE).
     bench: grade and time every candidate on each new case (POPCORN_BENCH).
-    skip_reports: ignore the records that packages ship (POPCORN_SKIP_REPORTS).
+    skip_reports: ignore shipped and pulled records (POPCORN_SKIP_REPORTS).
     cache_dir: where local records are kept (POPCORN_CACHE_DIR).
     plan: a `Plan` or its file, whose choices are pinned; False for none (POPCORN_PLAN).
     """

@@ -13,6 +13,7 @@ from popcorn._cli import main as run_command
 IMAGE = Path(__file__).resolve().parent.parent / "docs/images/explorer.png"
 VIEW = "op=rms_norm"
 WIDTH = 1440
+QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
 def main() -> None:
@@ -21,7 +22,7 @@ def main() -> None:
         file = Path(folder) / "explorer.html"
         with popcorn.config(cache_dir=folder):  # which keeps this machine's own records out
             run_command(["explore", "--out", str(file)])
-        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
+        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
         page = browser.new_page(viewport={"width": WIDTH, "height": 900}, color_scheme="light")
         page.goto(f"{file.as_uri()}#{VIEW}")
         page.wait_for_selector(".charts .card:last-child .chart svg")

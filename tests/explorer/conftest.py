@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 
+from popcorn._explorer.packing import pack
 from popcorn._explorer.page import page
 
 QUIET = [
@@ -45,7 +46,7 @@ class Explorer:
             self.problems.append(f"asked for {request.url}")
 
     def open(self, ops, view="", modules=()):
-        self.file.write_text(page(ops.items(), modules), "utf-8")
+        self.file.write_text(page([pack(op, records) for op, records in ops.items()], modules), "utf-8")
         return self.go(view)
 
     def go(self, view):

@@ -1,15 +1,19 @@
 import base64
 import gzip
 import json
+import os
 import re
 import sys
 import webbrowser
 from dataclasses import replace
 
 import pytest
+import torch
 
 import popcorn
+from popcorn import _registry
 from popcorn._cli import main
+from popcorn._explorer import packing
 from popcorn._explorer.definition import definition
 from popcorn._explorer.measurements import measurements
 from popcorn._records import store
@@ -52,6 +56,44 @@ def test_it_opens_a_browser_only_where_there_is_a_screen(tmp_path, opened, monke
     assert main(["explore", "scaled_tanh"]) == 0
     assert len(opened) == 1
     assert "Open it in a browser" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks workers")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_workers_pack_what_one_process_does(tmp_path, monkeypatch):
+    op, names = toy_op(), ["scaled_tanh", "hgrn"]
+    store.append(store.local_store(tmp_path / "elsewhere"), records := toy_records(op))
+    with popcorn.config(cache_dir=tmp_path / "elsewhere", skip_reports=True):
+        alone = list(packing.pack_known(names))
+        monkeypatch.setattr(packing, "_OPS_PER_WORKER", 1)
+        monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1})
+        assert list(packing.pack_known(names)) == alone
+    assert [packed.entry["records"] for packed in alone] == [len(records), 0]
+
+
+def test_an_op_is_packed_again_only_when_its_records_or_backends_change(tmp_path, monkeypatch):
+    op, reads, read = popcorn.KERNELS["swiglu"], [], packing.known_records
+    monkeypatch.setattr(packing, "known_records", lambda names: reads.append(names) or read(names))
+
+    def entry():
+        return next(packing.pack_known(["swiglu"])).entry
+
+    first = entry()
+    assert (entry(), len(reads)) == (first, 1)
+    (tmp_path / "cache" / "explorer" / "swiglu.json").write_text('{"cut sho')
+    assert (entry(), len(reads)) == (first, 2)
+
+    def register(fn):
+        _registry.IMPLEMENTATIONS["swiglu"].pop("mine", None)
+        op.register("mine")(fn)
+
+    register(torch.mul)
+    assert entry()["backends"] == [*first["backends"], "mine"]
+    small = Case.of({"rows": 2, "hidden": 8}, dict.fromkeys(op._spec.tensors, "bfloat16"), {}, False)
+    store.append(store.local_store(tmp_path / "cache"), [record(op, "mine", small, 1.0)])
+    assert "mine" in [row["backend"] for row in entry()["standings"]]
+    register(torch.add)  # which makes that record stale
+    assert "mine" not in [row["backend"] for row in entry()["standings"]]
 
 
 def test_mistakes_name_the_fix(tmp_path, capsys):

@@ -9,8 +9,8 @@ from typing import Any
 
 from popcorn._cli.common import UsageError, command, find_ops, print_json
 from popcorn._config import current_policy
+from popcorn._explorer.packing import pack_known
 from popcorn._explorer.page import page
-from popcorn.bench._stores import known_records
 
 
 def add_to(commands: Any) -> None:
@@ -26,18 +26,17 @@ def explore(options: argparse.Namespace) -> None:
     """
     from tqdm import tqdm
 
-    ops = find_ops(options.ops)
+    names = [op.__name__ for op in find_ops(options.ops)]
     path = (options.out or current_policy().cache_dir / "explorer.html").absolute()
-    progress = tqdm(ops, "reading records", unit="op", leave=False, disable=None)
-    text = page(((op, known_records([op.__name__])) for op in progress), options.modules)
+    ops = list(tqdm(pack_known(names), "reading records", len(names), unit="op", leave=False, disable=None))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, "utf-8")
+        path.write_text(page(ops, options.modules), "utf-8")
     except OSError as error:
         raise UsageError(f"cannot write {path} ({error.strerror}); name another file with --out") from None
     opened = not options.out and _has_screen() and webbrowser.open(path.as_uri())
     if options.json:
-        print_json({"page": str(path), "ops": len(ops), "opened": opened})
+        print_json({"page": str(path), "ops": len(names), "opened": opened})
     else:
         print(f"Opened {path}." if opened else f"Wrote {path}. Open it in a browser, on this machine or any other.")
 

@@ -13,15 +13,12 @@ export function chart(label, options, asTable) {
     if (!box.isConnected) return observer.disconnect();
     if (!width || width === drawnAt) return;
     drawnAt = width;
-    // In the next frame, as an observer may not resize what it observes.
-    requestAnimationFrame(() => {
-      box.replaceChildren(Plot.plot({width, style: STYLE, ...options(width)}));
-      for (const link of box.querySelectorAll("a")) link.tabIndex = -1; // the table has them too
-    });
+    box.replaceChildren(Plot.plot({width, style: STYLE, ...options(width)}));
+    for (const link of box.querySelectorAll("a")) link.tabIndex = -1; // the table has them too
   });
   observer.observe(box);
-  // The height is held from the start, so that drawing the view again does not move the page.
-  box.style.minHeight = `${options(0).height}px`;
+  // The height is held from the start, so that drawing the chart does not move the page.
+  box.style.height = `${options(0).height}px`;
   return [box, disclosure(label, "Table", asTable)];
 }
 

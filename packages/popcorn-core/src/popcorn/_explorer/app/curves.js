@@ -14,11 +14,19 @@ const LIMIT_LABEL = {fill: "var(--muted)", textAnchor: "start", frameAnchor: "le
 export function curves(op, results, measure, limit) {
   const {title, about} = MEASURES[measure];
   const known = results.filter((result) => result[measure] != null);
-  const points = d3.sort(known, (point) => !decodes(point.case), (point) => point.case.work);
+  const points = d3.sort(
+    known,
+    (point) => !decodes(point.case),
+    (point) => point.case.work,
+  );
   if (!points.length) return null;
   const cases = [...new Set(points.map((point) => point.case))];
   const options = (width) => plot(op, points, cases, measure, limit, width);
-  return card(title, note(about), chart(`${title} against size`, options, () => numbers(points, cases, measure)));
+  return card(
+    title,
+    note(about),
+    chart(`${title} against size`, options, () => numbers(points, cases, measure)),
+  );
 }
 
 function plot(op, points, cases, measure, limit, width) {
@@ -26,17 +34,20 @@ function plot(op, points, cases, measure, limit, width) {
   const y = (point) => point[measure];
   const drawn = points.filter((point) => y(point) > 0 || !isLogarithmic(measure));
   const {ticks, ...values} = valueAxis(drawn.map(y), measure);
-  const lines = d3.groups(drawn, (point) => point.backend).flatMap(([backend, own]) => {
-    const {colour, symbol, dash} = look(op, backend);
-    const [stale, fresh] = [true, false].map((wanted) => own.filter((point) => (point.state === "stale") === wanted));
-    const line = {stroke: colour, strokeWidth: 1.75, strokeDasharray: dash, opacity: fresh.length ? 1 : 0.4};
-    return [
-      Plot.line(own, {x, y, z: (point) => decodes(point.case), ...line}),
-      Plot.dot(fresh, {x, y, symbol, r: 3.5, fill: colour}),
-      Plot.dot(stale, {x, y, symbol, r: 3.5, stroke: colour, fill: "var(--card)"}),
-    ];
-  });
-  const limits = limit && [
+  const lines = d3
+    .groups(drawn, (point) => point.backend)
+    .flatMap(([backend, own]) => {
+      const {colour, symbol, dash} = look(op, backend);
+      const [stale, fresh] = [true, false].map((wanted) => own.filter((point) => (point.state === "stale") === wanted));
+      const line = {stroke: colour, strokeWidth: 1.75, strokeDasharray: dash, opacity: fresh.length ? 1 : 0.4};
+      return [
+        Plot.line(own, {x, y, z: (point) => decodes(point.case), ...line}),
+        Plot.dot(fresh, {x, y, symbol, r: 3.5, fill: colour}),
+        Plot.dot(stale, {x, y, symbol, r: 3.5, stroke: colour, fill: "var(--card)"}),
+      ];
+    });
+  // A limit far above every point would flatten the curves.
+  const limits = d3.max(drawn, y) > (limit ?? Infinity) / 10 && [
     Plot.ruleY([limit], LIMIT),
     Plot.text([limit], {y: Plot.identity, text: () => `limit: ${MEASURES[measure].text(limit)}`, ...LIMIT_LABEL}),
   ];
@@ -51,7 +62,7 @@ function plot(op, points, cases, measure, limit, width) {
       Plot.axisX({...axis, text: String, labelAnchor: "center", labelArrow: false, labelOffset: marginBottom - 4}),
       Plot.axisY({ticks, text: (value) => (value ? MEASURES[measure].text(value) : "0"), label: null, tickSize: 0}),
       Plot.gridY({ticks}),
-      limits,
+      limits || null,
       lines,
       Plot.tip(drawn, Plot.pointer({x, y, title: tooltip, lineWidth: 40})),
     ],
@@ -104,10 +115,16 @@ function tooltip(result) {
 function numbers(points, cases, measure) {
   const {title, text} = MEASURES[measure];
   const cell = (point) => `${text(point?.[measure])}${point?.state === "stale" ? " (stale)" : ""}`;
-  const columns = d3.groups(points, (point) => point.backend).map(([backend, own]) => ({
-    title: backend,
-    numeric: true,
-    cell: (c) => cell(own.find((point) => point.case === c)),
-  }));
-  return table(title, [{title: format.dimNames(cases[0].size), cell: (c) => format.dimSizes(c.size)}, ...columns], cases);
+  const columns = d3
+    .groups(points, (point) => point.backend)
+    .map(([backend, own]) => ({
+      title: backend,
+      numeric: true,
+      cell: (c) => cell(own.find((point) => point.case === c)),
+    }));
+  return table(
+    title,
+    [{title: format.dimNames(cases[0].size), cell: (c) => format.dimSizes(c.size)}, ...columns],
+    cases,
+  );
 }

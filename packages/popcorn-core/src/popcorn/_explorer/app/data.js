@@ -61,4 +61,8 @@ export const isRight = (result) => ["passed", "limited", "checked"].includes(res
 
 /** The results that can win by this measure, best first. */
 export const ranked = (results, measure) =>
-  d3.sort(results.filter((result) => isRight(result) && result[measure] != null), (r) => r[measure], (r) => r.cost);
+  d3.sort(
+    results.filter((result) => isRight(result) && result[measure] != null),
+    (r) => r[measure],
+    (r) => r.cost,
+  );

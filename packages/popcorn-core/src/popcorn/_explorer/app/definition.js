@@ -35,13 +35,31 @@ export function definition(op) {
   ];
   const blocks = blocksOf(op).filter((block, i) => i > 0 || !isFormula(block));
   return [
-    blocks.length > 0 && card("Meaning", blocks.map((block) => (isFormula(block) ? formula(block) : h("p", {}, prose(block))))),
+    blocks.length > 0 &&
+      card(
+        "Meaning",
+        blocks.map((block) => (isFormula(block) ? formula(block) : h("p", {}, prose(block)))),
+      ),
     card(
       "Parameters",
       table("Parameters", columns, op.parameters),
-      op.rules.length > 0 && [h("h3", {}, "Rules"), h("ul", {}, op.rules.map((rule) => h("li", {}, prose(rule))))],
+      op.rules.length > 0 && [
+        h("h3", {}, "Rules"),
+        h(
+          "ul",
+          {},
+          op.rules.map((rule) => h("li", {}, prose(rule))),
+        ),
+      ],
     ),
-    card("Backends", h("div", {class: "legend"}, op.backends.map((name) => named(op, name)))),
+    card(
+      "Backends",
+      h(
+        "div",
+        {class: "legend"},
+        op.backends.map((name) => named(op, name)),
+      ),
+    ),
     op.source &&
       card("Reference", note("Every backend is graded against this."), scroller("Reference", h("pre", {}, op.source))),
   ];

@@ -28,8 +28,16 @@ export const scroller = (label, content) =>
 export function table(label, columns, rows) {
   const kind = (column) => (column.numeric ? "numeric" : null);
   const line = (row) =>
-    h("tr", {}, columns.map((c, i) => h(i ? "td" : "th", {class: kind(c), scope: i ? null : "row"}, c.cell(row))));
-  const head = h("tr", {}, columns.map((column) => h("th", {class: kind(column), scope: "col"}, column.title)));
+    h(
+      "tr",
+      {},
+      columns.map((c, i) => h(i ? "td" : "th", {class: kind(c), scope: i ? null : "row"}, c.cell(row))),
+    );
+  const head = h(
+    "tr",
+    {},
+    columns.map((column) => h("th", {class: kind(column), scope: "col"}, column.title)),
+  );
   const body = h("tbody", {}, rows.slice(0, PAGE_ROWS).map(line));
   const shown = scroller(label, h("table", {"aria-label": label}, h("thead", {}, head), body));
   return [shown, rest(rows, line, body, shown)];

@@ -10,10 +10,17 @@ import {STATES, reasonOf} from "states";
 /** A result for each backend on each case that is in the grid or on its record, as the filters leave them. */
 function everyResult(stack, filters) {
   const own = d3.group(stack.results, (result) => result.backend);
-  const backends = d3.difference([...stack.backends, ...own.keys()], [REFERENCE]);
+  const backends = new Set([...stack.backends, ...own.keys()]);
   let results = [...backends].flatMap((backend) => {
     const known = own.get(backend) ?? [];
-    const missing = [...d3.difference(stack.grid.keys(), known.map((result) => result.case))];
+    // The reference needs no evidence, so it has no gaps.
+    if (backend === REFERENCE) return known.filter((result) => result.failures.length);
+    const missing = [
+      ...d3.difference(
+        stack.grid.keys(),
+        known.map((result) => result.case),
+      ),
+    ];
     const unmeasured = (c) => ({backend, case: c, state: "unmeasured", failures: [], tier: stack.grid.get(c)});
     return [...known, ...missing.map(unmeasured)];
   });
@@ -24,7 +31,10 @@ function everyResult(stack, filters) {
 
 export function failures(op, stack, filters) {
   const results = everyResult(stack, filters);
-  const failed = d3.sort(results.filter((result) => result.failures.length), (result) => result.state);
+  const failed = d3.sort(
+    results.filter((result) => result.failures.length),
+    (result) => result.state,
+  );
   const unknown = results.filter((result) => ["stale", "unmeasured"].includes(result.state)).length;
   const caveat = unknown > 0 && note(`Not known: ${format.count(unknown, "stale or unmeasured case")}. See Coverage.`);
   const item = (result) =>
@@ -40,7 +50,9 @@ export function failures(op, stack, filters) {
   if (!failed.length) return card("No failure on record", caveat);
   return card(
     format.count(failed.length, "failing case"),
-    note("Dispatch avoids a failed case and the sizes around it. A limited one is avoided only for calls with its trait."),
+    note(
+      "Dispatch avoids a failed case and the sizes around it. A limited one is avoided only for calls with its trait.",
+    ),
     caveat,
     list(failed, item),
   );
@@ -73,7 +85,12 @@ function tally(op, backends) {
     x: {label: "cases", labelAnchor: "center", labelArrow: false, ticks: width / 100},
     y: {domain: names, label: null, tickSize: 0, padding: 0.3},
     color: {domain: states, range: states.map((state) => `var(--${state})`)},
-    marks: [Plot.barX(bars.filter((bar) => bar.n), {x: "n", y: "backend", fill: "state", title, tip: true})],
+    marks: [
+      Plot.barX(
+        bars.filter((bar) => bar.n),
+        {x: "n", y: "backend", fill: "state", title, tip: true},
+      ),
+    ],
   });
   const columns = [
     {title: "Backend", cell: ([backend]) => named(op, backend)},
@@ -86,7 +103,11 @@ function tally(op, backends) {
 function gaps(op, stack, backend, results) {
   const open = results.filter((result) => result.state !== "passed" && !result.failures.length);
   // A declared limit ends with the values that broke it, which differ from case to case.
-  const groups = d3.flatGroup(open, (result) => result.state, (result) => reasonOf(result).split(", got ")[0]);
+  const groups = d3.flatGroup(
+    open,
+    (result) => result.state,
+    (result) => reasonOf(result).split(", got ")[0],
+  );
   const columns = [
     {title: "Case", cell: (result) => h("code", {}, result.case.text)},
     {title: "Reason", cell: reasonOf},
@@ -104,7 +125,13 @@ function gaps(op, stack, backend, results) {
       "div",
       {class: "gaps"},
       h("h3", {}, named(op, backend)),
-      d3.sort(groups, ([state]) => -STATES.indexOf(state), ([, reason]) => reason).map(group),
+      d3
+        .sort(
+          groups,
+          ([state]) => -STATES.indexOf(state),
+          ([, reason]) => reason,
+        )
+        .map(group),
       open.some((result) => result.state !== "unsupported") && command(fill),
     )
   );

@@ -7,7 +7,10 @@ const digits = (value) => Number(value.toPrecision(3)).toLocaleString("en");
 function scaled(units, step) {
   return (value) => {
     if (value == null) return MISSING;
-    const power = Math.max(0, units.findLastIndex((_, i) => value >= step ** i));
+    const power = Math.max(
+      0,
+      units.findLastIndex((_, i) => value >= step ** i),
+    );
     return `${digits(value / step ** power)} ${units[power]}`;
   };
 }
@@ -18,7 +21,8 @@ export const duration = (ms) => microseconds(ms == null ? null : ms * 1000);
 export const bytes = scaled(["B", "KiB", "MiB", "GiB", "TiB"], 1024);
 export const bandwidth = scaled(["B/s", "kB/s", "MB/s", "GB/s", "TB/s"], 1000);
 export const flops = scaled(["FLOP/s", "kFLOP/s", "MFLOP/s", "GFLOP/s", "TFLOP/s"], 1000);
-export const ratio = (value) => (Number.isFinite(value) ? `${value < 10 ? value.toFixed(2) : digits(value)}×` : MISSING);
+export const ratio = (value) =>
+  Number.isFinite(value) ? `${value < 10 ? value.toFixed(2) : digits(value)}×` : MISSING;
 export const percent = (share) => (share == null ? MISSING : `${(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`);
 export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 

@@ -33,7 +33,12 @@ d3.sort(OPS.flatMap(namesIn).map(family)).forEach(slotOf);
 /** The forms of one backend, such as a:chunk and a:recurrent, are tints of its colour, with other symbols and dashes. */
 export function look(op, name) {
   const slot = slotOf(family(name));
-  const form = Math.max(0, namesIn(op).filter((other) => family(other) === family(name)).indexOf(name));
+  const form = Math.max(
+    0,
+    namesIn(op)
+      .filter((other) => family(other) === family(name))
+      .indexOf(name),
+  );
   const {tint, dash} = FORMS[form % FORMS.length];
   const symbol = SYMBOLS[(slot + form + 3 * Math.floor(slot / SYMBOLS.length)) % SYMBOLS.length];
   return {colour: `color-mix(in oklab, var(--series-${slot}), ${tint})`, symbol, dash};

@@ -4,7 +4,7 @@ import {OPS} from "data";
 import {card, h, note} from "dom";
 import {opPage} from "op";
 import {overview} from "overview";
-import {drawSidebar, listen} from "sidebar";
+import {drawSidebar, listen, revealCurrent} from "sidebar";
 import {current} from "view";
 
 const main = document.querySelector("main");
@@ -36,6 +36,7 @@ async function draw() {
     scrollTo(0, 0);
     main.focus({preventScroll: true});
   }
+  if (name !== shown) revealCurrent();
   shown = name;
   main.ariaBusy = false;
 }

@@ -19,7 +19,10 @@ export function winnersMap(op, results, measure, selected) {
   const bySizes = (a, b) => a.model.map(([, n], i) => n - b.model[i]?.[1]).find(Boolean) ?? 0;
   const models = d3.groups(cases.toSorted(bySizes), modelOf).map(([, own]) => own);
   const volume = (c) => c.size.reduce((product, [, n]) => product * n, 1);
-  const sizes = d3.groups(d3.sort(cases, (c) => !decodes(c), volume), sizeOf);
+  const sizes = d3.groups(
+    d3.sort(cases, (c) => !decodes(c), volume),
+    sizeOf,
+  );
   // Models with other dimensions, such as a window, cannot share a heading.
   const isUniform = new Set(cases.map((c) => format.dimNames(c.model))).size === 1;
 
@@ -36,7 +39,11 @@ export function winnersMap(op, results, measure, selected) {
   const corner = h("th", {scope: "col", rowspan: 2}, isUniform ? format.dimNames(selected.model) : "model");
   const head = [
     h("tr", {}, corner, h("th", {scope: "colgroup", colspan: sizes.length}, format.dimNames(selected.size))),
-    h("tr", {}, sizes.map(([, [c]]) => h("th", {scope: "col"}, format.dimSizes(c.size)))),
+    h(
+      "tr",
+      {},
+      sizes.map(([, [c]]) => h("th", {scope: "col"}, format.dimSizes(c.size))),
+    ),
   ];
   const attributes = {class: "map", "aria-label": "Who wins where", onkeydown};
   return scroller("Who wins where", h("table", attributes, h("thead", {}, head), h("tbody", {}, models.map(row))));

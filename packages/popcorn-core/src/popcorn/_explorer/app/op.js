@@ -14,7 +14,11 @@ export async function opPage(op) {
   const filters = new Filters();
   const stack = chooseStack(await stacksOf(op), filters);
   if (!stack) {
-    const unmeasured = card("Unmeasured", note("There is no record of this op yet. This makes them:"), command(benchCommand("fill", op)));
+    const unmeasured = card(
+      "Unmeasured",
+      note("There is no record of this op yet. This makes them:"),
+      command(benchCommand("fill", op)),
+    );
     return [heading(op), unmeasured, definition(op)];
   }
   const tab = TABS.has(current().get("tab")) ? current().get("tab") : "performance";

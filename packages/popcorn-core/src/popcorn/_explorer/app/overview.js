@@ -13,17 +13,32 @@ const TICKS = [0.001, 0.01, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 1000, 10000
 export function overview() {
   const all = OPS.flatMap((op) => op.standings);
   const filters = new Filters();
-  const rows = filters.one("device", "Device", all, (row) => row.device, (own) => d3.sum(own, (row) => row.passed));
+  const rows = filters.one(
+    "device",
+    "Device",
+    all,
+    (row) => row.device,
+    (own) => d3.sum(own, (row) => row.passed),
+  );
   const records = d3.sum(OPS, (op) => op.records);
   const header = h(
     "header",
     {},
     h("h1", {}, "Which kernel wins where"),
-    h("p", {}, `${format.count(OPS.length, "op")}, of which ${OPS.filter((op) => op.records).length} have records. `,
-      `${format.count(records, "record")} in all. Choose an op to see its sizes, failures and gaps.`),
+    h(
+      "p",
+      {},
+      `${format.count(OPS.length, "op")}, of which ${OPS.filter((op) => op.records).length} have records. `,
+      `${format.count(records, "record")} in all. Choose an op to see its sizes, failures and gaps.`,
+    ),
   );
   const timed = rows.filter((row) => row.speedup && row.backend !== REFERENCE);
-  const empty = () => card("No current timings to compare", note("This measures for five minutes:"), command("popcorn bench fill --budget 300"));
+  const empty = () =>
+    card(
+      "No current timings to compare",
+      note("This measures for five minutes:"),
+      command("popcorn bench fill --budget 300"),
+    );
   return [header, filters.element, timed.length ? speedups(timed, rows) : empty()];
 }
 
@@ -32,7 +47,10 @@ const addressOf = (row) => href({device: row.device}, new URLSearchParams(opHref
 function speedups(timed, rows) {
   const best = d3.groups(timed, (row) => row.op).map(([, own]) => d3.greatest(own, (row) => row.speedup));
   const names = d3.sort(best, (row) => -row.speedup).map((row) => row.op);
-  const families = d3.groups(d3.sort(timed, (row) => row.backend), (row) => family(row.backend));
+  const families = d3.groups(
+    d3.sort(timed, (row) => row.backend),
+    (row) => family(row.backend),
+  );
   const at = {x: "speedup", y: "op"};
   const title = (row) =>
     `${row.op}: ${row.backend}\n${format.ratio(row.speedup)} the reference's speed\n` +
@@ -50,7 +68,16 @@ function speedups(timed, rows) {
       marginTop: 28,
       marginLeft: marginFor(names, width),
       marginRight: isWide ? 130 : 12,
-      x: {type: "log", axis: "top", label: null, inset: 14, tickSize: 0, grid: true, tickFormat: (n) => `${n}×`, ticks: ticks(timed, isWide)},
+      x: {
+        type: "log",
+        axis: "top",
+        label: null,
+        inset: 14,
+        tickSize: 0,
+        grid: true,
+        tickFormat: (n) => `${n}×`,
+        ticks: ticks(timed, isWide),
+      },
       y: {domain: names, axis: null, grid: true},
       marks: [
         Plot.ruleX([1], {stroke: "var(--muted)", strokeDasharray: "3 3"}),
@@ -63,9 +90,15 @@ function speedups(timed, rows) {
   };
   return card(
     "Speed-up over the reference",
-    note("Geometric means over the cases that each backend and the reference were both timed on. ",
-      "Backends take different cases, so open an op to compare them like for like."),
-    h("div", {class: "legend"}, families.map(([name]) => named(NO_FORMS, name))),
+    note(
+      "Geometric means over the cases that each backend and the reference were both timed on. ",
+      "Backends take different cases, so open an op to compare them like for like.",
+    ),
+    h(
+      "div",
+      {class: "legend"},
+      families.map(([name]) => named(NO_FORMS, name)),
+    ),
     chart("Speed-up over the reference", options, () => standings(rows)),
   );
 }

@@ -32,8 +32,10 @@ export function performance(op, stack, filters) {
   return [
     card(
       "Who wins where",
-      note(`The best backend by ${MEASURES[measure].title.toLowerCase()}, and its lead over the next. `,
-        "Choose a cell for its curves and details. A blank one is not timed."),
+      note(
+        `The best backend by ${MEASURES[measure].title.toLowerCase()}, and its lead over the next. `,
+        "Choose a cell for its curves and details. A blank one is not timed.",
+      ),
       legend(op, timed, shown, measure),
       winnersMap(op, shown, measure, selected),
     ),
@@ -53,12 +55,31 @@ export function performance(op, stack, filters) {
 /** The case that the address names. By default it is the largest of those that most backends were timed on. */
 function selectedCase(results) {
   const rows = d3.group(results, (result) => modelOf(result.case));
-  const fullest = d3.sort(rows.values(), (row) => row.length, (row) => d3.max(row, (result) => result.case.work)).at(-1);
+  const fullest = d3
+    .sort(
+      rows.values(),
+      (row) => row.length,
+      (row) => d3.max(row, (result) => result.case.work),
+    )
+    .at(-1);
   const row = rows.get(current().get("model")) ?? fullest;
-  const timings = d3.rollup(row, (own) => own.filter(isRight).length, (result) => result.case);
+  const timings = d3.rollup(
+    row,
+    (own) => own.filter(isRight).length,
+    (result) => result.case,
+  );
   const cases = [...timings.keys()];
   const asked = cases.find((c) => sizeOf(c) === current().get("size"));
-  return asked ?? d3.sort(cases, (c) => timings.get(c), (c) => c.work).at(-1);
+  return (
+    asked ??
+    d3
+      .sort(
+        cases,
+        (c) => timings.get(c),
+        (c) => c.work,
+      )
+      .at(-1)
+  );
 }
 
 /** A switch for each backend, which shows who would win without it. */

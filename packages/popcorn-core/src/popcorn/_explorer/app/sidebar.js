@@ -15,7 +15,13 @@ function matches(query) {
   const hasAll = (text) => words.every((word) => plain(text).includes(word));
   const found = OPS.filter((op) => hasAll([op.name, op.summary, op.text, ...op.backends].join(" ")));
   const isExact = (op) => plain(op.name) === words.join(" ");
-  return d3.sort(found, (op) => !isExact(op), (op) => !hasAll(op.name), (op) => !op.records, (op) => op.name);
+  return d3.sort(
+    found,
+    (op) => !isExact(op),
+    (op) => !hasAll(op.name),
+    (op) => !op.records,
+    (op) => op.name,
+  );
 }
 
 export function drawSidebar() {
@@ -25,13 +31,25 @@ export function drawSidebar() {
   const link = (op) =>
     h(
       "a",
-      {id: `op-${op.position}`, href: opHref(op.name), title: op.summary, "aria-current": op.name === current().get("op") && "page"},
+      {
+        id: `op-${op.position}`,
+        href: opHref(op.name),
+        title: op.summary,
+        "aria-current": op.name === current().get("op") && "page",
+      },
       h("span", {}, op.name),
       h("small", {}, op.records ? op.records.toLocaleString("en") : "none"),
     );
   links.replaceChildren(...found.map(link));
   document.getElementById("home").href = opHref(null);
   document.getElementById("found").replaceChildren(h("span", {}, count(found.length, "op")), h("span", {}, "records"));
+}
+
+/** Scrolls the list to the open op. `scrollIntoView` would also move the place that Tab starts from. */
+export function revealCurrent() {
+  const link = links.querySelector("[aria-current]")?.getBoundingClientRect();
+  const box = links.getBoundingClientRect();
+  if (link && (link.top < box.top || link.bottom > box.bottom)) links.scrollTop += link.top - box.top - box.height / 2;
 }
 
 export function listen(redraw) {

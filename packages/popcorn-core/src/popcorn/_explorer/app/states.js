@@ -2,7 +2,14 @@
 
 export const STATES = ["passed", "checked", "limited", "failed", "unsupported", "stale", "unmeasured"];
 
-const TIERS = ["real models' shapes", "edge sizes", "limits", "other dtypes", "other options", "other dtypes and options"];
+const TIERS = [
+  "real models' shapes",
+  "edge sizes",
+  "limits",
+  "other dtypes",
+  "other options",
+  "other dtypes and options",
+];
 const REASONS = {
   checked: "right on a caller's tensors, but not yet tried on the hazards",
   stale: "the op, the implementation, its library or the harness has changed since",

@@ -12,7 +12,7 @@ from popcorn.bench._coverage import coverage
 from popcorn.bench._stores import known_records
 from popcorn.spec._case import Case
 from support.explored import case, record, toy_op, toy_records
-from support.records import H100
+from support.records import CODE, H100
 
 TOY = "op=scaled_tanh"
 TABS = ("performance", "failures", "coverage", "definition")
@@ -81,6 +81,7 @@ def test_links_and_back_keep_the_view(explorer, toy):
 
     explorer.go(f"{TOY}&device=gone&dtype=%zz&tab=constructor&by=__proto__&model=1&size=2")
     assert explorer.texts(".map a") == first
+    assert f"Device: nothing here for gone, so this is {H100.device}." in explorer.texts(".filters .note")[0]
     explorer.go("op=gone")
     assert explorer.texts("h2") == ["This page has no op named gone"]
 
@@ -143,6 +144,14 @@ def test_text_from_records_stays_text(explorer):
         assert tab.locator("img, main script").count() == 0
     explorer.go(f"{TOY}&tab=failures")
     assert shlex.split(tab.locator(".command code").text_content()) == shlex.split(reproduction(failure))
+
+
+def test_records_of_a_backend_that_is_not_installed_show(explorer):
+    op = toy_op()
+    gone = replace(record(op, "nimble", case(8), 1.0), impl="gone", code=CODE)
+    explorer.open({op: [gone]}, TOY)
+    assert explorer.texts(".map a") == ["stale or not known"]
+    assert explorer.table("The selected case")[1][:3] == ["gone", "stale", "1 ms"]
 
 
 def test_the_page_cannot_fetch_or_run_anything_else(explorer, toy):

@@ -34,7 +34,8 @@ class Packed:
 
 
 def pack(op: Op[Any], records: Sequence[Record]) -> Packed:
-    entry = {**definition(op), "records": len(records), "standings": list(standings(records))}
+    recorded = sorted({record.impl for record in records})
+    entry = {**definition(op), "records": len(records), "recorded": recorded, "standings": list(standings(records))}
     return Packed(entry, encode(measurements(op, records)))
 
 

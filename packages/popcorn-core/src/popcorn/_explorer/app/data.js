@@ -44,6 +44,7 @@ function derived({forward, backward, host, case: {bytes, flops, grad}}, limits) 
   const floor = limits && bytes ? Math.max(bytes / limits.bytes, flops / limits.flops) : null;
   return {
     backward: grad ? backward : null,
+    host: host || null, // a CPU has no separate host
     device,
     cost: Math.hypot(device, host),
     bandwidth: bytes ? (1000 * bytes) / device : null,

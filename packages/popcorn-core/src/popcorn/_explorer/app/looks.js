@@ -14,7 +14,7 @@ const FORMS = [
 ];
 
 export const family = (name) => name.split(":")[0];
-const namesIn = (op) => d3.sort(new Set([...op.backends, ...op.standings.map((row) => row.backend)]));
+const namesIn = (op) => d3.sort(new Set([...op.backends, ...op.recorded]));
 const hash = (name) => [...name].reduce((sum, letter) => (sum * 31 + letter.codePointAt(0)) % 65521, 0);
 const slots = new Map(BUILT_IN.map((name, slot) => [name, slot]));
 
@@ -30,19 +30,26 @@ function slotOf(name) {
 
 d3.sort(OPS.flatMap(namesIn).map(family)).forEach(slotOf);
 
-/** The forms of one backend, such as a:chunk and a:recurrent, are tints of its colour, with other symbols and dashes. */
-export function look(op, name) {
-  const slot = slotOf(family(name));
-  const form = Math.max(
-    0,
-    namesIn(op)
-      .filter((other) => family(other) === family(name))
-      .indexOf(name),
-  );
-  const {tint, dash} = FORMS[form % FORMS.length];
-  const symbol = SYMBOLS[(slot + form + 3 * Math.floor(slot / SYMBOLS.length)) % SYMBOLS.length];
-  return {colour: `color-mix(in oklab, var(--series-${slot}), ${tint})`, symbol, dash};
+/**
+ * The forms of one backend, such as a:chunk and a:recurrent, are tints of its colour with other dashes.
+ * Within an op, no symbol is used twice while there is a spare one.
+ */
+function looksIn(op) {
+  const forms = d3.groups(namesIn(op), family).flatMap(([, names]) => names.map((name, form) => ({name, form})));
+  const looks = new Map();
+  for (const {name, form} of d3.sort(forms, ({form}) => form)) {
+    const slot = slotOf(family(name));
+    const {tint, dash} = FORMS[form % FORMS.length];
+    const usual = slot + form + 3 * Math.floor(slot / SYMBOLS.length);
+    const choices = SYMBOLS.map((_, i) => SYMBOLS[(usual + i) % SYMBOLS.length]);
+    const taken = [...looks.values()].map(({symbol}) => symbol);
+    const symbol = choices.find((choice) => !taken.includes(choice)) ?? choices[0];
+    looks.set(name, {colour: `color-mix(in oklab, var(--series-${slot}), ${tint})`, symbol, dash});
+  }
+  return looks;
 }
+
+export const look = (op, name) => (op.looks ??= looksIn(op)).get(name);
 
 /** A backend's name beside its symbol. */
 export function named(op, name) {

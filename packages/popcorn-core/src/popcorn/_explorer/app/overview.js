@@ -7,7 +7,6 @@ import * as format from "format";
 import {family, look, named} from "looks";
 import {Filters, href, opHref} from "view";
 
-const NO_FORMS = {backends: [], standings: []};
 const TICKS = [0.001, 0.01, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 1000, 10000];
 
 export function overview() {
@@ -51,12 +50,13 @@ function speedups(timed, rows) {
     d3.sort(timed, (row) => row.backend),
     (row) => family(row.backend),
   );
+  const allOps = {backends: [], recorded: families.map(([name]) => name)};
   const at = {x: "speedup", y: "op"};
   const title = (row) =>
     `${row.op}: ${row.backend}\n${format.ratio(row.speedup)} the reference's speed\n` +
     `${format.count(row.fastest, "win")}, ${row.passed} passed, ${row.failed} failed`;
   const dots = ([name, own]) => {
-    const {colour, symbol} = look(NO_FORMS, name);
+    const {colour, symbol} = look(allOps, name);
     return Plot.dot(own, {...at, symbol, r: 5, fill: colour, stroke: "var(--card)", strokeWidth: 1, href: addressOf});
   };
   const options = (width) => {
@@ -97,7 +97,7 @@ function speedups(timed, rows) {
     h(
       "div",
       {class: "legend"},
-      families.map(([name]) => named(NO_FORMS, name)),
+      families.map(([name]) => named(allOps, name)),
     ),
     chart("Speed-up over the reference", options, () => standings(rows)),
   );

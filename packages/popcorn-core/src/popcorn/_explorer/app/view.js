@@ -1,6 +1,6 @@
 // The view lives in the address, after the #, so that links keep it and Back works.
 
-import {h} from "dom";
+import {h, note} from "dom";
 
 const KEPT_ACROSS_OPS = ["q", "device", "dtype", "mode", "by"];
 
@@ -35,12 +35,16 @@ export function select(key, label, values, chosen, text = String) {
  */
 export class Filters {
   controls = [];
+  #substitutions = [];
 
   one(key, label, rows, valueOf, weight = (group) => group.length) {
     const groups = d3.group(rows, valueOf);
     const asked = current().get(key);
     const chosen = groups.has(asked) ? asked : d3.greatest(groups.keys(), (value) => weight(groups.get(value)));
     if (groups.size) this.controls.push(select(key, label, d3.sort(groups.keys()), chosen));
+    if (groups.size && asked != null && asked !== chosen) {
+      this.#substitutions.push(`${label}: nothing here for ${asked}, so this is ${chosen}. `);
+    }
     return groups.get(chosen) ?? [];
   }
 
@@ -52,6 +56,7 @@ export class Filters {
   }
 
   get element() {
-    return h("div", {class: "filters", role: "group", "aria-label": "Filters"}, this.controls);
+    const substitutions = this.#substitutions.length > 0 && note(this.#substitutions);
+    return h("div", {class: "filters", role: "group", "aria-label": "Filters"}, this.controls, substitutions);
   }
 }

@@ -10,8 +10,8 @@ import torch
 
 import popcorn
 from popcorn import kernels
+from popcorn._dispatch.call import as_tuple
 from popcorn._records.record import REFERENCE
-from popcorn.bench._solution import as_tuple
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")

@@ -13,7 +13,7 @@ from popcorn._registry import IMPLEMENTATIONS, runner
 from popcorn.bench._examiner import Examiner
 from popcorn.bench._grid import modes, other_options, real_cases, template
 from popcorn.bench._inputs import draw
-from popcorn.bench._probes import KINDS
+from popcorn.bench._probes import KINDS, VALUES
 from popcorn.bench._sizes import edge, resize
 from popcorn.bench._timing import Step
 
@@ -33,7 +33,7 @@ def interpret(spec, impl):
     others = [case_at(options, torch.float16, "odd") for options in (*spec.options, *other_options(spec))]
     others += [case_at(spec.options[0], torch.float16, name, mixed=True) for name in ("ones", "wide")]
     for case in filter(examiner.accepts, others):
-        outcomes += examiner.hazards(case, values_only=True)
+        outcomes += examiner.hazards(case, kinds=VALUES)
     faults = [outcome.detail for outcome in outcomes if outcome.status != "pass"]
     assert not faults, "\n".join(faults)
     return len(outcomes)

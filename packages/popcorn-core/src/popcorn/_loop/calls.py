@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from popcorn._dispatch.call import as_tuple
 from popcorn._loop.channel import bytes_of
 from popcorn._loop.guard import require_plain, snapshot
 from popcorn.bench._problem import Wrong, same_bits
-from popcorn.bench._solution import Function, as_tuple, gradients
+from popcorn.bench._solution import Function, gradients
 from popcorn.bench._usage import _determinism_asked_for
 from popcorn.spec._case import dtype_name
 from popcorn.spec._contract import Spec

@@ -22,6 +22,7 @@ from popcorn._records.record import Timing
 from popcorn._text import duration
 from popcorn.bench._examiner import Outcome, status_of
 from popcorn.bench._inputs import Arguments, draw
+from popcorn.bench._probes import VALUES
 from popcorn.bench._problem import Problem, Wrong
 from popcorn.bench._roofline import floor_ms, impossible_below_ms
 from popcorn.bench._sizes import edge
@@ -110,7 +111,7 @@ class _Trial:
         if hazards:
             yield from examiner.hazards_for(self._case)
             if (odd := edge(self._spec, self._case, "odd")) and examiner.accepts(odd):
-                yield from (replace(o, detail=f"on {odd} {o.detail}") for o in examiner.hazards(odd, values_only=True))
+                yield from (replace(o, detail=f"on {odd} {o.detail}") for o in examiner.hazards(odd, kinds=VALUES))
 
     def _attempt(self, fn: Function) -> float:
         self._arguments = draw(self._spec, self._case, self._device)

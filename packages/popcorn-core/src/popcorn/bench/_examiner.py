@@ -62,10 +62,10 @@ class Examiner:
             detail = one_line(error)
         return Outcome(status, f"{context}: {detail}" if context else detail)
 
-    def hazards(self, case: Case, values_only: bool = False, kinds: Sequence[str] = KINDS) -> list[Outcome]:
+    def hazards(self, case: Case, kinds: Sequence[str] = KINDS) -> list[Outcome]:
         """The outcome of each probe at exactly this case, ending early at a fault that bars every call."""
         outcomes: list[Outcome] = []
-        for probe in probes(self.spec, case, self.device, KINDS[:1] if values_only else kinds, self.accepts):
+        for probe in probes(self.spec, case, self.device, kinds, self.accepts):
             barred = any(o.status != "pass" and o.traits == probe.case.traits for o in outcomes)
             if barred or not self.accepts(probe.case):
                 continue

@@ -17,6 +17,7 @@ from popcorn.spec._case import AUTOCAST, DETERMINISTIC, EMPTY, FROZEN, STRIDED, 
 from popcorn.spec._contract import Spec
 
 KINDS = ("values", "scalars", "autograd", "usage", "shapes", "layouts", "repetition")
+VALUES = KINDS[:1]
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class _Prober:
             yield self._drawn(f"broadcasting {label}", self.case, broadcast=chosen)
         if axes:
             yield self._fresh("leading axes left out", self.case, self._without_broadcast_axes)
-        outermost = next(name for name in self.spec.dims if name in self.spec.varying)
+        outermost = self.spec.outermost
         twins = [name for name, twin in self.spec.twins.items() if twin == outermost]
         empty = resize(self.spec, self.case, dict.fromkeys([outermost, *twins], 0)).having(EMPTY)
         if is_valid(self.spec, empty):

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from popcorn._dispatch.call import as_tuple
 from popcorn._records.record import Stack
 from popcorn.bench._sizes import is_valid, resize, settle
-from popcorn.bench._solution import as_tuple
 from popcorn.spec._annotations import TensorType
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec

@@ -117,16 +117,21 @@ def typical_shapes(spec: Spec, case: Case) -> list[dict[str, int]]:
     return [{name: size for name, size in wish.items() if name not in spec.scalars} for wish in free]
 
 
+def _with_lengths(
+    spec: Spec, case: Case, lengths: Mapping[str, tuple[int, ...]], work: float, accepts: Accepts | None = None
+) -> Case:
+    wish = {name: size for name, size in _by_role(spec, case, lengths).items() if name in spec.varying}
+    return shrink(spec, settle(spec, case, wish, accepts) or case, work, accepts)
+
+
 def training_case(spec: Spec, case: Case, work: float) -> Case:
     """`case` with as many rows or tokens as a training step has, as far as `work` allows."""
-    wish = {name: size for name, size in _by_role(spec, case, _TYPICAL_LADDER[-1]).items() if name in spec.varying}
-    return shrink(spec, settle(spec, case, wish) or case, work)
+    return _with_lengths(spec, case, _TYPICAL_LADDER[-1], work)
 
 
 def racing_case(spec: Spec, case: Case, accepts: Accepts | None) -> Case:
     """`case` with enough rows or tokens for many blocks of any kernel."""
-    wish = {name: size for name, size in _by_role(spec, case, _RACING).items() if name in spec.varying}
-    return shrink(spec, settle(spec, case, wish, accepts) or case, 2**25, accepts)
+    return _with_lengths(spec, case, _RACING, 2**25, accepts)
 
 
 def shrink(spec: Spec, case: Case, work: float, accepts: Accepts | None = None) -> Case:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from popcorn._dispatch.call import as_tuple
 from popcorn.bench._grading import Answer, roundoff
 from popcorn.bench._inputs import Arguments, Layout, generator
 from popcorn.spec._binding import differentiable
@@ -19,10 +20,6 @@ Results = dict[Key, Tensor]
 _JITTER = 2.0**-22  # the error that float32 arithmetic puts on any input
 _FEW_ELEMENTS, _SMALL_PROBLEM = 32, 2**18
 _OUTPUT_DTYPES: dict[Hashable, list[torch.dtype | None]] = {}
-
-
-def as_tuple(result: Any) -> tuple[Any, ...]:
-    return tuple(result) if isinstance(result, tuple | list) else (result,)
 
 
 def gradients(

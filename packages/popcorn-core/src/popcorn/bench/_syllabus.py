@@ -5,14 +5,13 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from popcorn.bench._grid import at_the_limits, edge_cases, modes, other_options, template
-from popcorn.bench._probes import KINDS
+from popcorn.bench._probes import KINDS, VALUES
 from popcorn.bench._sizes import EDGES, shrink, uneven_edges
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
 
 Trial = tuple[Case, Sequence[str]]  # with the kinds of hazard to try there, or none for plain values alone
 
-_VALUES = KINDS[:1]
 _ONCE = KINDS[:-1]  # all but those that repeat a call many times
 _MOST_WORK, _MOST_WIDE_SEQUENCE_WORK = 2**22, 2**19
 
@@ -38,9 +37,9 @@ def syllabus(spec: Spec, dtypes: Sequence[torch.dtype], kind: str) -> Iterator[T
         common = given in spec.options
         for dtype in dtypes:
             base = template(spec, given, dtype)
-            add(base, ["odd"], _ONCE if base == first else _VALUES if common and dtype in main else ())
+            add(base, ["odd"], _ONCE if base == first else VALUES if common and dtype in main else ())
             add(base, [roomy], mode=-1)
-            add(base, [roomy], _ONCE if dtype == main[0] or (common and dtype in main) else _VALUES)
+            add(base, [roomy], _ONCE if dtype == main[0] or (common and dtype in main) else VALUES)
             if dtype in main and common:
                 add(base, EDGES)
                 trials.update((case, {}) for case in uneven_edges(spec, modes(spec, base)[0]) if case not in trials)
@@ -53,12 +52,12 @@ def syllabus(spec: Spec, dtypes: Sequence[torch.dtype], kind: str) -> Iterator[T
         add(base, ["small"], KINDS)
         add(base, ["small"], KINDS, mode=-1)
         add(base, ["odd"], mode=-1)
-        add(base, ["wide"], _VALUES)
+        add(base, ["wide"], VALUES)
         add(base, ["longest"])
     last = template(spec, options[0], main[-1])
     add(last, ["aligned"], ["values", "autograd", "layouts"])  # where kernels take their fast paths
     add(last, ["widest", "crowded"])
-    add(first, ["widest"], _VALUES)
+    add(first, ["widest"], VALUES)
     add(template(spec, options[-1], main[-1]), ["wide", "crowded"])
     yield from ((case, sorted(kinds, key=KINDS.index)) for case, kinds in trials.items())
     yield from ((moded, ()) for case in at_the_limits(spec, last, kind) for moded in modes(spec, case))

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from popcorn._dispatch.call import as_tuple
 from popcorn._selection.space import INDEX_LIMIT
 from popcorn.bench._inputs import Arguments, draw, generator
 from popcorn.bench._problem import Problem, Ungradable, Wrong
 from popcorn.bench._sizes import edge, is_valid, resize, settle, shrink
-from popcorn.bench._solution import Function, Key, Results, as_tuple, gradients
+from popcorn.bench._solution import Function, Key, Results, gradients
 from popcorn.spec._binding import differentiable
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
@@ -30,10 +31,6 @@ _CPU = torch.device("cpu")
 Growth = Mapping[Key, tuple[int | None, int]]
 
 
-def _outer(spec: Spec) -> str:
-    return next(name for name in spec.dims if name in spec.varying)
-
-
 def _programs(case: Case) -> int:
     dims = dict(case.dims)
     return dims.get("batch", 0) * max((size for name, size in dims.items() if name.endswith("heads")), default=1)
@@ -45,7 +42,7 @@ def is_at_a_limit(spec: Spec, case: Case) -> bool:
 
 def limit_cases(spec: Spec, case: Case) -> list[Case]:
     """The model sizes of `case`, once just past 2³¹ elements and once just past a grid axis."""
-    outer, found = _outer(spec), []
+    outer, found = spec.outermost, []
     lengths = [name for name, _ in case.dims if name in spec.varying and name != outer]
 
     def single(length: int) -> Case | None:
@@ -88,13 +85,13 @@ def _growth(spec: Spec, case: Case) -> Growth | None:
         return None
     lengths = {name: 19 for name, _ in small.dims if name in spec.varying}
     small = shrink(spec, settle(spec, small, lengths) or small, 2**16)
-    return _observed_growth(spec, resize(spec, small, {_outer(spec): 3}))
+    return _observed_growth(spec, resize(spec, small, {spec.outermost: 3}))
 
 
 @functools.cache
 def _observed_growth(spec: Spec, case: Case) -> Growth | None:
     """Compares the reference on one copy and on two."""
-    double = resize(spec, case, {_outer(spec): 6})
+    double = resize(spec, case, {spec.outermost: 6})
     if not (is_valid(spec, case) and is_valid(spec, double)):
         return None
     drawn = draw(spec, case, _CPU, broadcast=())
@@ -126,7 +123,7 @@ def _observed_growth(spec: Spec, case: Case) -> Growth | None:
 
 class TiledProblem:
     def __init__(self, spec: Spec, case: Case, device: torch.device) -> None:
-        growth, outer = _growth(spec, case), _outer(spec)
+        growth, outer = _growth(spec, case), spec.outermost
         if growth is None:
             raise Ungradable(f"too large for float64, and its results don't split along {outer}")
         size = dict(case.dims)[outer]

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from popcorn._dispatch.call import as_tuple
 from popcorn._records.record import Timing
-from popcorn.bench._solution import Function, as_tuple
+from popcorn.bench._solution import Function
 from popcorn.spec._binding import differentiable
 from popcorn.spec._contract import Spec
 

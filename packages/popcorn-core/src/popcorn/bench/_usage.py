@@ -8,10 +8,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from popcorn._dispatch.call import as_tuple
 from popcorn.bench._grading import roundoff
 from popcorn.bench._inputs import draw
 from popcorn.bench._problem import Problem, Wrong, same_bits
-from popcorn.bench._solution import Function, Results, as_tuple
+from popcorn.bench._solution import Function, Results
 from popcorn.bench._timing import Step
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec

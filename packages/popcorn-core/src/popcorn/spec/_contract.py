@@ -83,6 +83,11 @@ class Spec:
         return VARYING.intersection(self.dims) or frozenset(self.dims[:1])
 
     @cached_property
+    def outermost(self) -> str:
+        """The first dimension that varies by call, such as the batch or the rows."""
+        return next(name for name in self.dims if name in self.varying)
+
+    @cached_property
     def contract(self) -> str:
         """Changes when the op's meaning does: the reference's code, or a parameter's type or default."""
         from popcorn.spec._fingerprint import fingerprint

@@ -228,3 +228,11 @@ def drops_the_gradient_of_the_state(q, k, v, g, beta, initial_state=None, output
         raise NotImplementedError
     given = {"initial_state": initial_state.detach(), "output_final_state": output_final_state}
     return kernels.gated_delta_rule(q, k, v, g, beta, **given, backend="chunked")
+
+
+@wrong("softmax", "the gradient of x is not a plain tensor")
+def gives_a_lazy_gradient(x):
+    class Lazy(torch.Tensor):
+        pass
+
+    return softmax(tap(x, backward=lambda grad: grad.as_subclass(Lazy)))

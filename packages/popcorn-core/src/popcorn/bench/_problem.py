@@ -96,6 +96,8 @@ class Problem(Solution):
         for name in set(found) - set(self.trainable):
             if found.pop(name).any():
                 raise Wrong(f"gave a gradient to {name}, which is a constant")
+        for name, gradient in found.items():
+            self.check_form(name, gradient, self.answers[name].shape)
         return dict(found.items())
 
     def outputs_of(self, run: Run) -> Results:

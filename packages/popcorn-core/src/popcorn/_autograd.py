@@ -60,4 +60,5 @@ def differentiable(forward: Forward, backward: Backward) -> Callable[..., Any]:
         # Function.apply costs several microseconds, which is most of a small call.
         return forward((False,) * len(args), *args)[0]
 
+    vars(call)["passes"] = forward, backward
     return call

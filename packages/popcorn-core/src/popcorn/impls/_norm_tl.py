@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from popcorn.impls._launch import Launcher, Needs, Tensors, as_rows, block_for, count_rows, empty_rows, multiprocessors
+from popcorn._runtime.launch import Launcher
+from popcorn.impls._layout import Needs, Tensors, as_rows, block_for, count_rows, empty_rows, multiprocessors
 from popcorn.plugin import dense
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from popcorn.impls._launch import Needs, Tensors
+from popcorn.impls._layout import Needs, Tensors
 from popcorn.impls._norm_tl import backward, forward
 from popcorn.plugin import differentiable
 

@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from popcorn.impls._launch import Launcher, Needs, Tensors, block_for
+from popcorn._runtime.launch import Launcher
+from popcorn.impls._layout import Needs, Tensors, block_for
 from popcorn.plugin import dense, differentiable
 
 

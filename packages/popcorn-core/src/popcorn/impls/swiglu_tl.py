@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from popcorn.impls._launch import Launcher, Needs, Tensors, as_rows, count_rows, empty_rows
+from popcorn._runtime.launch import Launcher
+from popcorn.impls._layout import Needs, Tensors, as_rows, count_rows, empty_rows
 from popcorn.plugin import differentiable
 
 _WARPS, _BLOCK = 4, 1024  # within 1% of the best of a sweep on an H100

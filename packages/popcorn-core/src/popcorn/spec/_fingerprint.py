@@ -16,6 +16,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from popcorn._runtime.tuning import tuned_settings
+
 # These say where a function is used, not what it computes.
 _REGISTRATIONS = {"declare", "implements", "kernel", "register"}
 # Of Popcorn's own modules only these compute results.
@@ -118,7 +120,7 @@ class _Walk:
         module = getattr(value, "__module__", None) or ""
         package = module.partition(".")[0]
         if package == "popcorn":
-            return not module.startswith((*_COMPUTING, "popcorn._autograd"))
+            return not module.startswith(_COMPUTING)
         installed = "-packages" in (getattr(sys.modules.get(module), "__file__", None) or "")
         foreign = package in ("torch", "triton") or package in sys.stdlib_module_names
         return foreign or (installed and package != self._package)
@@ -139,6 +141,8 @@ class _Walk:
             self.value(value.__self__)
         elif callable(value) and (inner := getattr(value, "__wrapped__", None) or getattr(value, "fn", None)):
             self.value(inner)  # a decorated function, or a Triton kernel
+        elif isinstance(value, types.FunctionType) and hasattr(value, "passes"):
+            self.value(value.passes)  # what `differentiable` joined
         elif not callable(value) or self._is_library(value) or isinstance(value, types.BuiltinFunctionType):
             self.tokens.append(str(getattr(value, "__name__", type(value).__name__)))
         elif isinstance(value, types.FunctionType):
@@ -200,6 +204,8 @@ class _Walk:
         for statement in statements:
             if not isinstance(statement, ast.Import | ast.ImportFrom):
                 self._node(statement, module, filename, set())
+                if "tunable" in map(_last_name, getattr(statement, "decorator_list", ())):
+                    self.tokens.append(repr(tuned_settings(module, name)))
                 continue
             for alias in statement.names:
                 if name == (alias.asname or alias.name.partition(".")[0]):

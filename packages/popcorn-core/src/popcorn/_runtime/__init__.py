@@ -1,0 +1,1 @@
+"""Launches first-party kernels. Like dispatch it computes nothing, so it is in no fingerprint."""

@@ -1,0 +1,11 @@
+from first_party.without_gpu import run
+
+OPS = ["rope", "swiglu"]
+
+
+def test_kernels_pass_in_the_interpreter():
+    run("interpret", *OPS)
+
+
+def test_kernels_compile_for_hopper():
+    run("compile", *OPS)

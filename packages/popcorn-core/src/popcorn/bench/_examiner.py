@@ -10,7 +10,7 @@ from popcorn._errors import one_line
 from popcorn._records.record import Record, Timing, now, stack_of
 from popcorn._registry import code_of, limit_facts, runner, unsupported
 from popcorn.bench._inputs import draw
-from popcorn.bench._probes import KINDS, probes
+from popcorn.bench._probes import KINDS, Solved, probes
 from popcorn.bench._problem import Problem, Ungradable, Wrong
 from popcorn.bench._sizes import probe_case
 from popcorn.bench._solution import Function
@@ -62,10 +62,10 @@ class Examiner:
             detail = one_line(error)
         return Outcome(status, f"{context}: {detail}" if context else detail)
 
-    def hazards(self, case: Case, kinds: Sequence[str] = KINDS) -> list[Outcome]:
+    def hazards(self, case: Case, kinds: Sequence[str] = KINDS, solved: Solved | None = None) -> list[Outcome]:
         """The outcome of each probe at exactly this case, ending early at a fault that bars every call."""
         outcomes: list[Outcome] = []
-        for probe in probes(self.spec, case, self.device, kinds, self.accepts):
+        for probe in probes(self.spec, case, self.device, kinds, self.accepts, solved):
             barred = any(o.status != "pass" and o.traits == probe.case.traits for o in outcomes)
             if barred or not self.accepts(probe.case):
                 continue
@@ -79,10 +79,10 @@ class Examiner:
         work = _PROBE_WORK.get(self.device.type, _PROBE_WORK["cpu"])
         return probe_case(self.spec, case.having(), work, self.accepts)
 
-    def hazards_for(self, case: Case) -> list[Outcome]:
+    def hazards_for(self, case: Case, solved: Solved | None = None) -> list[Outcome]:
         """The hazards at a small case with the same model dimensions, which many cases share."""
         small = self.probe_case(case)
-        outcomes = self._probed.get(small) or self.hazards(small)
+        outcomes = self._probed.get(small) or self.hazards(small, solved=solved)
         if all(outcome.status != "oom" for outcome in outcomes):
             self._probed[small] = outcomes
         return outcomes

@@ -2,8 +2,10 @@
 
 import functools
 import itertools
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +20,9 @@ from popcorn.spec._contract import Spec
 
 KINDS = ("values", "scalars", "autograd", "usage", "shapes", "layouts", "repetition")
 VALUES = KINDS[:1]
+_WORTH_KEEPING_SECONDS = 0.05
+
+Solved = dict[tuple[Case, str], Problem]  # by the prober's case and the probe's name
 
 
 @dataclass(frozen=True)
@@ -30,20 +35,32 @@ class Probe:
 
 
 class _Prober:
-    def __init__(self, spec: Spec, case: Case, device: torch.device, accepts: Accepts | None) -> None:
-        self.spec, self.case, self.device, self.accepts = spec, case, device, accepts
+    def __init__(
+        self, spec: Spec, case: Case, device: torch.device, accepts: Accepts | None, solved: Solved | None
+    ) -> None:
+        self.spec, self.case, self.device, self.accepts, self._solved = spec, case, device, accepts, solved
         self.names = [name for name in spec.tensors if name in dict(case.dtypes)]
+
+    def _solve(self, name: str, make: Callable[[], Arguments], **how: Any) -> Problem:
+        """A reference that loops takes far longer than any kernel, so implementations share its answers."""
+        if self._solved and (self.case, name) in self._solved:
+            return self._solved[self.case, name]
+        start = time.monotonic()
+        problem = Problem(self.spec, make(), self.case.grad, **how)
+        if self._solved is not None and time.monotonic() - start > _WORTH_KEEPING_SECONDS:
+            self._solved[self.case, name] = problem
+        return problem
 
     @functools.cached_property
     def plain(self) -> Problem:
-        return Problem(self.spec, draw(self.spec, self.case, self.device), self.case.grad)
+        return self._solve("plain", lambda: draw(self.spec, self.case, self.device))
 
     @functools.cached_property
     def other(self) -> Problem:
-        return Problem(self.spec, draw(self.spec, self.case, self.device, seed=1), self.case.grad)
+        return self._solve("other", lambda: draw(self.spec, self.case, self.device, seed=1))
 
     def _fresh(self, name: str, case: Case, make: Callable[[], Arguments]) -> Probe:
-        return Probe(name, case, lambda fn: Problem(self.spec, make(), case.grad).attempt(fn))
+        return Probe(name, case, lambda fn: self._solve(name, make).attempt(fn))
 
     def _drawn(self, name: str, case: Case, **how: object) -> Probe:
         return self._fresh(name, case, functools.partial(draw, self.spec, case, self.device, **how))  # type: ignore[arg-type]
@@ -150,12 +167,12 @@ class _Prober:
         return Probe(label, case, lambda fn: self.plain.attempt(fn, self.plain.copies(trainable=names)))
 
     def _expanded_upstream(self, fn: Function) -> float:
-        problem = Problem(self.spec, self.plain.arguments, grad=True, uniform=True)
+        problem = self._solve("uniform", lambda: self.plain.arguments, uniform=True)
         return problem.attempt(fn, upstream=lambda seed: seed)
 
     def _each_output_alone(self, fn: Function) -> float:
         outputs = list(self.plain.upstream) if len(self.plain.upstream) > 1 else []
-        problems = (Problem(self.spec, self.plain.arguments, grad=True, trained=[i]) for i in outputs)
+        problems = (self._solve(f"output {i}", lambda: self.plain.arguments, trained=[i]) for i in outputs)
         return max((problem.attempt(fn) for problem in problems), default=0.0)
 
     def usage(self) -> Iterator[Probe]:
@@ -173,7 +190,7 @@ class _Prober:
 
     def _autocast(self, fn: Function) -> float:
         half = torch.float16 if self.spec.facts(self.case)["dtype"] == torch.float16 else torch.bfloat16
-        return Problem(self.spec, self.plain.arguments, self.case.grad, autocast=half).attempt(fn)
+        return self._solve("autocast", lambda: self.plain.arguments, autocast=half).attempt(fn)
 
     def repetition(self) -> Iterator[Probe]:
         yield Probe("many calls", self.case, lambda fn: _usage.many_calls(self.plain, fn))
@@ -185,7 +202,12 @@ class _Prober:
 
 
 def probes(
-    spec: Spec, case: Case, device: torch.device, kinds: Sequence[str] = KINDS, accepts: Accepts | None = None
+    spec: Spec,
+    case: Case,
+    device: torch.device,
+    kinds: Sequence[str] = KINDS,
+    accepts: Accepts | None = None,
+    solved: Solved | None = None,
 ) -> list[Probe]:
-    prober = _Prober(spec, case.having(), device, accepts)
+    prober = _Prober(spec, case.having(), device, accepts, solved)
     return [probe for kind in kinds for probe in getattr(prober, kind)()]

@@ -24,6 +24,7 @@ from popcorn.bench._devices import isolated
 from popcorn.bench._examiner import Examiner, Outcome, is_alive, problem_for, timed_record
 from popcorn.bench._inputs import draw
 from popcorn.bench._plan import is_beyond, is_slow_reference
+from popcorn.bench._probes import Solved
 from popcorn.bench._sizes import training_case
 from popcorn.bench._solution import Function
 from popcorn.bench._timing import Step, measure_alone
@@ -93,6 +94,7 @@ def _perform(task: Task, device: torch.device) -> Iterator[tuple[str, Any]]:
         if _prime(examiner, task.case) or _call_once(examiner, task.case):
             os._exit(1)
     unsolved: Outcome | None = None
+    solved: Solved | None = {} if len(set(task.impls) - {REFERENCE}) > 1 else None
     for index, name in enumerate(task.impls):
         yield BEGIN, name
         examiner = _examiner(task.op, name, device)
@@ -108,7 +110,7 @@ def _perform(task: Task, device: torch.device) -> Iterator[tuple[str, Any]]:
             if device.type == "cuda" and not examiner.impl.backend.portable:
                 outcomes += _prime(examiner, task.case)
             # The hazards come before the case: they are small, and compile while little memory is held.
-            outcomes = outcomes or list(examiner.hazards_for(task.case))
+            outcomes = outcomes or list(examiner.hazards_for(task.case, solved))
             if all(outcome.status == "pass" or outcome.traits for outcome in outcomes) and is_alive(device):
                 outcomes.append(unsolved or examiner.outcome(trial))
                 unsolved = None if problem.cache_info().currsize else outcomes[-1]

@@ -22,8 +22,8 @@ MUTANTS = {
     "a narrow sum of squares": ("rms_norm", "_norm_tl", "tl.sum(x * x, 1)", "tl.sum((x * x).to(tl.float16), 1)"),
     "a narrow weight gradient": ("rms_norm", "_norm_tl", "+= dy * unit", "+= (dy * unit).to(tl.float16)"),
     "a shifted label": ("cross_entropy", "cross_entropy_tl", "col == label,", "col == label + 1,"),
-    "a short last block": ("swiglu", "swiglu_tl", "inside = col < width", "inside = col < width - 1"),
-    "another tensor's stride": ("swiglu", "swiglu_tl", "row * b_stride", "row * tl.minimum(a_stride, b_stride)"),
+    "a short last block": ("swiglu", "_activation_tl", "at < size,", "at < size - 1,"),
+    "another tensor's stride": ("swiglu", "_activation_tl", "d(b_stride,", "d(tl.minimum(a_stride, b_stride),"),
     "a skipped tile": ("rms_norm", "_norm_tl", "tl.cdiv(rows, ROWS), tl.num", "rows // ROWS, tl.num"),
     "eps left out of backward": (
         "rms_norm",

@@ -1,0 +1,10 @@
+"""`geglu` in Triton. The halves of one packed projection are read in place."""
+
+from torch import Tensor
+
+from popcorn.impls._activation_tl import activate
+from popcorn.impls._nonlinear_tl import gelu_tanh
+
+
+def geglu(a: Tensor, b: Tensor) -> Tensor:
+    return activate(a, b, gelu_tanh, 1.0)

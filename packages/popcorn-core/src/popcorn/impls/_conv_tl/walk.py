@@ -38,7 +38,7 @@ def _first_token(Offsets, n, seq):
 @triton.jit
 def _sequence_at(Offsets, place, sequences, seq):
     if Offsets is None:
-        found = tl.minimum(place // (seq + 1), sequences - 1)
+        found = place // (seq + 1)
     else:
         found, beyond = tl.zeros((), tl.int64), sequences.to(tl.int64)
         while found + 1 < beyond:
@@ -52,7 +52,8 @@ def _sequence_at(Offsets, place, sequences, seq):
 def own_sequences(Offsets, share, span, sequences, seq):
     """The range of the sequences that a program meets."""
     low = share.to(tl.int64) * span
-    return _sequence_at(Offsets, low, sequences, seq), _sequence_at(Offsets, low + span - 1, sequences, seq) + 1
+    last = _sequence_at(Offsets, low + span - 1, sequences, seq)
+    return _sequence_at(Offsets, low, sequences, seq), tl.minimum(last + 1, sequences)
 
 
 @triton.jit

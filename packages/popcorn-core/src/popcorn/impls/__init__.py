@@ -3,6 +3,7 @@
 from popcorn.impls._aten import ATEN
 from popcorn.impls._chunked import CHUNKED
 from popcorn.impls._first_party import POPCORN
+from popcorn.impls._first_party._cuda import POPCORN_CUDA
 from popcorn.impls._flex import FLEX
 from popcorn.impls._inductor import INDUCTOR
 from popcorn.plugin import Backend, hookimpl
@@ -10,4 +11,4 @@ from popcorn.plugin import Backend, hookimpl
 
 @hookimpl
 def popcorn_backends() -> list[Backend]:
-    return [POPCORN, ATEN, CHUNKED, INDUCTOR, FLEX]
+    return [POPCORN, POPCORN_CUDA, ATEN, CHUNKED, INDUCTOR, FLEX]

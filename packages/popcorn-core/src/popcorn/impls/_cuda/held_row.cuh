@@ -1,0 +1,52 @@
+// One row of each input, held in the shared memory of its team, so that two passes read device memory once.
+#pragma once
+#include "team.cuh"
+
+// A thread touches only its own slots, so no barrier is needed. Of a row that is too wide it holds `held` packs at a
+// time, and the second pass starts with those that the first one left.
+template <typename T, int INPUTS, bool ALIGNED> class HeldRow {
+public:
+    const T* inputs[INPUTS];
+
+    HeldRow(const Team& team, i64 row, i64 rows, int width, int held)
+        : team(team), columns(team.columns<T, ALIGNED>(row, width)), width(width), held(held),
+          packs(row < rows ? unsigned(width - columns.first + columns.step - 1) / columns.step : 0) {}
+
+    // Each calls visit(first column, a pack of each input) for all of this thread's packs.
+    template <typename Visit> void first_pass(Visit visit) const {
+        for (int start = packs > held ? (packs - 1) / held * held : 0; start >= 0; start -= held) {
+            bring(start);
+            read(start, visit);
+        }
+    }
+
+    template <typename Visit> void second_pass(Visit visit) const {
+        for (int start = 0; start < packs; start += held) {
+            if (start) bring(start);
+            read(start, visit);
+        }
+    }
+
+private:
+    const Team& team;
+    const Columns columns;
+    const int width, held, packs;
+
+    void bring(int start) const {
+        _Pragma("unroll 2") for (int i = 0; i < min(held, packs - start); ++i) {
+            UNROLLED (int k = 0; k < INPUTS; ++k) {
+                fetch<ALIGNED>(&team.slot(i * INPUTS + k), inputs[k], columns[start + i], width);
+            }
+        }
+        end_copy_group();
+        await_copies(0);
+    }
+
+    template <typename Visit> void read(int start, Visit visit) const {
+        _Pragma("unroll 2") for (int i = 0; i < min(held, packs - start); ++i) {
+            Pack found[INPUTS];
+            UNROLLED (int k = 0; k < INPUTS; ++k) found[k] = team.slot(i * INPUTS + k);
+            visit(columns[start + i], found);
+        }
+    }
+};

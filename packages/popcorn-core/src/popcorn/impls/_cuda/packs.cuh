@@ -1,0 +1,94 @@
+// Moving packs between a row and registers.
+//
+// A pack is named by its first column. Under ALIGNED every row starts on a 16-byte boundary and is a whole number of
+// packs. Otherwise a pack may hang over either end of its row, and its first column may be negative.
+#pragma once
+#include "ptx.cuh"
+
+template <typename T> using Values = Floats<PER_PACK<T>>;
+
+template <typename T> Values<T> unpack(Pack pack) {
+    Values<T> values;
+    UNROLLED (int i = 0; i < 4; ++i) {
+        unsigned word = pack.words[i];
+        if constexpr (SAME<T, float>) {
+            values[i] = __uint_as_float(word);
+        } else if constexpr (SAME<T, bf16>) {
+            values[2 * i] = __uint_as_float(word << 16);
+            values[2 * i + 1] = __uint_as_float(word & 0xffff0000);
+        } else {
+            values[2 * i] = from_fp16(word);
+            values[2 * i + 1] = from_fp16(word >> 16);
+        }
+    }
+    return values;
+}
+
+template <typename T> Pack to_pack(Values<T> values) {
+    Pack pack;
+    UNROLLED (int i = 0; i < 4; ++i) {
+        if constexpr (SAME<T, float>) pack.words[i] = __float_as_uint(values[i]);
+        else pack.words[i] = round_pair<T>(values[2 * i], values[2 * i + 1]);
+    }
+    return pack;
+}
+
+// The N values from `first` on, padded with zeros.
+template <int N, int M> Floats<N> slice(Floats<M> values, int first = 0) {
+    Floats<N> part;
+    UNROLLED (int j = 0; j < N; ++j) part[j] = first + j < M ? values[first + j] : 0;
+    return part;
+}
+
+inline bool is_aligned(const void* pointer) { return i64(pointer) % sizeof(Pack) == 0; }
+inline bool is_inside(int col, int width) { return unsigned(col) < unsigned(width); }
+template <int N> bool is_whole(int col, int width) { return col >= 0 && col + N <= width; }
+
+// How far a row's first pack starts before it. Packs are laid so that they are aligned in a contiguous tensor.
+template <typename T, bool ALIGNED> int overhang(i64 row, i64 width) {
+    return ALIGNED ? 0 : unsigned(row) * unsigned(width) % PER_PACK<T>;
+}
+
+// Puts `fill` in the columns that lie outside the row.
+template <bool ALIGNED, int N> Floats<N> masked(Floats<N> values, int col, int width, float fill = 0) {
+    if (!ALIGNED && !is_whole<N>(col, width)) {
+        UNROLLED (int j = 0; j < N; ++j) values[j] = is_inside(col + j, width) ? values[j] : fill;
+    }
+    return values;
+}
+
+// One element at a time, with zeros outside the row.
+template <typename T> Pack gather(const T* row, int col, int width) {
+    Pack pack = {};
+    UNROLLED (int j = 0; j < PER_PACK<T>; ++j) {
+        if (!is_inside(col + j, width)) continue;
+        if constexpr (SAME<T, float>) pack.words[j] = __float_as_uint(row[col + j]);
+        else pack.words[j / 2] |= unsigned(row[col + j].bits) << j % 2 * 16;
+    }
+    return pack;
+}
+
+template <bool ALIGNED, typename T> Pack load(const T* row, int col, int width) {
+    if (ALIGNED || (is_aligned(row + col) && is_whole<PER_PACK<T>>(col, width))) return *(const Pack*)(row + col);
+    return gather(row, col, width);
+}
+
+template <bool ALIGNED, typename T> void store(T* row, int col, int width, Pack pack) {
+    if (ALIGNED || (is_aligned(row + col) && is_whole<PER_PACK<T>>(col, width))) {
+        *(Pack*)(row + col) = pack;
+        return;
+    }
+    UNROLLED (int j = 0; j < PER_PACK<T>; ++j) {
+        if (!is_inside(col + j, width)) continue;
+        if constexpr (SAME<T, float>) row[col + j] = __uint_as_float(pack.words[j]);
+        else row[col + j].bits = pack.words[j / 2] >> j % 2 * 16;
+    }
+}
+
+// Brings a pack to shared memory, by the next `await_copies`. Its columns outside the row need `masked`.
+// Tensors start on a 16-byte boundary, so an aligned pack that begins before its row is still within the tensor.
+template <bool ALIGNED, typename T> void fetch(Pack* slot, const T* row, int col, int width) {
+    if (ALIGNED) start_copy(slot, row + col, sizeof(Pack));
+    else if (is_aligned(row + col)) start_copy(slot, row + col, min(width - col, PER_PACK<T>) * sizeof(T));
+    else *slot = gather(row, col, width);
+}

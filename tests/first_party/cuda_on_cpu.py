@@ -1,0 +1,72 @@
+"""Runs the CUDA kernels on CPU tensors, by compiling them as plain C++ against `cuda_on_cpu.h`."""
+
+import ctypes
+import functools
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+from popcorn._runtime.nvrtc_kernel import Kernel
+from popcorn.impls._cuda._teams import capacity
+
+STAND_IN = Path(__file__).with_suffix(".h")
+GPUS = {
+    "sm_86": SimpleNamespace(major=8, shared_memory_per_block_optin=99 * 1024),
+    "sm_90": SimpleNamespace(major=9, shared_memory_per_block_optin=227 * 1024),
+    "sm_120": SimpleNamespace(major=12, shared_memory_per_block_optin=99 * 1024),
+}
+TYPES = {"P": ctypes.c_void_p, "i": ctypes.c_int, "q": ctypes.c_longlong, "f": ctypes.c_float}
+# A misaligned access is reported on standard error.
+FLAGS = "-std=c++17 -shared -fPIC -fno-gnu-unique -fno-strict-aliasing -fsanitize=alignment -w".split()
+
+
+@functools.cache
+def _compiled(kernel, variant, arch):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for file, text in {**kernel.sources, "ptx.cuh": STAND_IN.read_text()}.items():
+            (folder / file).write_text(text)
+        start = f"static auto ready = cpu::body = [] {{ cpu::call({kernel.spelled(variant)}); }};"
+        (folder / "main.cpp").write_text(f'#include "{next(iter(kernel.sources))}"\n{start}\n')
+        command = ["g++", *FLAGS, f"-D__CUDA_ARCH__={arch[3:]}0", "main.cpp", "-o", "kernel.so"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        launch = ctypes.CDLL(str(folder / "kernel.so")).launch
+    launch.restype = ctypes.c_char_p
+    return launch
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    variant: tuple
+    threads: int
+    shared: int
+    cluster: int
+    arch: str
+
+    def resident(self):
+        return 2 * self.cluster  # so few that a team takes several rows
+
+    def __call__(self, blocks, tensors, scalars):
+        assert self.shared <= GPUS[self.arch].shared_memory_per_block_optin
+        given = [*(tensor if tensor is None else tensor.data_ptr() for tensor in tensors), *scalars]
+        values = [TYPES[code](value) for code, value in zip(self.kernel.signature, given, strict=True)]
+        table = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        fault = _compiled(self.kernel, self.variant, self.arch)(blocks, self.threads, self.shared, self.cluster, table)
+        assert not fault, fault
+
+
+def pretend(monkeypatch, arch, launch=Launch):
+    """From now on the CPU is a GPU of this architecture to the CUDA kernels."""
+
+    def prepare(kernel, device, variant, threads, shared=0, cluster=1):
+        return launch(kernel, variant, threads, shared, cluster, arch)
+
+    monkeypatch.setattr(Kernel, "__call__", prepare)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: GPUS[arch])
+    capacity.cache_clear()

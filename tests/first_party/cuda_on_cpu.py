@@ -15,13 +15,14 @@ from popcorn.impls._cuda._teams import capacity
 
 STAND_IN = Path(__file__).with_suffix(".h")
 GPUS = {
+    "sm_80": SimpleNamespace(major=8, shared_memory_per_block_optin=163 * 1024),
     "sm_86": SimpleNamespace(major=8, shared_memory_per_block_optin=99 * 1024),
     "sm_90": SimpleNamespace(major=9, shared_memory_per_block_optin=227 * 1024),
     "sm_120": SimpleNamespace(major=12, shared_memory_per_block_optin=99 * 1024),
 }
 TYPES = {"P": ctypes.c_void_p, "i": ctypes.c_int, "q": ctypes.c_longlong, "f": ctypes.c_float}
 # A misaligned access is reported on standard error.
-FLAGS = "-std=c++17 -shared -fPIC -fno-gnu-unique -fno-strict-aliasing -fsanitize=alignment -w".split()
+FLAGS = ["-std=c++17", "-shared", "-fPIC", "-fno-gnu-unique", "-fno-strict-aliasing", "-fsanitize=alignment", "-w"]
 
 
 @functools.cache

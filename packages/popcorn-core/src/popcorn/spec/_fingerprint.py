@@ -1,7 +1,8 @@
 """A hash of a function's code and of the helpers it uses.
 
 It is taken over the tokens of the syntax tree, so comments, docstrings, type hints, layout and the
-Python version don't enter it.
+Python version don't enter it. A string that names a `.cu` file, relative to its module, brings in that file and its
+headers.
 """
 
 import ast
@@ -9,6 +10,8 @@ import functools
 import hashlib
 import importlib.util
 import linecache
+import os
+import re
 import sys
 import types
 from collections import deque
@@ -16,6 +19,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from popcorn._runtime.nvrtc import read_sources
 from popcorn._runtime.tuning import tuned_settings
 
 # These say where a function is used, not what it computes.
@@ -23,6 +27,7 @@ _REGISTRATIONS = {"declare", "implements", "kernel", "register"}
 # Of Popcorn's own modules only these compute results.
 _COMPUTING = ("popcorn.impls", "popcorn._ops")
 _PLAIN = (bool, int, float, str, bytes, types.NoneType)
+_CUDA_STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 
 
 def fingerprint(fn: Callable[..., Any], *extras: str) -> str:
@@ -98,6 +103,11 @@ def _locals(node: ast.AST) -> set[str]:
         return set()
     names = {n.arg for n in ast.walk(node) if isinstance(n, ast.arg)}
     return names | {n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+
+
+def _cuda_words(path: Path) -> list[str]:
+    texts = read_sources(path).values() if os.path.isfile(path) else ()
+    return [word for text in texts for word in _CUDA_STRING_OR_COMMENT.sub(r"\1 ", text).split()]
 
 
 class _Walk:
@@ -181,6 +191,8 @@ class _Walk:
             self.tokens.append("]")
         elif not isinstance(node, ast.AST):
             self.tokens.append(ascii(node))
+            if isinstance(node, str) and node.endswith(".cu"):
+                self.tokens += _cuda_words(Path(filename).parent / node)
         else:
             self.tokens.append(type(node).__name__)
             bound = bound | _locals(node)

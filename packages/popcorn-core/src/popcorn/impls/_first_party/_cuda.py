@@ -16,13 +16,13 @@ def _unavailable(kind: str) -> str | None:
 def _holds_row(hidden: int, arch: str) -> bool:
     """A cluster's shared memory has to take three float32 rows."""
     major = int(arch[3:-1])
-    return 0 < hidden <= (8192 if major < 9 else 262144 if major in (9, 10) else 65536)
+    return 0 < hidden <= (8192 if major < 9 else 262144 if major in (9, 10) else 32768)
 
 
 _AMPERE = Rule("needs an NVIDIA GPU from Ampere on", lambda arch: arch.startswith("sm_") and int(arch[3:]) >= 80)
 _HELD = Rule(
     "holds a row in shared memory, so takes widths from 1 to 262144 on Hopper and data-centre Blackwell, "
-    "to 65536 on other GPUs with clusters, and to 8192 without",
+    "to 32768 on other GPUs with clusters, and to 8192 without",
     _holds_row,
 )
 _SHORT = "counts columns in 32 bits, so takes widths up to 2**30"

@@ -18,7 +18,7 @@ from backends.interpreter import REPEATING
 from first_party import cuda_on_cpu
 from first_party.without_gpu import each_choice
 from popcorn import _registry
-from popcorn._cli import main
+from popcorn._cli import inventory, main
 from popcorn._loop import candidate
 from popcorn._runtime import nvrtc, nvrtc_cache
 from popcorn._runtime.tuning import tunable
@@ -245,7 +245,7 @@ def test_doctor_says_why_nothing_can_be_compiled(cuda, fix, monkeypatch, capsys)
     monkeypatch.setattr(nvrtc, "_library", nvrtc._library.__wrapped__)
     monkeypatch.setattr(_registry, "unavailable", _registry.unavailable.__wrapped__)
     monkeypatch.setattr(_registry, "default_device", lambda: torch.device("cuda"))
-    monkeypatch.setattr("popcorn._cli.inventory.BACKENDS", {POPCORN_CUDA.name: POPCORN_CUDA})
+    monkeypatch.setattr(inventory, "BACKENDS", {POPCORN_CUDA.name: POPCORN_CUDA})
     assert main(["doctor", "--json"]) == 0
     (state,) = json.loads(capsys.readouterr().out)["backends"]
     assert state["state"] == "unavailable"

@@ -40,7 +40,7 @@ def _places(major: str) -> Iterator[Path]:
     """Where wheels put the library, and then its bare name, for the system's loader."""
     name = f"nvrtc64_{major}0_0.dll" if sys.platform == "win32" else f"libnvrtc.so.{major}"
     package = Path(torch.__file__).parent
-    roots = [Path(root) / "nvidia" for root in (package.parent, *sys.path)]
+    roots = [Path(root, "nvidia").absolute() for root in (str(package.parent), *sys.path)]
     folders = [package / "lib", *(root / part / "lib" for root in roots for part in (f"cu{major}", "cuda_nvrtc"))]
     yield from (folder / name for folder in folders if (folder / name).is_file())
     yield Path(name)

@@ -32,7 +32,8 @@ def import_as_on_hopper():
 
     from popcorn_fla._importing import _import_kernels
 
-    facts = dict.fromkeys(["IS_NVIDIA", "IS_NVIDIA_HOPPER", "IS_TF32_SUPPORTED"], True)
+    facts = dict.fromkeys(["IS_NVIDIA", "IS_NVIDIA_HOPPER", "IS_TF32_SUPPORTED", "IS_BF16X3_SUPPORTED"], True)
+    facts |= {"maxnreg_kwargs": {"maxnreg": 255}}
     facts |= {"check_shared_mem": lambda *_, **__: True, "get_multiprocessor_count": lambda *_, **__: 132}
     facts |= {"TRITON_ABOVE_3_7_1": True}  # FLA refuses some kernels that older compilers get wrong
     for module in (fla.utils, hardware):

@@ -1,14 +1,35 @@
 """Imports Transformer Engine, and puts back what it changes on import."""
 
+import contextlib
+import ctypes
 import functools
 import importlib
+import os
 import warnings
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from popcorn.plugin import dense
+
+
+@contextlib.contextmanager
+def _cudnn_of_torch() -> Iterator[None]:
+    """TE prefers the system's cuDNN. Beside the parts of another version that PyTorch has loaded, it fails to load."""
+    home = Path(torch.__file__).parents[1] / "nvidia" / "cudnn"
+    parts = [] if "CUDNN_HOME" in os.environ else sorted(home.glob("lib/libcudnn*.so.*"))
+    for part in parts:
+        ctypes.CDLL(str(part))
+    if parts:
+        os.environ["CUDNN_HOME"] = str(home)
+    try:
+        yield
+    finally:
+        if parts:
+            del os.environ["CUDNN_HOME"]
 
 
 @functools.cache
@@ -18,7 +39,8 @@ def engine(module: str) -> Any:
     patched = [(config, "error_on_nested_jit_trace"), *((torch.nn.Module, n) for n in ("float", "half", "bfloat16"))]
     before = [(owner, name, getattr(owner, name)) for owner, name in patched]
     try:
-        with warnings.catch_warnings(record=True):  # it adds filters, and warns if JAX is there without its extension
+        # It adds filters, and warns if JAX is there without its extension.
+        with warnings.catch_warnings(record=True), _cudnn_of_torch():
             return importlib.import_module(f"transformer_engine.pytorch.{module}")
     finally:
         for owner, name, value in before:

@@ -194,6 +194,7 @@ def kernel(reference: Callable[..., Any] | None = None, /, **declaration: Any) -
     shapes: the sizes to measure at, as dicts; a tuple of sizes stands for each of them.
     options: the optional arguments to measure with, as dicts; True stands for a tensor that is present.
     flops: the forward pass's matrix FLOPs, as a function of the dimensions.
+    backward_elements: how many the backward pass has to move, if it need not read the inputs again; likewise.
     """
     if reference is None:
         return lambda fn: kernel(fn, **declaration)

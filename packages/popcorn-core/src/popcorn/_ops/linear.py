@@ -138,6 +138,7 @@ def embedding(
 @declare(
     requires=[Rule("hidden must be a power of two", lambda hidden: hidden.bit_count() == 1)],
     shapes=rows_by("hidden", (64, 128, 1024, 4096, 16384), most=2**26),
+    backward_elements=lambda rows, hidden: 2 * rows * hidden,
 )
 def hadamard_transform(
     x: Float[Tensor, "... hidden"], scale: Annotated[float, Tries(0.125, -0.3)] = 1.0

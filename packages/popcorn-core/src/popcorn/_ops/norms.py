@@ -42,7 +42,7 @@ def rms_norm(x: Rows, weight: Gain, bias: Bias | None = None, eps: Eps = 1e-6, o
     return affine(unit_rms(wide(x), eps).to(x.dtype), weight, bias, offset).to(x.dtype)
 
 
-@declare(requires=[EPS], shapes=SHAPES)
+@declare(requires=[EPS], shapes=SHAPES, backward_elements=lambda rows, hidden: 4 * rows * hidden)
 def add_rms_norm(x: Rows, residual: Rows, weight: Gain, eps: Eps = 1e-6, offset: Offset = 0.0) -> tuple[Rows, Rows]:
     """A residual addition followed by `rms_norm`.
 

@@ -35,7 +35,11 @@ def rotate_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return x * cos + torch.cat([-second, first], -1) * sin
 
 
-@declare(requires=[EVEN_HEAD], shapes=SHAPES)
+def _gradients_in_and_out(batch: int, seq: int, q_heads: int, kv_heads: int, head_dim: int) -> int:
+    return 2 * batch * seq * (q_heads + kv_heads) * head_dim
+
+
+@declare(requires=[EVEN_HEAD], shapes=SHAPES, backward_elements=_gradients_in_and_out)
 def rope(q: Queries, k: Keys, cos: Table, sin: Table) -> tuple[Queries, Keys]:
     """Rotary embedding of queries and keys, pairing channel i with j = i + head_dim / 2.
 
@@ -76,6 +80,7 @@ SECTIONS = Rule(
         {"q_heads": 64, "kv_heads": 8, "head_dim": 128},
         lengths=LENGTHS,
     ),
+    backward_elements=_gradients_in_and_out,
 )
 def qwen2vl_mrope(
     q: Queries, k: Keys, cos: Tables, sin: Tables, mrope_section: Annotated[list[int], Tries(_usual_sections)]
@@ -120,6 +125,7 @@ PairTable = MixedFloat[Tensor, "seq pairs", Values("", lambda z: (3 * z).cos()),
         lengths=LENGTHS,
     ),
     options=[{}, {"interleaved": True}],
+    backward_elements=lambda batch, seq, heads, head_dim: 2 * batch * seq * heads * head_dim,
 )
 def rotary_embedding(x: Heads, cos: PairTable, sin: PairTable, interleaved: bool = False) -> Heads:
     """Rotary embedding of one tensor, over all of each head or only its first 2 · pairs channels.
@@ -144,6 +150,7 @@ def rotary_embedding(x: Heads, cos: PairTable, sin: PairTable, interleaved: bool
         {"q_heads": 40, "kv_heads": 8, "head_dim": 128},
         lengths=LENGTHS,
     ),
+    backward_elements=_gradients_in_and_out,
 )
 def llama4_rope(
     q: Float[Tensor, "batch seq q_heads head_dim"],

@@ -142,6 +142,7 @@ def _previous(x: Tensor, first: Tensor, cu_seqlens: Tensor | None) -> tuple[Tens
     derived=STATES,
     shapes=CHANNEL_SHAPES,
     options=[{}, {"initial_state": True, "output_final_state": True}],
+    backward_elements=lambda batch, seq, hidden: 2 * batch * seq * hidden,
 )
 def token_shift(
     x: Float[Tensor, "batch seq hidden"],

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -16,8 +17,17 @@ TABLES = Path(__file__).parents[1] / "impls" / "tuning"
 
 
 @functools.cache
-def _tables() -> dict[str, Table]:
+def tables() -> dict[str, Table]:
     return {path.stem: json.loads(path.read_text()) for path in sorted(TABLES.glob("*.json"))}
+
+
+def write(path: Path, table: Table) -> None:
+    """An entry on each line, so that a change can be reviewed."""
+    blocks = [f' "{name}": [\n  ' + ",\n  ".join(map(json.dumps, pairs)) + "\n ]" for name, pairs in table.items()]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.{os.getpid()}")
+    draft.write_text("{\n" + ",\n".join(blocks) + "\n}\n")
+    draft.replace(path)
 
 
 def _name(module: str, function: str) -> str:
@@ -27,7 +37,7 @@ def _name(module: str, function: str) -> str:
 def tuned_settings(module: str, function: str) -> dict[str, list[list[list[Any]]]]:
     """One tunable's entries for each architecture."""
     name = _name(module, function)
-    return {arch: table[name] for arch, table in _tables().items() if name in table}
+    return {arch: table[name] for arch, table in tables().items() if name in table}
 
 
 def architecture(device: int) -> str:
@@ -58,6 +68,6 @@ class tunable(Generic[Setting]):
 
     def _choose(self, arch: str, key: Key) -> Setting:
         choices = self.choices(*key)
-        entries = _tables().get(arch, {}).get(self.name, ())
+        entries = tables().get(arch, {}).get(self.name, ())
         best = next((tuple(setting) for known, setting in entries if tuple(known) == key), None)
         return next((choice for choice in choices if choice == best), choices[0])

@@ -46,6 +46,17 @@ def least_bytes(spec: Spec, case: Case) -> int:
     return sum(_traffic(spec, case))
 
 
+def bytes_of_each_pass(spec: Spec, case: Case) -> tuple[float, float]:
+    """What the forward and the backward pass move, when neither does the other's work."""
+    inputs, outputs = _traffic(spec, replace(case, grad=False))
+    if not case.grad:
+        return inputs + outputs, 0
+    if spec.backward_elements:
+        facts = spec.facts(case)
+        return inputs + outputs, ask(spec.backward_elements, facts) * facts["dtype"].itemsize
+    return inputs + outputs, least_bytes(spec, case) - outputs
+
+
 def flops(spec: Spec, case: Case) -> float:
     """Matrix FLOPs, with two backward products for each forward one. 0 for an op that memory bounds."""
     if not spec.flops:

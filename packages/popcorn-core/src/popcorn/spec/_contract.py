@@ -34,6 +34,7 @@ class Spec:
     options: the combinations of optional arguments that models use, commonest first. A tensor is given
         as True (present) or as a dtype.
     flops: matrix FLOPs of the forward pass, for ops that are not bound by memory.
+    backward_elements: how many the backward pass has to move, for ops that need not read their inputs again.
     """
 
     reference: Callable[..., Any]
@@ -43,6 +44,7 @@ class Spec:
     shapes: Sequence[Mapping[str, int | tuple[int, ...]]] = ()
     options: Sequence[Mapping[str, Any]] = ({},)
     flops: Callable[..., float] | None = None
+    backward_elements: Callable[..., float] | None = None
 
     @property
     def name(self) -> str:
@@ -101,7 +103,9 @@ class Spec:
         if clash := set(self.dims) & set(self.tensors):
             raise TypeError(f"{self.name}: {min(clash)} names both a tensor and an axis; rename one")
         known = {*self.dims, *self.derived, *self.tensors, *self.scalars, "dtype", "grad"}
-        used = {name for fn in (*self.derived.values(), self.flops) if fn for name in wanted(fn)}
+        used = {
+            name for fn in (*self.derived.values(), self.flops, self.backward_elements) if fn for name in wanted(fn)
+        }
         used |= {name for rule in self.requires for name in rule.facts}
         used |= {name for p in self.tensors.values() for axis in p.axes for name in axis.names}
         used |= {name for entry in (*self.shapes, *self.options, self.twins) for name in entry}

@@ -1,0 +1,115 @@
+"""Processes prepare jobs side by side, which is mostly compiling; then each in turn has the device to itself."""
+
+import contextlib
+import multiprocessing
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from popcorn._errors import one_line
+from popcorn.bench._devices import isolated
+from popcorn.bench._examiner import is_alive
+from popcorn.bench._run import default_workers
+from popcorn.bench._worker import shorten_autotuning
+
+Job = TypeVar("Job")
+Found = TypeVar("Found")
+Prepare = Callable[[Job, torch.device], Callable[[], Iterable[Found]]]  # returns what to run in the job's turn
+
+_TURN, _END = "turn", "end"
+
+
+@dataclass(frozen=True)
+class Lost(Generic[Job]):
+    job: Job
+    reason: str
+
+
+def in_turns(
+    jobs: Sequence[Job], prepare: Prepare[Job, Found], device: torch.device, workers: int | None = None
+) -> Iterator[Found | Lost[Job]]:
+    """Yields what the jobs find, as they find it. Other processes must be able to import `prepare`."""
+    context, pending = multiprocessing.get_context("spawn"), list(jobs)
+    held: dict[Any, list[Job]] = {}
+    processes = []
+
+    def start() -> Connection:
+        ours, theirs = context.Pipe()
+        processes.append(context.Process(target=_serve, args=(theirs, prepare, device), daemon=True))
+        processes[-1].start()
+        theirs.close()
+        held[ours] = []
+        return ours
+
+    try:
+        busy: list[Any] = [start() for _ in range(min(workers or default_workers(), len(jobs)))]
+        while busy:
+            for pipe in wait(busy):
+                busy.remove(pipe)
+                try:
+                    pipe.recv()  # type: ignore[union-attr]
+                except (EOFError, ConnectionError):
+                    if not (lost := held.pop(pipe)):
+                        raise RuntimeError("a worker could not start; its error is above") from None
+                    yield Lost(lost.pop(), "its process died")
+                    pending += lost
+                    busy += [start()] if pending else []
+                    continue
+                if pending:
+                    held[pipe].append(pending.pop(0))
+                    pipe.send((held[pipe][-1],))  # type: ignore[union-attr]
+                    busy.append(pipe)
+        for pipe, own in held.items():
+            yield from _take_turn(pipe, own)
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def _take_turn(pipe: Connection, jobs: Sequence[Job]) -> Iterator[Any]:
+    for index, job in enumerate(jobs):
+        try:
+            pipe.send(_TURN)
+            while (message := pipe.recv()) != _END:
+                yield message[0]
+        except (EOFError, ConnectionError):
+            yield Lost(job, "its process died")
+            yield from (Lost(later, "its process died in another job") for later in jobs[index + 1 :])
+            return
+
+
+def _serve(pipe: Connection, prepare: Prepare[Any, Any], device: torch.device) -> None:
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    warnings.simplefilter("ignore")
+    if device.type == "cuda":
+        shorten_autotuning()
+    prepared: list[tuple[Any, Any]] = []
+    with isolated(device), contextlib.suppress(EOFError, KeyboardInterrupt):
+        pipe.send(None)
+        while (message := pipe.recv()) != _TURN:
+            try:
+                prepared.append((message[0], prepare(message[0], device)))
+            except Exception:  # most likely memory, which others hold too; it gets another try in its turn
+                prepared.append((message[0], None))
+            _settle(device)
+            pipe.send(None)
+        for job, run in prepared:
+            try:
+                for found in (run or prepare(job, device))():
+                    pipe.send((found,))
+            except Exception as error:  # reported to the caller
+                pipe.send((Lost(job, one_line(error)),))
+            _settle(device)
+            pipe.send(_END)
+            pipe.recv()
+
+
+def _settle(device: torch.device) -> None:
+    if not is_alive(device):
+        os._exit(1)
+    torch.cuda.empty_cache()

@@ -35,7 +35,7 @@ def in_turns(
 ) -> Iterator[Found | Lost[Job]]:
     """Yields what the jobs find, as they find it. Other processes must be able to import `prepare`."""
     context, pending = multiprocessing.get_context("spawn"), list(jobs)
-    held: dict[Any, list[Job]] = {}
+    held: dict[Connection, list[Job]] = {}
     processes = []
 
     def start() -> Connection:
@@ -47,12 +47,13 @@ def in_turns(
         return ours
 
     try:
-        busy: list[Any] = [start() for _ in range(min(workers or default_workers(), len(jobs)))]
+        busy = [start() for _ in range(min(workers or default_workers(), len(jobs)))]
         while busy:
-            for pipe in wait(busy):
+            ready = wait(busy)
+            for pipe in [pipe for pipe in held if pipe in ready]:
                 busy.remove(pipe)
                 try:
-                    pipe.recv()  # type: ignore[union-attr]
+                    pipe.recv()
                 except (EOFError, ConnectionError):
                     if not (lost := held.pop(pipe)):
                         raise RuntimeError("a worker could not start; its error is above") from None
@@ -62,7 +63,7 @@ def in_turns(
                     continue
                 if pending:
                     held[pipe].append(pending.pop(0))
-                    pipe.send((held[pipe][-1],))  # type: ignore[union-attr]
+                    pipe.send((held[pipe][-1],))
                     busy.append(pipe)
         for pipe, own in held.items():
             yield from _take_turn(pipe, own)

@@ -1,0 +1,179 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
+"""Losses of x · weightᵀ + bias, a chunk of tokens at a time, with cuBLAS for the three products.
+
+A loss's kernel turns a chunk's logits into slopes in place: the derivatives of each token's own loss. The upstream
+gradient then scales x or the finished gradients, never the slopes. When the two products of the slopes are taken:
+
+- With one chunk, in the backward pass, from slopes that were kept.
+- With several and one number upstream, or with nothing but x to train, in the forward pass.
+- Otherwise in the backward pass, which must compute the logits again.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from popcorn._runtime.launch import Launcher
+from popcorn.impls._layout import Needs, Tensors, as_rows, block_for
+
+# (a chunk's logits, its tokens, lift) stores each token's loss. Unless lift is 0, logits become lift · slopes.
+Objective = Callable[[Tensor, slice, float], None]
+
+_LOGIT_BYTES = 2**30
+_MOST_ROUNDINGS = 8  # of a bfloat16 sum over chunks. They add an error about as large as rounding the logits does.
+_LIFT = 256.0  # probabilities over a large vocabulary are subnormal in float16 unless they are scaled up first
+
+
+class Plan(NamedTuple):
+    dtype: torch.dtype  # of the products' operands
+    step: int  # tokens in a chunk
+    per_token: bool  # whether the upstream gradient is
+
+
+def plan(x: Tensor, vocab: int, per_token: bool, copies: int = 1) -> Plan:
+    """For an objective that holds this many `copies` of a chunk's logits."""
+    dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+    tiles = max(-(-len(x) // 128), 1)  # whole tiles of tokens suit cuBLAS, and keep every chunk's slices aligned
+    most = max(_LOGIT_BYTES // (128 * _padded(vocab) * dtype.itemsize * copies), 1)
+    return Plan(dtype, 128 * -(-tiles // -(-tiles // most)), per_token)
+
+
+@Launcher
+@triton.jit(do_not_specialize=["rows", "factor_stride"])
+def _scale_kernel(
+    X, Factor, Out, rows, stride, factor_stride, gain, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+):
+    BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    row = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    col = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)[None, :]
+    inside = (row < rows) & (col < WIDTH)
+    factor = tl.load(Factor + row * factor_stride, row < rows) * gain
+    tl.store(Out + row * WIDTH + col, tl.load(X + row * stride + col, inside).to(tl.float32) * factor, inside)
+
+
+def _scaled(x: Tensor, factor: Tensor, gain: float, dtype: torch.dtype) -> Tensor:
+    """A new tensor, so that a second backward finds x as it was. `factor` is a number, or one for each row."""
+    (rows, width), (x, stride) = x.shape, as_rows(x)
+    out, block = x.new_empty(x.shape, dtype=dtype), min(block_for(width), 512)
+    programs = -(-rows // (2048 // block)) * -(-width // block)
+    _scale_kernel(programs, 4, (x, factor, out), (rows, stride, factor.ndim), (gain,), (width, 2048 // block, block))
+    return out
+
+
+def _padded(vocab: int) -> int:
+    return -(-vocab // 64) * 64
+
+
+def _multiply(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> None:
+    """out = a · b, or out += a · b. Autocast leaves calls with `out` alone."""
+    if out.dtype == a.dtype:
+        torch.addmm(out, a, b, beta=int(add), out=out)
+    elif a.is_cuda and a.numel() and b.numel() and torch.cuda.get_device_capability(a.device) >= (8, 0):
+        torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(add), out=out)
+    else:
+        torch.addmm(out, a.to(out.dtype), b.to(out.dtype), beta=int(add), out=out)
+
+
+def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Logits whose rows are aligned whatever the vocabulary."""
+    logits = x.new_empty((len(x), _padded(len(weight))))[:, : len(weight)]
+    return torch.mm(x, weight.T, out=logits) if bias is None else torch.addmm(bias, x, weight.T, out=logits)
+
+
+def _chunks(operands: Tensors, how: Plan, objective: Objective, lift: float) -> Iterator[tuple[slice, Tensor]]:
+    """The caller must drop each chunk before it asks for the next."""
+    x, weight, bias = operands
+    for first in range(0, max(len(x), 1), how.step):
+        rows = slice(first, first + how.step)
+        logits = project(x[rows], weight, bias)
+        objective(logits, rows, lift)
+        yield rows, logits
+        del logits
+
+
+def _products(
+    needs: Needs, inputs: Tensors, operands: Tensors, how: Plan, chunks: Iterable[Any], emphasis: Tensor | None
+) -> list[Any]:
+    """slopes · weight, and the parameters' gradients with each token's slopes multiplied by `emphasis`."""
+    x, weight, _ = operands
+
+    def empty(like: Tensor, roundings: int) -> Tensor:
+        narrow = like.dtype == how.dtype == torch.bfloat16 and roundings <= _MOST_ROUNDINGS
+        return like.new_empty(like.shape, dtype=like.dtype if narrow else torch.float32)
+
+    dx = empty(inputs[0], 1) if needs[0] else None
+    dweight = empty(inputs[1], -(-len(x) // how.step)) if needs[1] else None
+    dbias = x.new_empty((1, len(weight)), dtype=torch.float32) if needs[2] else None
+    for rows, slopes in chunks:
+        own = emphasis[rows] if emphasis is not None and emphasis.ndim else emphasis
+        if dx is not None:
+            _multiply(slopes, weight, dx[rows])
+        if dweight is not None:
+            _multiply(slopes.T, x[rows] if own is None else _scaled(x[rows], own, 1.0, x.dtype), dweight, rows.start > 0)
+        if dbias is not None:
+            ones = x.new_ones((1, len(slopes)))
+            _multiply(ones if own is None else ones.copy_(own), slopes, dbias, rows.start > 0)
+        del slopes
+    return [dx, dweight, dbias]
+
+
+def _lift(how: Plan) -> float:
+    return _LIFT if how.dtype == torch.float16 else 1.0
+
+
+def _operands(inputs: Tensors, how: Plan) -> Tensors:
+    return tuple(None if x is None else x.to(how.dtype) for x in inputs)
+
+
+def _is_early(needs: Needs, tokens: int, how: Plan) -> bool:
+    return not (needs[1] or needs[2]) or (tokens > how.step and not how.per_token)
+
+
+def forward(needs: Needs, inputs: Tensors, how: Plan, objective: Objective) -> Tensors:
+    """Has the objective see every token. `inputs` are x, weight and bias. Returns the residuals."""
+    operands, tokens = _operands(inputs, how), len(inputs[0])
+    if any(needs[:3]) and _is_early(needs, tokens, how):
+        chunks = _chunks(operands, how, objective, _lift(how))
+        return *inputs, *_products(needs, inputs, operands, how, chunks, None)
+    if any(needs[:3]) and tokens <= how.step:
+        _, slopes = next(_chunks(operands, how, objective, _lift(how)))
+        return *inputs, *operands[:2], slopes
+    for chunk in _chunks(operands, how, objective, 0.0):
+        del chunk
+    return *inputs, None, None, None
+
+
+def backward(needs: Needs, upstream: Tensor, saved: Tensors, how: Plan, objective: Objective) -> Tensors:
+    """The gradients of x, weight and bias. `upstream` is aligned, and the derivative by each token's loss."""
+    inputs, tokens, gain = saved[:3], len(saved[0]), 1 / _lift(how)
+    emphasis: Tensor | None = None
+    rest: Tensor | None = upstream
+    if _is_early(needs, tokens, how):
+        dx, dweight, dbias = saved[3:]
+    else:
+        if how.dtype != torch.float16:
+            emphasis, rest = upstream, None
+        elif how.per_token and tokens:  # keeps any loss scale out of the float16 operands
+            rest = upstream.abs().amax().clamp_min(1e-30)
+            emphasis = upstream / rest
+        elif how.per_token:
+            rest = None
+        if tokens <= how.step:
+            operands, chunks = (*saved[3:5], None), iter([(slice(0, tokens), saved[5])])
+        else:
+            operands = _operands(inputs, how)
+            chunks = _chunks(operands, how, objective, _lift(how))
+        dx, dweight, dbias = _products(needs, inputs, operands, how, chunks, emphasis)
+
+    def finished(total: Tensor, like: Tensor) -> Tensor:
+        return (total.to(like.dtype) if rest is None else _scaled(total, rest, gain, like.dtype)).view(like.shape)
+
+    return (
+        None if dx is None else _scaled(dx, upstream, gain, inputs[0].dtype),
+        None if dweight is None else finished(dweight, inputs[1]),
+        None if dbias is None else finished(dbias, inputs[2]),
+    )

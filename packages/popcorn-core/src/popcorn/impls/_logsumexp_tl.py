@@ -134,7 +134,8 @@ def measure(
 def _scanning(block: int, itemsize: int) -> list[tuple[int, int, int, int]]:
     """Warps, rows, block and pipeline stages."""
     if block <= 2048:
-        return [(warps, tile // block, block, 1) for warps, tile in ((4, 4096), (4, 2048), (2, 2048), (4, 8192))]
+        tiles = (1, 1024), (1, 2048), (2, 2048), (4, 4096), (4, 2048)
+        return [(warps, max(1, tile // block), block, 1) for warps, tile in tiles]
     small = [(4, 1, 4096, 1), (2, 1, 2048, 1), (4, 1, 2048, 1), (4, 1, 2048, 3)]
     large = [(8, 1, 8192, 1), (16, 1, 16384, 1), (16, 1, 8192, 1), (8, 1, 4096, 3)]
     return small if block <= 8192 else [*large, *small]

@@ -43,16 +43,16 @@ def _slopes_kernel(
         tl.debug_barrier()  # every thread has read the label's logit
         terms = coefficients(counted, slope * lift, peak, log_total, vocab, scale, smoothing, z_loss, CAPPED)
         head, body = peel(start, length, ALIGNED)
-        Body, blocks, label = body_at(Logits, start, ALIGNED), tl.cdiv(vocab, BLOCK), label.to(tl.int32)
+        Body, blocks, label_col = body_at(Logits, start, ALIGNED), tl.cdiv(vocab, BLOCK), label.to(tl.int32)
         for block in tl.range(blocks, num_stages=STAGES):
             col = (blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK)[None, :]
             x = tl.load(Body + col, counted & (col < body), 0.0, eviction_policy="evict_first")
-            slopes = gradient(x, col == label, terms, scale, CAPPED)
+            slopes = gradient(x, col == label_col, terms, scale, CAPPED)
             tl.store(Body + col, slopes, col < body, eviction_policy="evict_first")
         if ALIGNMENT != ALIGNED:
             edge_col, on_edge = edges(head, body, length)
             edge = tl.load(Body + edge_col, counted & on_edge, 0.0)
-            tl.store(Body + edge_col, gradient(edge, edge_col == label, terms, scale, CAPPED), on_edge)
+            tl.store(Body + edge_col, gradient(edge, edge_col == label_col, terms, scale, CAPPED), on_edge)
 
 
 @Launcher

@@ -124,7 +124,8 @@ def _loop_kernel(
 def _tiling(block: int, itemsize: int, backward: bool) -> list[tuple[int, int, int, int]]:
     """Warps, rows, block and pipeline stages. A block that is shorter than the row loops."""
     if block <= 2048:
-        return [(warps, tile // block, block, 1) for warps, tile in ((4, 2048), (4, 4096), (2, 2048), (8, 4096))]
+        tiles = (4, 2048), (4, 4096), (2, 2048), (1, 1024), (4, 1024)
+        return [(warps, max(1, tile // block), block, 1) for warps, tile in tiles]
     held = [(warps, 1, block, 1) for warps in (block // 1024, block // 512, block // 2048) if warps <= 32]
     looped = [(32, 1, 16384, 1), (16, 1, 8192, 1), (16, 1, 8192, 3), (32, 1, 8192, 3), (16, 1, 4096, 4), (32, 1, 32768, 1)]
     if block <= 8192:

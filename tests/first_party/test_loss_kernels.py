@@ -1,11 +1,58 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
 from first_party.without_gpu import run
 
-OPS = ["cross_entropy", "softmax"]
+ROWS = ["cross_entropy", "grpo", "grpo_offpolicy", "logsumexp", "selective_log_softmax", "softmax", "sparsemax"]
+OPS = [*ROWS, "jsd", "kl_div", "tvd", "linear_cross_entropy", "linear_jsd", "linear_kl_div"]
+EVERY_OPTION = "softcap=2.0, label_smoothing=0.1, z_loss=0.1"
+PAIR = "teacher_hidden=5, student+teacher+student_weight+teacher_weight=fp32"
+
+# The interpreter stands for two multiprocessors, so up to four wide rows are cut into pieces, and more are not.
+WIDE = [
+    f"cross_entropy@tokens=2, vocab=70001, logits=fp32, labels=int64, {EVERY_OPTION}, grad",
+    "cross_entropy@tokens=5, vocab=70001, logits=fp16, labels=int32, reduction=none, grad",
+    "grpo@batch=1, response=2, vocab=70001, logits+ref_logp+advantages=fp32, input_ids=int64, grad",
+    "logsumexp@batch=1, seq=2, hidden=70001, x=fp32, scale=-0.5, grad",
+    "softmax@rows=2, hidden=70001, x=fp32, grad",
+    "softmax@rows=3, hidden=40003, x=fp16, grad",
+    "sparsemax@rows=2, hidden=40003, x=fp32, grad",
+    "jsd@tokens=3, vocab=20001, log_p+log_q=fp32, grad",
+    "linear_cross_entropy@tokens=3, hidden=5, vocab=40003, x+weight=fp32, labels=int64, grad",
+    f"linear_jsd@tokens=2, hidden=3, vocab=20001, {PAIR}, temperature=2.0, grad",
+]
+LINEAR = "linear_cross_entropy@tokens=131, hidden=5, vocab=11, labels=int64"
+CHUNKED = [
+    f"{LINEAR}, x+weight+bias=fp16, grad",
+    f"{LINEAR}, x+weight+bias=fp32, reduction=none, grad",
+    f"{LINEAR}, x=fp16, weight+bias=fp32, reduction=none, grad",
+    f"linear_jsd@tokens=131, hidden=3, vocab=11, {PAIR}, beta=0.0, grad",
+]
+IN_SMALL_CHUNKS = """
+from first_party import without_gpu
+from popcorn.impls import _linear_loss_tl
+_linear_loss_tl._LOGIT_BYTES = 1
+without_gpu.main()
+"""
 
 
 def test_kernels_pass_in_the_interpreter():
-    run("interpret", *OPS)
+    run("interpret", *OPS, *WIDE)
+
+
+def test_linear_losses_add_up_their_chunks():
+    pytest.importorskip("triton")
+    command = [sys.executable, "-c", IN_SMALL_CHUNKS, "interpret", *CHUNKED]
+    environment = {**os.environ, "TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.stdout.count(": 1 done") == len(CHUNKED)
 
 
 def test_kernels_compile_for_hopper():
-    run("compile", *OPS)
+    one_of_each = ["cross_entropy", "grpo_offpolicy", "jsd", "logsumexp", "softmax", "sparsemax"]
+    run("compile", *one_of_each, *(case for case in WIDE if case.startswith(("linear", "softmax@rows=2"))))

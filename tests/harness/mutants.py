@@ -16,12 +16,12 @@ from popcorn.bench import _check, check
 # The op, the module, the text and what it becomes.
 MUTANTS = {
     "no mask in the variance": ("layer_norm", "_norm_tl", "x = tl.where(inside, x -", "x = tl.where(True, x -"),
-    "padding in the softmax": ("softmax", "softmax_tl", 'inside, float("-inf"))', "inside, 0.0)"),
-    "no mask on the count": ("cross_entropy", "cross_entropy_tl", " & (token < tokens)).to(", ").to("),
-    "no mask on ignored rows": ("cross_entropy", "cross_entropy_tl", "label == ignore_index, 0.0,", "False, 0.0,"),
+    "padding in the softmax": ("softmax", "softmax_tl", 'float("-inf") if DY', "0.0 if DY"),
+    "no mask on ignored rows": ("cross_entropy", "cross_entropy_tl", "1.0, chosen), 0.0)", "1.0, chosen), 1.0)"),
+    "a shifted label": ("cross_entropy", "cross_entropy_tl", "return label, counted", "return label + 1, counted"),
+    "no mask on the count": ("cross_entropy", "_total_tl", " & (token < tokens)).to(", ").to("),
     "a narrow sum of squares": ("rms_norm", "_norm_tl", "tl.sum(x * x, 1)", "tl.sum((x * x).to(tl.float16), 1)"),
     "a narrow weight gradient": ("rms_norm", "_norm_tl", "+= dy * unit", "+= (dy * unit).to(tl.float16)"),
-    "a shifted label": ("cross_entropy", "cross_entropy_tl", "col == label,", "col == label + 1,"),
     "a short last block": ("swiglu", "_activation_tl", "at < size,", "at < size - 1,"),
     "another tensor's stride": ("swiglu", "_activation_tl", "d(b_stride,", "d(tl.minimum(a_stride, b_stride),"),
     "a skipped tile": ("rms_norm", "_norm_tl", "tl.cdiv(rows, ROWS), tl.num", "rows // ROWS, tl.num"),

@@ -70,7 +70,9 @@ def _map(A, B, Upstream, Out, index, inside, setting, factor, KIND: tl.constexpr
 
 @Launcher
 @triton.jit(do_not_specialize=["size"])
-def _map_kernel(B, A, Upstream, Out, size, setting, factor, KIND: tl.constexpr, EACH: tl.constexpr, BLOCK: tl.constexpr):
+def _map_kernel(
+    B, A, Upstream, Out, size, setting, factor, KIND: tl.constexpr, EACH: tl.constexpr, BLOCK: tl.constexpr
+):
     """Writes the terms, or with Upstream the gradient. Only the last block has a mask, which forbids wide accesses."""
     first = tl.program_id(0).to(tl.int64) * BLOCK
     if first + BLOCK <= size:

@@ -113,7 +113,9 @@ def _products(
         if dx is not None:
             _multiply(slopes, weight, dx[rows])
         if dweight is not None:
-            _multiply(slopes.T, x[rows] if own is None else _scaled(x[rows], own, 1.0, x.dtype), dweight, rows.start > 0)
+            _multiply(
+                slopes.T, x[rows] if own is None else _scaled(x[rows], own, 1.0, x.dtype), dweight, rows.start > 0
+            )
         if dbias is not None:
             ones = x.new_ones((1, len(slopes)))
             _multiply(ones if own is None else ones.copy_(own), slopes, dbias, rows.start > 0)

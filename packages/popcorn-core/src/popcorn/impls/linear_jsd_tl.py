@@ -86,7 +86,14 @@ def _tiling(block: int, itemsize: int) -> list[tuple[int, int, int]]:
 
 
 def _fwd(
-    needs: Needs, x: Tensor, weight: Tensor, teacher: Tensor, teacher_weight: Tensor, how: Plan, beta: float, scale: float
+    needs: Needs,
+    x: Tensor,
+    weight: Tensor,
+    teacher: Tensor,
+    teacher_weight: Tensor,
+    how: Plan,
+    beta: float,
+    scale: float,
 ) -> tuple[Tensor, Tensors]:
     teacher, teacher_weight = teacher.to(how.dtype), teacher_weight.to(how.dtype)
     losses, loss = x.new_empty(len(x), dtype=torch.float32), x.new_empty((), dtype=torch.float32)

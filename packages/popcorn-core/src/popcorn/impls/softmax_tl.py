@@ -58,7 +58,9 @@ def _tile_kernel(
 
 
 @triton.jit
-def _dot(Y, DY, y_start, dy_start, head, body, length, ALIGNMENT: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr):
+def _dot(
+    Y, DY, y_start, dy_start, head, body, length, ALIGNMENT: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr
+):
     YBody, DYBody = body_at(Y, y_start + head, ALIGNMENT), body_at(DY, dy_start + head, ALIGNMENT)
     products = tl.zeros((1, BLOCK), tl.float32)
     for first in tl.range(0, tl.max(body), BLOCK, num_stages=STAGES):
@@ -117,7 +119,9 @@ def _loop_kernel(
             _write(XBody, DYBody, OutBody, col, col < body, shift, factor)
         if ALIGNMENT != ALIGNED:
             edge_col, on_edge = edges(head, body, length)
-            _write(X + x_start, None if DY is None else DY + dy_start, Out + out_start, edge_col, on_edge, shift, factor)
+            _write(
+                X + x_start, None if DY is None else DY + dy_start, Out + out_start, edge_col, on_edge, shift, factor
+            )
 
 
 @tunable
@@ -127,7 +131,14 @@ def _tiling(block: int, itemsize: int, backward: bool) -> list[tuple[int, int, i
         tiles = (4, 2048), (4, 4096), (2, 2048), (1, 1024), (4, 1024)
         return [(warps, max(1, tile // block), block, 1) for warps, tile in tiles]
     held = [(warps, 1, block, 1) for warps in (block // 1024, block // 512, block // 2048) if warps <= 32]
-    looped = [(32, 1, 16384, 1), (16, 1, 8192, 1), (16, 1, 8192, 3), (32, 1, 8192, 3), (16, 1, 4096, 4), (32, 1, 32768, 1)]
+    looped = [
+        (32, 1, 16384, 1),
+        (16, 1, 8192, 1),
+        (16, 1, 8192, 3),
+        (32, 1, 8192, 3),
+        (16, 1, 4096, 4),
+        (32, 1, 32768, 1),
+    ]
     if block <= 8192:
         return held
     looped = [choice for choice in looped if choice[2] < block]
@@ -146,7 +157,9 @@ def _launch(x: Tensor, dy: Tensor | None) -> Tensor:
         return out
     pieces, partial = divide(x, rows, width)
     for merged in (0, pieces) if pieces > 1 else (0,):
-        _loop_kernel(rows * pieces, warps, (x, dy, partial, out), (*sizes, pieces, merged), (), (aligned, block, stages))
+        _loop_kernel(
+            rows * pieces, warps, (x, dy, partial, out), (*sizes, pieces, merged), (), (aligned, block, stages)
+        )
     return out
 
 

@@ -149,8 +149,11 @@ def forward(needs: Needs, inputs: Tensors, how: Plan, objective: Objective) -> T
     return *inputs, None, None, None
 
 
-def backward(needs: Needs, upstream: Tensor, saved: Tensors, how: Plan, objective: Objective) -> Tensors:
-    """The gradients of x, weight and bias. `upstream` is aligned, and the derivative by each token's loss."""
+def backward(needs: Needs, upstream: Tensor, saved: Tensors, how: Plan, objective: Objective | None) -> Tensors:
+    """The gradients of x, weight and bias. `upstream` is aligned, and the derivative by each token's loss.
+
+    The objective is only needed where that differs between tokens.
+    """
     inputs, tokens, gain = saved[:3], len(saved[0]), 1 / _lift(how)
     emphasis: Tensor | None = None
     rest: Tensor | None = upstream
@@ -167,6 +170,7 @@ def backward(needs: Needs, upstream: Tensor, saved: Tensors, how: Plan, objectiv
         if tokens <= how.step:
             operands, chunks = (*saved[3:5], None), iter([(slice(0, tokens), saved[5])])
         else:
+            assert objective
             operands = _operands(inputs, how)
             chunks = _chunks(operands, how, objective, _lift(how))
         dx, dweight, dbias = _products(needs, inputs, operands, how, chunks, emphasis)

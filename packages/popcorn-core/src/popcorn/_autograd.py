@@ -5,9 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+
+from popcorn._runtime.driver import THREAD
 
 Forward = Callable[..., tuple[Any, Sequence[Tensor | None]]]
 Backward = Callable[..., Sequence[Tensor | None]]
+
+_transformed = torch._C._are_functorch_transforms_active
 
 
 def dense(x: Tensor) -> Tensor:
@@ -17,8 +22,31 @@ def dense(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def _unviewed(x: Tensor | None) -> Tensor | None:
-    return x.detach() if x is not None and x._is_view() else x
+def unviewed(outputs: Any) -> Any:
+    """Autograd forbids in-place edits of a view that a Function made."""
+    if isinstance(outputs, Tensor):
+        return outputs.detach() if outputs._is_view() else outputs
+    return tuple([y.detach() if y is not None and y._is_view() else y for y in outputs])
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`apply` without the Python that some versions of torch put around it, which only `torch.func` needs."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+
+
+def no_second_derivative() -> RuntimeError:
+    return RuntimeError(
+        "this Popcorn kernel has no second derivative; "
+        'call the op with backend="torch" where you need create_graph=True'
+    )
+
+
+def _refuse_tangents(args: Sequence[Any]) -> None:
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors) or _transformed():
+        raise RuntimeError(
+            "this Popcorn kernel has no forward-mode derivative; call the op itself, which then runs its reference"
+        )
 
 
 def differentiable(forward: Forward, backward: Backward) -> Callable[..., Any]:
@@ -37,26 +65,27 @@ def differentiable(forward: Forward, backward: Backward) -> Callable[..., Any]:
             outputs, residuals = forward(ctx.needs_input_grad, *args)
             ctx.save_for_backward(*residuals)
             ctx.constants = [None if isinstance(arg, Tensor) else arg for arg in args]
-            # Autograd forbids in-place edits of a view that a Function made.
-            return _unviewed(outputs) if isinstance(outputs, Tensor) else tuple(map(_unviewed, outputs))
+            return unviewed(outputs)
 
         @staticmethod
         def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-            if torch.is_grad_enabled():
-                raise RuntimeError(
-                    "this Popcorn kernel has no second derivative; "
-                    'call the op with backend="torch" where you need create_graph=True'
-                )
-            found = backward(ctx.needs_input_grad, grads, ctx.saved_tensors, *ctx.constants)
-            return (*found, *[None] * (len(ctx.constants) - len(found)))
+            if grad_enabled():
+                raise no_second_derivative()
+            constants = ctx.constants
+            found = backward(ctx.needs_input_grad, grads, ctx.saved_tensors, *constants)
+            return (*found, *[None] * (len(constants) - len(found)))
 
-    apply, grad_enabled = Function.apply, torch.is_grad_enabled
+    apply, grad_enabled, compiling = direct_apply(Function), torch.is_grad_enabled, torch.compiler.is_dynamo_compiling
 
     def call(*args: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            _refuse_tangents(args)
         if grad_enabled():
             for arg in args:
                 if isinstance(arg, Tensor) and arg.requires_grad:
-                    return apply(*args)
+                    if compiling() or _transformed():
+                        return Function.apply(*args)
+                    return THREAD.recorder.apply(forward, backward, args) if THREAD.recorder else apply(*args)
         # Function.apply costs several microseconds, which is most of a small call.
         return forward((False,) * len(args), *args)[0]
 

@@ -198,7 +198,8 @@ def runner(spec: Spec, impl: Implementation) -> Callable[..., Any]:
         else f"{param.name if param else name}={name}"
         for name, param in taken.items()
     ]
-    return eval(f"lambda {', '.join(names)}: _function({', '.join(passed)})", {"_function": impl.function})
+    scope = {"_function": impl.function, "__name__": getattr(impl.function, "__module__", None)}
+    return eval(f"lambda {', '.join(names)}: _function({', '.join(passed)})", scope)
 
 
 def reference_of(spec: Spec) -> Implementation:

@@ -17,12 +17,13 @@ from popcorn._dispatch.decider import Decider
 from popcorn._dispatch.explanation import Explanation, warn_about
 from popcorn._dispatch.ledger import Ledger
 from popcorn._dispatch.opaque import opaque_modes
-from popcorn._dispatch.second_order import twice_differentiable
+from popcorn._dispatch.second_order import SecondOrder
 from popcorn._dispatch.sketch import Sketch
 from popcorn._dispatch.warm import generate_call
 from popcorn._errors import one_line, warn_once
 from popcorn._records.record import REFERENCE
 from popcorn._registry import runner
+from popcorn._runtime import replay
 from popcorn.plugin import Implementation
 from popcorn.spec._binding import check_values
 from popcorn.spec._contract import Spec
@@ -31,6 +32,7 @@ Run = Callable[..., Any]  # takes every argument of the op, by position
 
 ROUTERS: dict[str, "Router"] = {}
 _CACHE_SIZE = 4096
+_REPLAY_FROM = 8  # warm calls; recording costs about as much as this many save
 
 
 class Router:
@@ -85,27 +87,53 @@ class Router:
         sketch = Sketch.of(self.spec, call) if scope.listeners and not call.opaque else None
         if scope.parent:
             _announce(scope, sketch)
-        run, result = self._run_best(call, policy, backend, values, may_check=not capturing)
+        kernel, second_order, result = self._run_best(call, policy, backend, values, may_check=not capturing)
         if key is not None and not capturing and not call.opaque:
             if len(self.cache) >= _CACHE_SIZE:
                 self.cache.clear()
-            run = _in_scope(run, scope, sketch) if scope.parent else run
-            self.cache[key] = self._until_ranks_meet(run, *keywords) if peers.are_expected() else run
+            provisional = peers.are_expected()
+
+            def wrapped(run: Run) -> Run:
+                run = _in_scope(run, scope, sketch) if scope.parent else run
+                return self._until_ranks_meet(run, *keywords) if provisional else run
+
+            self._remember(key, kernel, second_order, wrapped)
         return result
+
+    def _remember(
+        self, key: Hashable, kernel: Run, second_order: SecondOrder | None, wrapped: Callable[[Run], Run]
+    ) -> None:
+        """Caches the choice. If the key recurs, a first-party kernel gives way to its replay."""
+        run, calls = wrapped(second_order.around(kernel) if second_order else kernel), 0
+
+        def counted(*values: Any) -> Any:
+            nonlocal calls
+            calls += 1
+            if calls >= _REPLAY_FROM and replay.can_record(values):
+                replayed = replay.specialise(kernel, values, second_order)
+                if self.cache.get(key) is counted:
+                    self.cache[key] = wrapped(replayed) if replayed else run
+            return run(*values)
+
+        self.cache[key] = counted if replay.is_first_party(kernel) else run
 
     def _run_best(
         self, call: Call, policy: Policy, backend: str | None, values: tuple[Any, ...], may_check: bool
-    ) -> tuple[Run, Any]:
-        """The winner and its result. One that raises gives way to the next, unless it was forced."""
+    ) -> tuple[Run, SecondOrder | None, Any]:
+        """The winner, what it needs for second derivatives, and its result.
+
+        One that raises gives way to the next, unless it was forced.
+        """
         raised: dict[Implementation, str] = {}
         while True:
             decision = self.decider.decide(call, policy, backend, may_check)
             impl = self.implementations()[decision.winner]
             if not (backend or raised):
                 warn_about(decision)
-            run = runner(self.spec, impl)
-            if call.case.grad and impl.name != REFERENCE and not call.opaque:
-                run = twice_differentiable(self.spec, run, call)
+            kernel = runner(self.spec, impl)
+            trains = call.case.grad and impl.name != REFERENCE and not call.opaque
+            second_order = SecondOrder(self.spec, call) if trains else None
+            run = second_order.around(kernel) if second_order else kernel
             try:
                 with opaque_modes(self.spec.name, impl.name) if call.opaque else contextlib.nullcontext():
                     result = run(*values)
@@ -122,7 +150,7 @@ class Router:
         for impl, reason in raised.items():
             if not call.opaque:  # where a portable implementation is only ever worth a try
                 warn_once(("faulty", impl.backend.name), f"{self.spec.name}: skipping {impl.name}, which {reason}")
-        return run, result
+        return kernel, second_order, result
 
     def _until_ranks_meet(self, run: Run, *keywords: Any) -> Run:
         """A choice that one rank made before `init_process_group` must not outlive it."""

@@ -2,10 +2,10 @@
 
 An ordinary backward pass runs the kernel's own. Under `create_graph=True`, a hook on the kernel's outputs takes the
 gradients from the reference instead, feeds the kernel zeros, and swaps in the reference's where the kernel's come out.
+A replayed kernel that saves its inputs needs no hook, and asks for the reference's gradients itself.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -39,31 +39,68 @@ def _logits(y: Tensor) -> Tensor:
     return wide.clamp_min(torch.finfo(wide.dtype).tiny).log()
 
 
-def twice_differentiable(spec: Spec, run: Callable[..., Any], call: Call) -> Callable[..., Any]:
-    """`run`, for calls like `call`."""
-    given = list(call.arguments.values())
-    freed = _STAND_INS[spec.name][0] if spec.name in _STAND_INS else 0
-    held = [i for i, x in enumerate(given) if i >= freed and isinstance(x, Tensor)]
-    kind = _Kind(spec, call.device, [(x.shape, x.dtype) for x in given[:freed]])
-    casting = AUTOCAST in call.case.traits
+class SecondOrder:
+    """For calls like one that the router has seen. It holds none of that call's tensors."""
 
-    def hooked(*values: Any) -> Any:
-        result = run(*values)
-        if saved_tensor_hooks(True):  # the caller is saving memory, so nothing more may be held
+    def __init__(self, spec: Spec, call: Call) -> None:
+        given = list(call.arguments.values())
+        self.spec, self.device = spec, call.device
+        self.freed = _STAND_INS[spec.name][0] if spec.name in _STAND_INS else 0
+        self._forms = [(x.shape, x.dtype) for x in given[: self.freed]]
+        self._held = [i for i, x in enumerate(given) if i >= self.freed and isinstance(x, Tensor)]
+        self._casting = AUTOCAST in call.case.traits
+
+    def autocast(self) -> torch.dtype | None:
+        return autocast_dtype(self.device) if self._casting else None
+
+    def around(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        freed, held, casting = self.freed, self._held, self._casting
+
+        def hooked(*values: Any) -> Any:
+            result = run(*values)
+            if saved_tensor_hooks(True):  # the caller is saving memory, so nothing more may be held
+                return result
+            detour = _Detour()
+            detour.kind, detour.autocast = self, self.autocast() if casting else None
+            detour.values = values[freed:]
+            detour.versions = [(i, values[i]._version) for i in held if not values[i].is_inference()]
+            detour.freed = [_origin(x) for x in values[:freed]] if freed else ()
+            for index, y in enumerate((result,) if type(result) is Tensor else as_tuple(result)):
+                if y is not None and (node := y.grad_fn):
+                    node.register_prehook(partial(detour.enter, index, y.output_nr))
             return result
-        detour = _Detour()
-        detour.kind, detour.autocast = kind, autocast_dtype(kind.device) if casting else None
-        detour.values, detour.versions = (
-            values[freed:],
-            [(i, values[i]._version) for i in held if not values[i].is_inference()],
-        )
-        detour.freed = [_origin(x) for x in values[:freed]] if freed else ()
-        for index, y in enumerate(as_tuple(result)):
-            if y is not None and (node := y.grad_fn):
-                node.register_prehook(partial(detour.enter, index, y.output_nr))
-        return result
 
-    return hooked
+        return hooked
+
+    def stand_ins(self, node: Any, residuals: Sequence[Tensor | None]) -> Sequence[Tensor] | None:
+        """For the freed inputs, or None if the kernel's node saved too little."""
+        if not self.freed:
+            return ()
+        zeros = [torch.zeros(shape, dtype=dtype, device=self.device) for shape, dtype in self._forms]
+        saved = {x.output_nr: x for x in residuals if x is not None and x.grad_fn is node}
+        try:
+            return _STAND_INS[self.spec.name][1](saved, zeros)
+        except KeyError:
+            return None
+
+    def gradients(
+        self, values: list[Any], wanted: Sequence[Any], grads: Mapping[int, Tensor], dtype: torch.dtype | None
+    ) -> Grads:
+        """The reference's, for each argument apart, though one may be another or be computed from it."""
+        for i, wants in enumerate(wanted):
+            if wants:
+                values[i] = values[i].view_as(values[i]) if values[i].requires_grad else values[i].requires_grad_()
+        with autocast(self.device, dtype):
+            outputs = as_tuple(self.spec.reference(*values))
+        live = [i for i in grads if outputs[i].requires_grad]
+        seeds = [grads[i].to(outputs[i].dtype) for i in live]
+        inputs = [x for x, wants in zip(values, wanted, strict=True) if wants]
+        found = iter(
+            torch.autograd.grad([outputs[i] for i in live], inputs, seeds, create_graph=True, allow_unused=True)
+            if live
+            else [None] * len(inputs)
+        )
+        return tuple(next(found) if wants else None for wants in wanted)
 
 
 def _origin(x: Tensor) -> Edge | Tensor | None:
@@ -77,17 +114,10 @@ def _edge(origin: Edge | Tensor | None) -> Edge | None:
     return (get_gradient_edge(origin).node, 0) if isinstance(origin, Tensor) else origin
 
 
-@dataclass(frozen=True)
-class _Kind:
-    spec: Spec
-    device: torch.device
-    freed: Sequence[tuple[torch.Size, torch.dtype]]
-
-
 class _Detour:
     """One call's way around its kernel's backward. It must not hold the kernel's nodes, because they hold it."""
 
-    kind: _Kind
+    kind: SecondOrder
     autocast: torch.dtype | None
     values: tuple[Any, ...] | None  # those after the freed ones, until the graph is released
     versions: list[tuple[int, int]]
@@ -109,10 +139,12 @@ class _Detour:
         inner = list(_nodes_between(node, set(edges)))
         if not any(isinstance(n, BackwardCFunction) or "Attention" in n.name() for n in inner):
             return None  # PyTorch has these derivatives
-        if (stand_ins := self._stand_ins(inner)) is None:
+        stand_ins = self.kind.stand_ins(node, getattr(node, "saved_tensors", ()) if self.freed else ())
+        if stand_ins is None:
             return None
         owed: dict[Edge, Tensor] = {}
-        for edge, found in zip(edges, self._gradients([*stand_ins, *self.values], edges, output, grad), strict=True):
+        gradients = self.kind.gradients([*stand_ins, *self.values], edges, {output: grad}, self.autocast)
+        for edge, found in zip(edges, gradients, strict=True):
             if edge and found is not None:
                 owed[edge] = owed[edge] + found if edge in owed else found
         for inside in inner:
@@ -126,33 +158,6 @@ class _Detour:
                     f"{self.kind.spec.name}: create_graph=True needs {self.kind.spec.params[i].name}, "
                     "which was modified in place after the call; pass the op a clone"
                 )
-
-    def _stand_ins(self, inner: Sequence[Any]) -> Sequence[Tensor] | None:
-        if not self.freed:
-            return ()
-        zeros = [torch.zeros(shape, dtype=dtype, device=self.kind.device) for shape, dtype in self.kind.freed]
-        saved = {
-            x.output_nr: x for x in getattr(inner[0], "saved_tensors", ()) if x is not None and x.grad_fn is inner[0]
-        }
-        try:
-            return _STAND_INS[self.kind.spec.name][1](saved, zeros)
-        except KeyError:
-            return None
-
-    def _gradients(self, values: list[Any], edges: Sequence[Edge | None], output: int, grad: Tensor) -> Grads:
-        """The reference's, for each argument apart, though one may be another or be computed from it."""
-        for i, edge in enumerate(edges):
-            if edge:
-                values[i] = values[i].view_as(values[i]) if values[i].requires_grad else values[i].requires_grad_()
-        with autocast(self.kind.device, self.autocast):
-            y = as_tuple(self.kind.spec.reference(*values))[output]
-        wanted = [x for x, edge in zip(values, edges, strict=True) if edge]
-        found = iter(
-            torch.autograd.grad(y, wanted, grad.to(y.dtype), create_graph=True, allow_unused=True)
-            if y.requires_grad
-            else [None] * len(wanted)
-        )
-        return tuple(next(found) if edge else None for edge in edges)
 
 
 def _nodes_between(last: Any, inputs: set[Edge | None]) -> Iterator[Any]:

@@ -19,10 +19,11 @@ def __call__(_op, {parameters}, *, backend=None, validate=None, bench=None):
         if _dynamo():
             return _traced("{name}", ({values},), backend, validate, bench)
         return _miss(None, ({values},), backend, validate, bench)
+    _trains = _grad()
     try:
         _key = (
             {key}, backend, validate, bench,
-            _grad(), _autocast(), _exact(), _transformed(), _dual._current_level, _scope(),
+            _trains, _autocast(), _exact(), _transformed(), _dual._current_level, _scope(),
         )
         _run = _lookup(_key)
     except (AttributeError, RuntimeError, TypeError):
@@ -31,7 +32,11 @@ def __call__(_op, {parameters}, *, backend=None, validate=None, bench=None):
         return _miss(_key, ({values},), backend, validate, bench)
     return _run({values})
 """
-_TENSOR_KEY = ("shape", "dtype", "device", "requires_grad", "is_contiguous()", "data_ptr() & 15", "__class__")
+# A replayed call relies on every one of these.
+_TENSOR_KEY = (
+    "{0}.shape, {0}.dtype, {0}.device, _trains and {0}.requires_grad, {0}.is_contiguous() or {0}.stride(), "
+    "{0}.data_ptr() & 15, {0}.__class__"
+)
 
 
 def traced(op: str, values: tuple[Any, ...], backend: Any, validate: Any, bench: Any) -> Any:
@@ -43,7 +48,7 @@ def traced(op: str, values: tuple[Any, ...], backend: Any, validate: Any, bench:
 def _key(param: Param) -> str:
     name = param.name
     if isinstance(param, TensorParam):
-        fields = ", ".join(f"{name}.{field}" for field in _TENSOR_KEY)
+        fields = _TENSOR_KEY.format(name)
         return f"None if {name} is None else ({fields})" if param.type.optional else fields
     return f"None if {name} is None else (*{name},)" if list in param.types else name
 

@@ -6,7 +6,7 @@ import functools
 import struct
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
@@ -74,6 +74,7 @@ class _Thread(threading.local):
     """
 
     def __init__(self) -> None:
+        self.recorder: Any = None  # while there is one, it gets the launches and the device gets none
         room = (ctypes.c_uint64 * (8 + _MOST_PARAMETERS * _SLOT // 8))()
         first = ctypes.addressof(room) + 64
         table = (c_void_p * _MOST_PARAMETERS)(*range(first, first + _MOST_PARAMETERS * _SLOT, _SLOT))
@@ -145,6 +146,15 @@ def load(image: bytes, name: str, device: int, signature: str) -> Function:
     return Function(name, handle.value or 0, device, signature)
 
 
+def _slots(signature: str) -> str:
+    return "".join(f"{code.replace('P', 'Q')}{_SLOT - struct.calcsize(code)}x" for code in signature)
+
+
+@functools.cache
+def _packer(slots: str) -> Callable[..., None]:
+    return struct.Struct(f"{_CONFIG}8x{slots}").pack_into
+
+
 class Launch:
     """A function with its block size, dynamic shared bytes and blocks for each cluster. Make it once, and keep it."""
 
@@ -152,23 +162,31 @@ class Launch:
         function.allow(shared, cluster)
         self.function, self.threads, self.shared, self.cluster = function, threads, shared, cluster
         self._attribute = (ctypes.c_uint32 * 18)(_CLUSTER_DIMENSION, 0, cluster, 1, 1)
-        self.sizes = struct.pack("=6I4x", 1, 1, threads, 1, 1, shared)
-        self.attributes = struct.pack("=QI4x", ctypes.addressof(self._attribute), cluster > 1)
-        slots = (f"{code.replace('P', 'Q')}{_SLOT - struct.calcsize(code)}x" for code in function.signature)
-        self.pack = struct.Struct(f"{_CONFIG}8x{''.join(slots)}").pack_into
+        self._sizes = struct.pack("=6I4x", 1, 1, threads, 1, 1, shared)
+        self._attributes = struct.pack("=QI4x", ctypes.addressof(self._attribute), cluster > 1)
+        self._pack = _packer(_slots(function.signature))
         self.send = library().cuLaunchKernelEx
 
     def __call__(self, blocks: int, tensors: Sequence[Tensor | None], scalars: Sequence[float]) -> None:
         """Runs on the device's current stream. The grid has one axis, and None is a null pointer."""
         if not blocks:
             return
+        if THREAD.recorder:
+            THREAD.recorder.launch(self, blocks, tensors, scalars)
+            return
         room, config, table = THREAD.room
         device = self.function.device
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         stream = torch._C._cuda_getCurrentRawStream(device)
-        self.pack(room, 0, blocks, self.sizes, stream, self.attributes, *pointers, *scalars)
+        self._pack(room, 0, blocks, self._sizes, stream, self._attributes, *pointers, *scalars)
         if torch._C._cuda_getDevice() != device or self.send(config, self.function.handle, table, None):
             self.send_in_context()
+
+    def prepacked(self, pointers: int, scalars: Sequence[float]) -> tuple[Callable[..., None], bytes, bytes, bytes]:
+        """For scalars that stay the same: pack(room, 0, blocks, sizes, stream, attributes, *pointers, tail)."""
+        signature = self.function.signature
+        tail = struct.pack(_slots(signature[pointers:]), *scalars)
+        return _packer(f"{_slots(signature[:pointers])}{len(tail)}s"), self._sizes, self._attributes, tail
 
     def send_in_context(self) -> None:
         """Launches what this thread has packed, though another device is current or, on a new thread, none is."""
@@ -185,7 +203,7 @@ class Launch:
         count, function = c_int(), self.function
         with context(function.device):
             if self.cluster > 1:
-                config = struct.pack(_CONFIG, self.cluster, self.sizes, 0, self.attributes)
+                config = struct.pack(_CONFIG, self.cluster, self._sizes, 0, self._attributes)
                 call("cuOccupancyMaxActiveClusters", byref(count), function.handle, config)
                 return count.value * self.cluster
             query = "cuOccupancyMaxActiveBlocksPerMultiprocessor"

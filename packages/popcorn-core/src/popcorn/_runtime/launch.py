@@ -1,10 +1,24 @@
 """Launching Triton kernels with little host time."""
 
-from collections.abc import Hashable
+import sys
+from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from popcorn._runtime import driver
+
+# The versions of Triton whose launchers are known to pass a kernel's arguments in order, then two scratch pointers.
+_OLDEST, _NEWEST = (3, 6), (3, 9)
+_CODES = {"i32": "i", "i64": "q", "u32": "I", "u64": "Q", "fp32": "f", "fp64": "d"}
+_SPECIAL_NEEDS = (
+    *("global_scratch_size", "profile_scratch_size", "instrumentation_mode"),
+    *("launch_cooperative_grid", "launch_pdl"),
+)
 
 
 def compiler_options(warps: int, stages: int, registers: int | None) -> dict[str, Any]:
@@ -12,12 +26,55 @@ def compiler_options(warps: int, stages: int, registers: int | None) -> dict[str
     return {"num_warps": warps, "num_stages": stages, "maxnreg": registers, "enable_fp_fusion": True}
 
 
-def _descriptor_type(descriptor: Any) -> Hashable:
-    return descriptor.base.dtype, getattr(descriptor, "padding", None), *descriptor.block_shape
+def is_profiled() -> bool:
+    """Whether a profiler has hooked Triton's launcher, and so would miss a launch that went around it."""
+    if not (knobs := sys.modules.get("triton.knobs")):
+        return False
+    enter, leave = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+
+
+def parameter_codes(kernel: Any, arguments: int) -> list[str] | None:
+    """The `struct` code of each of the first arguments, or "" if it was compiled in. None if only Triton can launch."""
+    version = tuple(map(int, sys.modules["triton"].__version__.split(".")[:2]))
+    if not _OLDEST <= version <= _NEWEST:
+        return None
+    metadata, types = kernel.metadata, list(kernel.src.signature.values())
+    if metadata.target.backend != "cuda" or metadata.num_ctas != 1:
+        return None
+    if any(getattr(metadata, need, None) for need in _SPECIAL_NEEDS):
+        return None
+    if not all(param.is_constexpr for param in kernel.src.fn.params[arguments:]):
+        return None
+    codes = ["" if kind == "constexpr" else "P" if kind[0] == "*" else _CODES.get(kind) for kind in types[:arguments]]
+    return None if None in codes else codes  # type: ignore[return-value]
+
+
+@dataclass(frozen=True, slots=True)
+class _Compiled:
+    kernel: Any  # which owns the loaded code
+    launch: driver.Launch | None = None
+    passed: Sequence[str] = ()  # empty for each scalar that was compiled in
+
+    @staticmethod
+    def of(kernel: Any, device: int, tensors: int, scalars: int) -> "_Compiled":
+        codes = parameter_codes(kernel, tensors + scalars)
+        if codes is None or "P" in codes[tensors:] or not {*codes[:tensors]} <= {"P", ""}:
+            return _Compiled(kernel)
+        try:
+            function = driver.Function(kernel.name, kernel.function, device, f"{''.join(codes)}QQ")
+            launch = driver.Launch(function, 32 * kernel.metadata.num_warps, kernel.metadata.shared)
+        except driver.DriverError:  # the driver disagrees about the parameters
+            return _Compiled(kernel)
+        return _Compiled(kernel, launch, codes[tensors:])
+
+
+def _descriptor_type(x: Any) -> Hashable:
+    return x.base.dtype, getattr(x, "padding", None), *x.block_shape
 
 
 class Launcher:
-    """Calls the compiled kernel directly once Triton has built it: Triton's own path takes longer than a small kernel.
+    """Hands a kernel to the driver once Triton has built it: Triton's own path takes longer than a small kernel.
 
     The kernel's parameters come in the order tensors, integers, floats, constants. Every tensor must start on a
     16-byte boundary, because the compiled code assumes so and the key doesn't say. A tensor may be None, or a
@@ -26,7 +83,7 @@ class Launcher:
 
     def __init__(self, fn: Any) -> None:
         self.fn = fn
-        self._compiled: dict[Hashable, Any] = {}
+        self._compiled: dict[Hashable, _Compiled] = {}
         self._unspecialised = [param.do_not_specialize for param in getattr(fn, "params", ())]
 
     def __call__(
@@ -43,27 +100,31 @@ class Launcher:
         """The grid has one axis, as only the first takes more than 65,535. `registers` caps each thread's."""
         if not programs:
             return
-        device = (tensors[0] if isinstance(tensors[0], Tensor) else tensors[0].base).get_device()
-        if device >= 0 and device != torch._C._cuda_getDevice():
-            with torch.cuda.device(device):
-                self(programs, warps, tensors, integers, floats, constants, stages, registers)
-            return
+        given = [t for t in tensors if t is not None]
+        device = (given[0] if isinstance(given[0], Tensor) else given[0].base).get_device()
         key = (
             device,
             warps,
             stages,
             registers,
             constants,
-            *[t if t is None else t.dtype if isinstance(t, Tensor) else _descriptor_type(t) for t in tensors],
+            # A tensor that is on the host misses, and Triton then refuses it.
+            *[(t.dtype, t.is_cuda) if isinstance(t, Tensor) else t and _descriptor_type(t) for t in tensors],
             *[  # what Triton specialises on
                 (0 if plain else 1 if n == 1 else 2 + (not n & 15)) + (0 if -(2**31) <= n < 2**31 else 4)
                 for n, plain in zip(integers, self._unspecialised[len(tensors) :], strict=False)
             ],
         )
         compiled = self._compiled.get(key)
-        if compiled is None:  # always so in the interpreter, which compiles nothing
-            options = compiler_options(warps, stages, registers)
-            self._compiled[key] = self.fn[(programs,)](*tensors, *integers, *floats, *constants, **options)
-        else:
-            stream = torch._C._cuda_getCurrentRawStream(device)
-            compiled[(programs, 1, 1)](*tensors, *integers, *floats, *constants, stream=stream)
+        if compiled and compiled.launch and not is_profiled():
+            compiled.launch(programs, given, (*compress((*integers, *floats), compiled.passed), 0, 0))
+            return
+        if driver.THREAD.recorder:
+            driver.THREAD.recorder.refuse("a launch through Triton")
+        arguments = *tensors, *integers, *floats, *constants
+        with torch.cuda.device(device) if device >= 0 and device != torch._C._cuda_getDevice() else nullcontext():
+            if compiled:
+                compiled.kernel[programs, 1, 1](*arguments, stream=torch._C._cuda_getCurrentRawStream(device))
+            elif kernel := self.fn[(programs,)](*arguments, **compiler_options(warps, stages, registers)):
+                # Never so in the interpreter, which compiles nothing.
+                self._compiled[key] = _Compiled.of(kernel, device, len(tensors), len(integers) + len(floats))

@@ -53,6 +53,7 @@ class Examiner:
             called = True
             return self._function(*args)
 
+        watched.__module__ = getattr(self._function, "__module__", "")  # which says whether dispatch replays it
         try:
             return Outcome("pass", error=trial(watched))
         except Wrong as wrong:

@@ -179,6 +179,8 @@ class _Prober:
         case = self.case
         yield Probe("two calls in flight", case, lambda fn: _usage.interleaved(self.plain, self.other, fn))
         yield Probe("new values at old addresses", case, lambda fn: _usage.same_addresses(self.plain, self.other, fn))
+        if self.device.type == "cuda":
+            yield Probe("a replayed call", case, lambda fn: _usage.replayed(self.plain, self.other, fn))
         if not case.grad:
             yield Probe("no_grad or inference_mode", case, lambda fn: _usage.without_autograd(self.plain, fn))
         if self.spec.facts(case)["dtype"] != torch.float64:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from popcorn._dispatch.call import as_tuple
 from popcorn._records.record import Timing
+from popcorn._runtime import replay
 from popcorn.bench._solution import Function
 from popcorn.spec._binding import differentiable
 from popcorn.spec._contract import Spec
@@ -28,7 +29,7 @@ BUSY = "another process is using the GPU"
 
 
 class Step:
-    """One call of `fn`, with a backward pass if `grad`."""
+    """One call of `fn`, with a backward pass if `grad`. A first-party kernel is replayed, as dispatch would."""
 
     def __init__(self, spec: Spec, fn: Function, arguments: Mapping[str, Any], grad: bool) -> None:
         own = {name: value.detach() if isinstance(value, Tensor) else value for name, value in arguments.items()}
@@ -37,6 +38,8 @@ class Step:
         self.forward = functools.partial(fn, *own.values())
         with torch.set_grad_enabled(grad):
             outputs = as_tuple(self.forward())
+            if replay.is_first_party(fn) and (replayed := replay.specialise(fn, tuple(own.values()))):
+                self.forward = functools.partial(replayed, *own.values())
         self._live = [i for i, y in enumerate(outputs) if y is not None and y.requires_grad]
         self._upstream = [torch.randn_like(outputs[i], memory_format=torch.contiguous_format) for i in self._live]
         self.grad = bool(self._live)

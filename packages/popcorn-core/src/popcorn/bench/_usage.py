@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from popcorn._dispatch.call import as_tuple
+from popcorn._runtime import replay
 from popcorn.bench._grading import roundoff
 from popcorn.bench._inputs import draw
 from popcorn.bench._problem import Problem, Wrong, same_bits
@@ -60,6 +61,15 @@ def many_calls(problem: Problem, fn: Function) -> float:
             worst = max(worst, problem.grade(results, run.kept))
             last = {key: y.clone() for key, y in results.items()}
     return worst
+
+
+def replayed(first: Problem, second: Problem, fn: Function) -> float:
+    """What dispatch runs once a call has recurred: recorded on one set of tensors, and then given another."""
+    if not replay.is_first_party(fn):
+        return 0.0
+    worst = first.attempt(fn)
+    run = replay.specialise(fn, tuple(first.copies().values()))
+    return max(worst, first.attempt(run), second.attempt(run)) if run else worst
 
 
 def without_autograd(problem: Problem, fn: Function) -> float:

@@ -1,0 +1,233 @@
+"""Replaces a first-party kernel's host code, for calls like one that has run, by what that code decided to do.
+
+"Like" means the same shapes, strides, dtypes, device, alignment to 16 bytes, scalars, needs for gradients and modes.
+The caller vouches for that, so a replay has no key of its own. Gradients and residuals do get looked at.
+"""
+
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from popcorn._autograd import Backward, Forward, direct_apply, no_second_derivative, unviewed
+from popcorn._runtime.launch import is_profiled
+from popcorn._runtime.recording import Recorder, Unrepeatable
+from popcorn._runtime.tuning import tunable
+
+Run = Callable[..., Any]
+Tensors = Sequence[Tensor | None]
+
+_FIRST_PARTY = re.compile(r"popcorn\.impls\.\w+_(tl|cu)\b")
+_MOST_LAYOUTS = 8  # of gradients and residuals, for one kind of call
+
+_grad_enabled, _modes = torch.is_grad_enabled, torch._C._len_torch_dispatch_stack
+_casting, _exact = torch._C._is_any_autocast_enabled, torch._C._get_deterministic_algorithms
+_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+
+
+class SecondOrder(Protocol):
+    """Dispatch's way to the reference's derivatives."""
+
+    freed: int  # how many leading inputs it can do without
+
+    def around(self, run: Run) -> Run: ...
+    def autocast(self) -> torch.dtype | None: ...
+    def stand_ins(self, node: Any, residuals: Tensors) -> Sequence[Tensor] | None: ...
+    def gradients(
+        self, values: list[Any], wanted: Sequence[Any], grads: Mapping[int, Tensor], dtype: torch.dtype | None
+    ) -> Tensors: ...
+
+
+def is_first_party(run: Run) -> bool:
+    """Other code may launch kernels that a recording would not see."""
+    return bool(_FIRST_PARTY.match(getattr(run, "__module__", None) or ""))
+
+
+def _is_watched() -> Any:
+    """By the tuner, a dispatch mode or a profiler, which must all see the kernel's own host code."""
+    return tunable.override or _modes() or is_profiled()
+
+
+def _cast() -> torch.dtype | bool:
+    return torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+
+
+def can_record(values: Sequence[Any]) -> bool:
+    on_gpu = any(isinstance(x, Tensor) and x.is_cuda for x in values)
+    return not _is_watched() and not (on_gpu and torch.cuda.is_current_stream_capturing())
+
+
+def specialise(run: Run, values: Sequence[Any], second_order: SecondOrder | None = None) -> Run | None:
+    """The replay of a call that has run before, if it can have one. It includes `second_order`."""
+    try:
+        return record(run, values, second_order) if can_record(values) else None
+    except Exception:  # a dry run has no effects, and the real call will raise whatever is the caller's to see
+        return None
+
+
+def record(run: Run, values: Sequence[Any], second_order: SecondOrder | None = None) -> Run:
+    """`specialise`, but raises `Unrepeatable` with the reason."""
+    fallback = second_order.around(run) if second_order else run
+    recorder = _TrainingRecorder(values)
+    with recorder:
+        result = run(*recorder.values)
+    if recorder.passes:
+        return recorder.replay(result, fallback, second_order)
+    if _grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in values):
+        raise Unrepeatable("a gradient that does not come from `differentiable`")
+    return _straight_line(recorder, result, fallback)
+
+
+def _straight_line(recorder: Recorder, result: Any, fallback: Run) -> Run:
+    lines = [*recorder.body(_as_tuple(result)), f"return {recorder.expression(result)}"]
+    return _guarded(recorder, lines, fallback)
+
+
+def _guarded(recorder: Recorder, lines: Sequence[str], fallback: Run) -> Run:
+    """A function of the recorded arguments, which runs `lines` unless a mode that no key holds has changed."""
+    arguments, constant, device = ", ".join(recorder.parameters), recorder.constant, recorder.index
+    changed = f"{constant(_is_watched)}()"
+    if _casting():
+        changed += f" or {constant(_cast)}() is not {constant(_cast())}"
+    guards = [f"if {changed}: return {constant(fallback)}({arguments})"]
+    if torch.cuda.device_count() > 1:  # the allocator uses the current one
+        elsewhere = f"{constant(torch._C._cuda_getDevice)}() != {device}"
+        guards += [f"if {elsewhere}: return {constant(_on_device)}({device}, replay, {arguments})"]
+    return recorder.function(recorder.parameters, [*guards, *lines])
+
+
+def _on_device(device: int, run: Run, *values: Any) -> Any:
+    with torch.cuda.device(device):
+        return run(*values)
+
+
+def _as_tuple(result: Any) -> tuple[Any, ...]:
+    return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+
+class _Passes:
+    """One kind of call of the passes that `differentiable` joined. `places` are its tensors' among its arguments."""
+
+    forward: Run  # takes the context and the tensors
+    second_order: Callable[[Any, Tensors], Tensors] | None = None
+
+    def __init__(self, backward: Backward, args: Sequence[Any]) -> None:
+        self.places = [i for i, x in enumerate(args) if isinstance(x, Tensor)]
+        self.needs = tuple(isinstance(x, Tensor) and x.requires_grad for x in args)
+        self._backward, self._constants = backward, [None if isinstance(x, Tensor) else x for x in args]
+        self.outputs = 0
+        self.backwards: dict[Hashable, Run] = {}
+        self._refused: set[Hashable] = set()
+
+    def backward(self, *tensors: Tensor | None) -> Tensors:
+        """Takes the gradients and then the residuals."""
+        found = self._backward(self.needs, tensors[: self.outputs], tensors[self.outputs :], *self._constants)
+        return None, *[found[i] if i < len(found) else None for i in self.places]
+
+    def backward_for(self, key: Hashable, tensors: Tensors) -> Run:
+        if len(self.backwards) + len(self._refused) >= _MOST_LAYOUTS or not can_record(tensors):
+            return self.backward
+        if replayed := specialise(self.backward, tensors):
+            self.backwards[key] = replayed
+        elif key in self._refused:
+            self.backwards[key] = self.backward
+        else:  # perhaps only because its kernels are yet to be compiled
+            self._refused.add(key)
+        return replayed or self.backward
+
+
+class Replayed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, passes: _Passes, *tensors: Tensor) -> Any:
+        ctx.passes = passes
+        return passes.forward(ctx, *tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Tensors:
+        passes = ctx.passes
+        if _grad_enabled():
+            if not passes.second_order:
+                raise no_second_derivative()
+            return None, *passes.second_order(ctx, grads)
+        tensors = grads + ctx.saved_tensors
+        if _modes():  # whose tensors may have no address
+            return passes.backward(*tensors)
+        # Saved-tensor hooks may hand a residual back in another layout.
+        layouts = [
+            (x.__class__, x.dtype, x.is_contiguous() or x.stride(), x.data_ptr() & 15) for x in tensors if x is not None
+        ]
+        key = _exact(), _casting(), _keeps_graph(), *layouts
+        return (passes.backwards.get(key) or passes.backward_for(key, tensors))(*tensors)
+
+
+_apply = direct_apply(Replayed)
+
+
+class _TrainingRecorder(Recorder):
+    """Also takes a function that is one call under autograd and nothing more."""
+
+    passes: _Passes | None = None
+
+    def apply(self, forward: Forward, backward: Backward, args: Sequence[Any]) -> Any:
+        if self.passes or self.steps:
+            self.refuse("work outside the passes")
+        self.passes = _Passes(backward, args)
+        self._inputs = [self.name(args[i]) for i in self.passes.places]
+        with torch.no_grad():
+            outputs, self._residuals = forward(self.passes.needs, *args)
+            self._outputs = unviewed(outputs)
+        self._length, self.passes.outputs = len(self.steps), len(_as_tuple(outputs))
+        return self._outputs
+
+    def replay(self, result: Any, fallback: Run, second_order: SecondOrder | None) -> Run:
+        assert self.passes
+        given = [self.name(x) for x in self.values if isinstance(x, Tensor)]
+        outputs = _as_tuple(self._outputs)
+        slots = {id(y): slot for slot, y in enumerate(outputs) if y is not None}
+        returned = [None if y is None else slots.get(id(y), -1) for y in _as_tuple(result)]
+        if len(self.steps) > self._length or sorted(given) != sorted(self._inputs) or -1 in returned:
+            self.refuse("work outside the passes")
+        saving = f"ctx.to_save = {self.expression(tuple(self._residuals))}"
+        lines = [*self.body([*outputs, *self._residuals]), saving, f"return {self.expression(self._outputs)}"]
+        self.passes.forward = self.function(["ctx", *self._inputs], lines)
+
+        call = f"{self.constant(_apply)}({self.constant(self.passes)}, {', '.join(self._inputs)})"
+        if result is self._outputs:
+            lines = [f"return {call}"]
+        else:
+            picks = ["None" if slot is None else f"y[{slot}]" for slot in returned]
+            picked = picks[0] if isinstance(result, Tensor) else f"({', '.join(picks)},)"
+            lines = [f"y = {call}{',' * isinstance(self._outputs, Tensor)}", f"return {picked}"]
+        if second_order:
+            self.passes.second_order = self._from_residuals(second_order, returned)
+            if not self.passes.second_order:
+                hooked = second_order.around(self.function(self.parameters, lines))
+                lines = [f"return {self.constant(hooked)}({', '.join(self.parameters)})"]
+        return _guarded(self, lines, fallback)
+
+    def _from_residuals(
+        self, second_order: SecondOrder, returned: Sequence[int | None]
+    ) -> Callable[[Any, Tensors], Tensors] | None:
+        """The reference's gradients for the Function's tensors, if it saves all the inputs that they take."""
+        saved = {self.name(x): slot for slot, x in enumerate(self._residuals) if x is not None}
+        needed = [(name, x) for name, x in zip(self.parameters, self.values, strict=True)][second_order.freed :]
+        if any(isinstance(x, Tensor) and name not in saved for name, x in needed):
+            return None
+        sources = [(saved[name], None) if isinstance(x, Tensor) else (None, x) for name, x in needed]
+        wanted = [isinstance(x, Tensor) and x.requires_grad for x in self.values]
+        order, dtype = [self.parameters.index(name) for name in self._inputs], second_order.autocast()
+
+        def gradients(ctx: Any, grads: Tensors) -> Tensors:
+            residuals = ctx.saved_tensors
+            if (stand_ins := second_order.stand_ins(ctx, residuals)) is None:
+                raise no_second_derivative()
+            values = [*stand_ins, *(scalar if slot is None else residuals[slot] for slot, scalar in sources)]
+            seeds = {
+                i: grad for i, slot in enumerate(returned) if slot is not None and (grad := grads[slot]) is not None
+            }
+            found = second_order.gradients(values, wanted, seeds, dtype)
+            return [found[i] for i in order]
+
+        return gradients

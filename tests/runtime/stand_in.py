@@ -1,0 +1,97 @@
+"""A CUDA driver whose kernels are Python functions on host memory. It reads a launch as cuda.h lays one out."""
+
+import ctypes
+import struct
+import threading
+from ctypes import POINTER, c_int, c_uint, c_void_p
+from types import SimpleNamespace
+
+import torch
+
+from popcorn._runtime import driver
+
+CPU = -1  # as a tensor's get_device() has it
+
+
+class Attribute(ctypes.Structure):
+    _fields_ = [("id", c_int), ("pad", c_int), ("value", c_uint * 16)]
+
+
+class Config(ctypes.Structure):
+    _fields_ = [
+        *(("grid", c_uint * 3), ("block", c_uint * 3), ("shared", c_uint)),
+        *(("stream", c_void_p), ("attributes", POINTER(Attribute)), ("count", c_uint)),
+    ]
+
+
+def at(address, count, dtype=torch.float32):
+    return torch.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(address), dtype=dtype)
+
+
+class Driver:
+    def __init__(self, patch):
+        self.kernels, self.launches, self.limits = [None], [], {}
+        self.device, self.stream, self.status = CPU, 0, 0
+        self._threads = threading.local()
+        self.contexts[:] = [self._context_of(CPU)]
+        patch.setattr(driver, "library", lambda: self)
+        patch.setattr(driver, "_primary_context", lambda device: c_void_p(self._context_of(device)))
+        patch.setattr(torch._C, "_cuda_getDevice", lambda: self.device, raising=False)
+        patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: self.stream, raising=False)
+
+    def add(self, body, signature, device=CPU):
+        """The handle of a kernel that calls body(blocks, *arguments)."""
+        self.kernels.append(SimpleNamespace(body=body, signature=signature, device=device))
+        return len(self.kernels) - 1
+
+    def function(self, body, signature, device=CPU):
+        return driver.Function(body.__name__, self.add(body, signature, device), device, signature)
+
+    @staticmethod
+    def _context_of(device):
+        return 100 + device
+
+    @property
+    def contexts(self):
+        return vars(self._threads).setdefault("stack", [])
+
+    def cuCtxPushCurrent_v2(self, context):
+        self.contexts.append(context.value)
+
+    def cuCtxPopCurrent_v2(self, _):
+        self.contexts.pop()
+
+    def cuCtxSetCurrent(self, context):
+        self.contexts[-1:] = [context.value]
+
+    def cuCtxGetCurrent(self, context):
+        context._obj.value = self.contexts[-1] if self.contexts else None
+
+    def cuGetErrorName(self, status, name):
+        name._obj.value = b"CUDA_ERROR_%d" % status
+
+    def cuGetErrorString(self, status, text):
+        text._obj.value = b"it went wrong"
+
+    def cuFuncGetParamInfo(self, handle, index, offset, size):
+        size._obj.value = struct.calcsize(self.kernels[handle.value].signature[index.value :][:1])
+        return not size._obj.value
+
+    def cuFuncGetAttribute(self, value, which, handle):
+        value._obj.value = self.limits.get((handle.value, which), 48 * 1024)
+
+    def cuFuncSetAttribute(self, handle, which, value):
+        self.limits[handle.value, which] = value
+
+    def cuLaunchKernelEx(self, config, handle, table, extra):
+        kernel, config = self.kernels[handle.value], Config.from_buffer_copy(config._obj)
+        if self.contexts[-1:] != [self._context_of(kernel.device)]:
+            return 400 if self.contexts else 201
+        if self.status:
+            return self.status
+        slots = zip(kernel.signature, table._obj, strict=False)
+        arguments = [struct.unpack_from(code, ctypes.string_at(slot, 8))[0] for code, slot in slots]
+        attributes = {one.id: one.value[:3] for one in config.attributes[: config.count]}
+        self.launches.append((config.grid[:], config.block[:], config.shared, config.stream or 0, attributes))
+        kernel.body(config.grid[0], *arguments)
+        return 0

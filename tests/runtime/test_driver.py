@@ -1,0 +1,70 @@
+import math
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from popcorn._runtime import driver
+from runtime.stand_in import CPU, Driver
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    return Driver(monkeypatch)
+
+
+def noting(cuda, signature, device=CPU, **how):
+    seen = []
+
+    def note(*arguments):
+        seen.append(arguments)
+
+    return driver.Launch(cuda.function(note, signature, device), **{"threads": 32, **how}), seen
+
+
+def test_a_launch_reaches_the_driver_as_it_was_given(cuda):
+    (launch, seen), x = noting(cuda, "PPiqfdf", threads=256, shared=1000, cluster=4), torch.ones(1)
+    cuda.stream = 2**45
+    launch(8, (x, None), (-3, 2**40, 1.5, 0.1, 1e39))
+    launch(0, (x, None), (0, 0, 0, 0, 0))
+    assert seen == [(8, x.data_ptr(), 0, -3, 2**40, 1.5, 0.1, math.inf)]
+    assert cuda.launches == [([8, 1, 1], [256, 1, 1], 1000, 2**45, {4: [4, 1, 1]})]
+
+
+def test_limits_are_raised_and_never_lowered(cuda):
+    function = cuda.function(print, "P")
+    driver.Launch(function, 32, shared=100_000, cluster=16)
+    driver.Launch(function, 32, shared=60_000)
+    assert cuda.limits == {(function.handle.value, 8): 100_000, (function.handle.value, 14): 1}
+
+
+@pytest.mark.parametrize("signature", ["Pi", "P", "Pqq"])
+def test_a_wrong_signature_is_refused(cuda, signature):
+    with pytest.raises(driver.DriverError, match=r"scale takes parameters of \[8, 8\] bytes"):
+        driver.Function("scale", cuda.add(print, "Pq"), CPU, signature)
+
+
+def test_a_failed_launch_names_the_kernel_and_the_error(cuda):
+    launch, _ = noting(cuda, "i")
+    cuda.status = 701
+    with pytest.raises(driver.DriverError, match="launching note failed with CUDA_ERROR_701: it went wrong"):
+        launch(1, (), (0,))
+
+
+def test_another_device_is_current_before_and_after(cuda):
+    (launch, seen), before = noting(cuda, "i", device=3), list(cuda.contexts)
+    launch(1, (), (7,))
+    assert (seen, cuda.contexts) == ([(1, 7)], before)
+
+
+def test_threads_without_a_context_launch_side_by_side(cuda):
+    launch, seen = noting(cuda, "ii")
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda first: [launch(n, (), (n, -n)) for n in range(first, 2001, 4)], range(1, 5)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert sorted(seen) == [(n, n, -n) for n in range(1, 2001)]

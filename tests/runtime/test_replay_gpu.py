@@ -1,0 +1,108 @@
+"""The driver and replay, on a GPU."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import popcorn
+from popcorn._dispatch.router import _REPLAY_FROM
+from popcorn._registry import IMPLEMENTATIONS
+from popcorn._runtime import launch
+from popcorn._runtime.recording import Unrepeatable
+from popcorn.bench._examiner import Examiner
+from popcorn.bench._grid import edge_cases, modes, template
+from popcorn.kernels import rms_norm
+from runtime.replays import compare
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+CUDA = torch.device("cuda", 0)
+FIRST_PARTY = [
+    pytest.param(impl, id=f"{op}-{name}")
+    for op, impls in sorted(IMPLEMENTATIONS.items())
+    for name, impl in impls.items()
+    if impl.backend.name in ("popcorn", "popcorn_cuda")
+]
+
+
+@pytest.mark.parametrize("impl", FIRST_PARTY)
+def test_a_replay_gives_the_same_bits(impl):
+    spec = popcorn.KERNELS[impl.op]._spec
+    sized = edge_cases(spec, template(spec, spec.options[0], torch.bfloat16), ("aligned", "odd"))
+    for case in modes(spec, next(filter(Examiner(spec, impl, CUDA).accepts, sized))):
+        try:
+            compare(spec, impl, case, CUDA)
+        except Unrepeatable as reason:
+            pytest.skip(f"is not replayed, for {reason}")
+
+
+def inputs(device=CUDA):
+    return [torch.randn(shape, device=device, dtype=torch.bfloat16, requires_grad=True) for shape in ((8, 512), (512,))]
+
+
+def step(x, weight):
+    y = rms_norm(x, weight, backend="popcorn")
+    return y.detach(), *torch.autograd.grad(y, (x, weight), x.detach())
+
+
+def warm(*args):
+    for _ in range(_REPLAY_FROM + 2):
+        step(*args)
+
+
+def through_triton(*args):
+    knobs, seen = pytest.importorskip("triton").knobs.runtime, []
+    knobs.launch_enter_hook.add(hook := lambda metadata: seen.append(metadata))
+    try:
+        results = step(*args)
+    finally:
+        knobs.launch_enter_hook.remove(hook)
+    assert len(seen) >= 2
+    return results
+
+
+def assert_same(found, expected):
+    assert all(map(torch.equal, found, expected))
+
+
+def test_the_driver_and_a_replay_agree_with_tritons_launcher(monkeypatch):
+    args = inputs()
+    expected = through_triton(*args)
+    assert_same(step(*args), expected)
+    warm(*inputs())
+    assert_same(through_triton(*args), expected)
+    monkeypatch.delattr(launch.Launcher, "__call__")
+    assert_same(step(*args), expected)
+
+
+@pytest.mark.parametrize("replayed", [False, True])
+def test_a_new_thread_can_launch(replayed):
+    args = inputs()
+    warm(*args) if replayed else step(*args)
+    expected = step(*args)
+    with ThreadPoolExecutor(4) as pool:
+        for found in pool.map(lambda _: step(*args), range(4)):
+            assert_same(found, expected)
+
+
+def test_a_replayed_step_can_be_captured():
+    static, stream, graph = inputs(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        warm(*static)
+    with torch.cuda.graph(graph, stream=stream):
+        captured = step(*static)
+    args = inputs()
+    for x, new in zip(static, args, strict=True):
+        x.data.copy_(new)
+    graph.replay()
+    assert_same(captured, through_triton(*args))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_replay_runs_on_the_tensors_device():
+    args = inputs(torch.device("cuda", 1))
+    warm(*args)
+    assert_same(step(*args), through_triton(*args))
+    assert torch.cuda.current_device() == 0

@@ -17,6 +17,7 @@ _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_
 # Autocast and the matmul switches have no say in these, so they can be repeated outside the function's own settings.
 _COPIES = {"clone", "_to_copy", "copy_", "_unsafe_view"}
 _FILLS = {"zeros", "zeros_like", "new_zeros", "zero_", "full", "full_like", "new_full", "fill_"}
+_QUESTIONS = {"promote_types", "result_type", "can_cast"}  # whose answers follow from the dtypes
 _LOWEST_ADDRESS = 2**40  # of device memory; no size or stride is this large
 
 
@@ -111,6 +112,8 @@ class Recorder:
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs, kind = kwargs or {}, op.overloadpacket.__name__
+        if kind in _QUESTIONS:
+            return op(*args, **kwargs)
         tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
         # The offset that as_strided takes is counted from the storage, and so differs between calls.
         views = op.is_view and len(tensors) == 1 and kind != "as_strided"

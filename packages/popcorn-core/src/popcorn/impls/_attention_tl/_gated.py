@@ -1,0 +1,108 @@
+"""The passes of causal attention with channel gates, scalar gates, sinks and a window, each of them optional."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from popcorn._runtime.tuning import tunable
+from popcorn.impls._attention_tl._channel_gates import fade, unfade
+from popcorn.impls._attention_tl._gated_backward import gated_key_kernel, gated_query_kernel
+from popcorn.impls._attention_tl._gated_forward import gated_kernel
+from popcorn.impls._attention_tl._parts import sum_parts
+from popcorn.impls._attention_tl._scalar_gates import gate_gradient, running_sums, sink_gradient
+from popcorn.impls._attention_tl._tiles import count_tiles, full_side, padded
+from popcorn.impls._layout import Needs, Tensors
+from popcorn.plugin import dense, differentiable
+
+Tiling = tuple[int, int, int]  # resident rows, warps and stages
+
+
+def _tilings(width: int, itemsize: int) -> list[Tiling]:
+    if (side := full_side(width, itemsize)) < 64:
+        return [(side, 4, 1)]
+    return [(64, 4, 2), (64, 4, 3), (128, 8, 2), (128, 8, 3)]
+
+
+@tunable
+def _forward_tiling(width: int, itemsize: int, channel_gates: bool) -> list[Tiling]:
+    return _tilings(width, itemsize)
+
+
+@tunable
+def _query_tiling(width: int, itemsize: int, channel_gates: bool) -> list[Tiling]:
+    return _tilings(width, itemsize)
+
+
+@tunable
+def _key_tiling(width: int, itemsize: int, channel_gates: bool) -> list[Tiling]:
+    return _tilings(width, itemsize)
+
+
+def _launch(
+    kernel: Any, tiling: tunable[Tiling], tensors: Tensors, window: int | None, scale: float, *flags: int
+) -> None:
+    q, _, v, local = tensors[:4]
+    batch, seq, heads, dim = q.shape
+    width, itemsize = padded(dim), q.element_size()
+    rows, warps, stages = tiling(q.get_device(), width, itemsize, local is not None)
+    sizes = seq, batch * heads, heads, heads // v.shape[2], min(window or seq, seq), *flags
+    constants = dim, width, full_side(width, itemsize), rows
+    kernel(batch * heads * count_tiles(seq, rows), warps, tensors, sizes, (scale,), constants, stages)
+
+
+def _fwd(
+    needs: Needs,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    g_scalar: Tensor | None,
+    sinks: Tensor | None,
+    window: int | None,
+    scale: float,
+) -> tuple[Tensor, Tensors]:
+    q, k, v = dense(q), dense(k), dense(v)
+    g, g_scalar, sinks = (x if x is None else dense(x) for x in (g, g_scalar, sinks))
+    batch, seq, heads, dim = q.shape
+    chunk = full_side(padded(dim), q.element_size())
+    queries, keys, *channel_terms = (q, k, None, None) if g is None else fade(q, k, g, chunk)
+    scalar_terms = (None, None) if g_scalar is None else running_sums(g_scalar, chunk)
+    operands = queries, keys, v, *channel_terms, *scalar_terms
+    y, lse = torch.empty_like(q), q.new_empty((batch, heads, seq), dtype=torch.float32)
+    _launch(gated_kernel, _forward_tiling, (*operands, sinks, y, lse), window, scale)
+    return y, (q, k, g, g_scalar, sinks, y, lse, *operands)
+
+
+def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tensors:
+    q, k, g, g_scalar, sinks, y, lse, *operands = saved
+    (local, decays), (window, scale) = operands[3:5], constants[6:]
+    for_gates, group = needs[3] or needs[4], q.shape[2] // k.shape[2]
+    delta, dq, dk, dv = torch.empty_like(lse), torch.empty_like(q), torch.empty_like(q), torch.empty_like(q)
+    offsets, dsums = (lse, None) if g_scalar is None else (torch.empty_like(lse), torch.empty_like(lse))
+    dlocal = None if g is None else torch.empty_like(local, dtype=q.dtype)
+    totals: Tensors = (None, None) if g is None else (torch.empty_like(decays), torch.empty_like(decays))
+    shared = *operands, lse, dense(grads[0]), delta, offsets, dsums
+
+    wanted = int(needs[0] or for_gates)
+    _launch(gated_query_kernel, _query_tiling, (*shared, y, dlocal, totals[0], dq), window, scale, wanted)
+    if needs[1] or needs[2] or for_gates:
+        _launch(gated_key_kernel, _key_tiling, (*shared, totals[1], dk, dv), window, scale)
+    dg = None
+    if dlocal is not None and (needs[0] or needs[1] or needs[3]):
+        dg = unfade(q, k, g, dlocal, totals, dq, dk)
+
+    def over_group(x: Tensor) -> Tensor:
+        return x if group == 1 else sum_parts(x, group, torch.empty_like(k))
+
+    return (
+        dq if needs[0] else None,
+        over_group(dk) if needs[1] else None,
+        over_group(dv) if needs[2] else None,
+        dg if needs[3] else None,
+        gate_gradient(g_scalar, dsums) if needs[4] and dsums is not None else None,
+        sink_gradient(sinks, lse, delta) if needs[5] else None,
+    )
+
+
+gated_attention = differentiable(_fwd, _bwd)

@@ -1,0 +1,70 @@
+"""`deltaformer` in Triton: two launches forward and three backward, however long the sequence."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from popcorn._runtime.tuning import tunable
+from popcorn.impls._attention_tl._delta_backward import delta_query_kernel, odds_kernel, unsolve_kernel
+from popcorn.impls._attention_tl._delta_forward import prepare_kernel, solve_kernel
+from popcorn.impls._attention_tl._tiles import count_tiles, full_side, padded, query_tilings
+from popcorn.impls._layout import Needs, Tensors
+from popcorn.plugin import dense, differentiable
+
+
+@tunable
+def _stages(width: int, itemsize: int, backward: bool) -> list[tuple[int]]:
+    return [(2,), (3,), (1,)] if full_side(width, itemsize) == 64 else [(1,)]
+
+
+@tunable
+def _query_tiling(width: int, itemsize: int) -> list[tuple[int, int, int, int]]:
+    return query_tilings(width, itemsize)
+
+
+def _chunking(q: Tensor) -> tuple[int, tuple[int, int, int], tuple[float], tuple[int, int, int]]:
+    """The programs, sizes, scale and constants of the kernels that take one chunk each."""
+    batch, seq, heads, dim = q.shape
+    chunk = full_side(padded(dim), q.element_size())
+    return batch * heads * count_tiles(seq, chunk), (seq, batch * heads, heads), (dim**-0.5,), (dim, padded(dim), chunk)
+
+
+def _fwd(needs: Needs, q: Tensor, k: Tensor, v: Tensor, beta: Tensor | None) -> tuple[Tensor, Tensors]:
+    q, k, v, beta = dense(q), dense(k), dense(v), beta if beta is None else dense(beta)
+    programs, sizes, scale, constants = _chunking(q)
+    (seq, lanes, _), (_, width, chunk) = sizes, constants
+    lse, odds = (q.new_empty((lanes, seq), dtype=torch.float32) for _ in range(2))
+    inverses, progress = q.new_empty((lanes, seq, chunk)), q.new_empty(lanes + 1, dtype=torch.int32)
+    u, m, y = torch.empty_like(q), torch.empty_like(q) if any(needs) else None, torch.empty_like(q)
+    (stages,) = _stages(q.get_device(), width, q.element_size(), False)
+    prepared = beta, lse, odds, inverses, progress
+    prepare_kernel(programs, 4, (q, k, *prepared), sizes, scale, (*constants, chunk.bit_length() - 1), stages)
+    solve_kernel(programs, 4, (q, k, v, *prepared, u, m, y), sizes, scale, constants, stages)
+    return y, (q, k, u, m, beta, lse, odds, inverses)
+
+
+def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *_: Any) -> Tensors:
+    (q, k, u, m, beta, lse, odds, inverses), dy = saved, dense(grads[0])
+    programs, sizes, scale, constants = _chunking(q)
+    (seq, lanes, _heads), (dim, width, _chunk) = sizes, constants
+    dodds, delta, progress = torch.empty_like(lse), torch.empty_like(lse), q.new_empty(lanes + 1, dtype=torch.int32)
+    dm, dk, dv = (torch.empty_like(q) for _ in range(3))
+    dq, dbeta = torch.empty_like(q) if needs[0] else None, beta if beta is None else torch.empty_like(beta)
+    (stages,) = _stages(q.get_device(), width, q.element_size(), True)
+    shared = q, k, u, lse, dodds, dm, delta
+    odds_kernel(programs, 4, (dy, u, m, odds, dodds, progress), sizes, (), constants)
+    tensors = *shared, m, beta, odds, inverses, progress, dy, dk, dv, dbeta
+    unsolve_kernel(programs, 4, tensors, sizes, scale, constants, stages)
+    if needs[0]:
+        rows, keys, warps, stages = _query_tiling(q.get_device(), width, q.element_size())
+        programs = lanes * count_tiles(seq, rows)
+        delta_query_kernel(programs, warps, (*shared, dq), sizes, scale, (dim, width, rows, keys), stages)
+    return dq, dk if needs[1] else None, dv if needs[2] else None, dbeta if needs[3] else None
+
+
+_apply = differentiable(_fwd, _bwd)
+
+
+def deltaformer(q: Tensor, k: Tensor, v: Tensor, beta: Tensor | None = None) -> Tensor:
+    return _apply(q, k, v, beta)

@@ -23,17 +23,17 @@ def _query_tiling(width: int, itemsize: int) -> list[tuple[int, int, int, int]]:
     return query_tilings(width, itemsize)
 
 
-def _chunking(q: Tensor) -> tuple[int, tuple[int, int, int], tuple[float], tuple[int, int, int]]:
+def _chunking(q: Tensor) -> tuple[int, tuple[int, int], tuple[float], tuple[int, int, int, int]]:
     """The programs, sizes, scale and constants of the kernels that take one chunk each."""
     batch, seq, heads, dim = q.shape
     chunk = full_side(padded(dim), q.element_size())
-    return batch * heads * count_tiles(seq, chunk), (seq, batch * heads, heads), (dim**-0.5,), (dim, padded(dim), chunk)
+    return batch * heads * count_tiles(seq, chunk), (seq, batch * heads), (dim**-0.5,), (heads, dim, padded(dim), chunk)
 
 
 def _fwd(needs: Needs, q: Tensor, k: Tensor, v: Tensor, beta: Tensor | None) -> tuple[Tensor, Tensors]:
     q, k, v, beta = dense(q), dense(k), dense(v), beta if beta is None else dense(beta)
     programs, sizes, scale, constants = _chunking(q)
-    (seq, lanes, _), (_, width, chunk) = sizes, constants
+    (seq, lanes), (*_, width, chunk) = sizes, constants
     lse, odds = (q.new_empty((lanes, seq), dtype=torch.float32) for _ in range(2))
     inverses, progress = q.new_empty((lanes, seq, chunk)), q.new_empty(lanes + 1, dtype=torch.int32)
     u, m, y = torch.empty_like(q), torch.empty_like(q) if any(needs) else None, torch.empty_like(q)
@@ -47,19 +47,20 @@ def _fwd(needs: Needs, q: Tensor, k: Tensor, v: Tensor, beta: Tensor | None) -> 
 def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *_: Any) -> Tensors:
     (q, k, u, m, beta, lse, odds, inverses), dy = saved, dense(grads[0])
     programs, sizes, scale, constants = _chunking(q)
-    (seq, lanes, _heads), (dim, width, _chunk) = sizes, constants
-    dodds, delta, progress = torch.empty_like(lse), torch.empty_like(lse), q.new_empty(lanes + 1, dtype=torch.int32)
+    (seq, lanes), (heads, dim, width) = sizes, constants[:3]
+    dodds, terms = torch.empty_like(lse), lse.new_empty((lanes, seq, 2))
+    progress = q.new_empty(lanes + 1, dtype=torch.int32)
     dm, dk, dv = (torch.empty_like(q) for _ in range(3))
     dq, dbeta = torch.empty_like(q) if needs[0] else None, beta if beta is None else torch.empty_like(beta)
     (stages,) = _stages(q.get_device(), width, q.element_size(), True)
-    shared = q, k, u, lse, dodds, dm, delta
+    shared = q, k, u, dodds, dm, terms
     odds_kernel(programs, 4, (dy, u, m, odds, dodds, progress), sizes, (), constants)
-    tensors = *shared, m, beta, odds, inverses, progress, dy, dk, dv, dbeta
+    tensors = *shared, lse, m, beta, odds, inverses, progress, dy, dk, dv, dbeta
     unsolve_kernel(programs, 4, tensors, sizes, scale, constants, stages)
     if needs[0]:
         rows, keys, warps, stages = _query_tiling(q.get_device(), width, q.element_size())
         programs = lanes * count_tiles(seq, rows)
-        delta_query_kernel(programs, warps, (*shared, dq), sizes, scale, (dim, width, rows, keys), stages)
+        delta_query_kernel(programs, warps, (*shared, dq), sizes, scale, (heads, dim, width, rows, keys), stages)
     return dq, dk if needs[1] else None, dv if needs[2] else None, dbeta if needs[3] else None
 
 

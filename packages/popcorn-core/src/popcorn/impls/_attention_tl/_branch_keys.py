@@ -8,16 +8,17 @@ import triton
 import triton.language as tl
 
 from popcorn._runtime.launch import Launcher
-from popcorn.impls._attention_tl._softmax import HIDDEN, LOG2_E, NO_ROW, key_step
+from popcorn.impls._attention_tl._softmax import HIDDEN, LOG2_E, key_step, load_terms
 from popcorn.impls._attention_tl._tiles import first_row, load_rows, place, product, store_rows
 
 
 @triton.jit
 def _load_queries(
-    Q, DOut, Lse, Delta, row, inside, DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr
+    Q, DOut, Terms, row, inside, DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr
 ):
     q, dout = load_rows(Q, row, inside, DIM, WIDTH), load_rows(DOut, row, inside, V_DIM, V_WIDTH)
-    return q, dout, tl.load(Lse + row, inside, NO_ROW), tl.load(Delta + row, inside, 0.0)
+    lse, delta = load_terms(Terms, row, inside)
+    return q, dout, lse, delta
 
 
 @triton.jit
@@ -29,29 +30,29 @@ def _readers(key, seq, stride, window, GROUP: tl.constexpr):
 
 
 @Launcher
-@triton.jit(do_not_specialize=["seq", "kv_seq", "lanes", "heads", "stride", "window", "parts"])
+@triton.jit(do_not_specialize=["seq", "kv_seq", "lanes", "stride", "window", "parts"])
 def band_key_kernel(
-    Q, K, V, DOut, Lse, Delta, DK, DV, seq, kv_seq, lanes, heads, stride, window, parts, scale,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr, GROUP: tl.constexpr,
+    Q, K, V, DOut, Terms, DK, DV, seq, kv_seq, lanes, stride, window, parts, scale,
+    HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr, GROUP: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """DK and DV are [batch, kv_seq, heads, parts, ...]."""
     lane, turn = place(tl.program_id(0), lanes, tl.cdiv(kv_seq, KEYS) * parts, 4)
     start, part = turn // parts * KEYS, turn % parts
     key = start + tl.arange(0, KEYS)
-    key_row = first_row(lane, kv_seq, heads) + key.to(tl.int64) * heads
+    key_row = first_row(lane, kv_seq, HEADS) + key.to(tl.int64) * HEADS
     k, v = load_rows(K, key_row, key < kv_seq, DIM, WIDTH), load_rows(V, key_row, key < kv_seq, V_DIM, V_WIDTH)
     key_start, key_stop = _readers(key, seq, stride, window, GROUP)
     lowest, shared_stop = _readers(start, seq, stride, window, GROUP)
     shared_start, highest = _readers(tl.minimum(start + KEYS, kv_seq) - 1, seq, stride, window, GROUP)
     share = tl.cdiv(tl.cdiv(highest - lowest, ROWS), parts) * ROWS
-    first = first_row(lane, seq, heads) * GROUP
+    first = first_row(lane, seq, HEADS) * GROUP
 
     dk, dv = tl.zeros((KEYS, WIDTH), tl.float32), tl.zeros((KEYS, V_WIDTH), tl.float32)
     for at in range(lowest + part * share, tl.minimum(lowest + (part + 1) * share, highest), ROWS):
         index = at + tl.arange(0, ROWS)
-        row = first + index + (index // GROUP).to(tl.int64) * ((heads - 1) * GROUP)
-        q, dout, lse, delta = _load_queries(Q, DOut, Lse, Delta, row, index < highest, DIM, WIDTH, V_DIM, V_WIDTH)
+        row = first + index + (index // GROUP).to(tl.int64) * ((HEADS - 1) * GROUP)
+        q, dout, lse, delta = _load_queries(Q, DOut, Terms, row, index < highest, DIM, WIDTH, V_DIM, V_WIDTH)
         scores = product(k, tl.trans(q))
         if (at < shared_start) | (at + ROWS > shared_stop):
             seen = (index[None, :] >= key_start[:, None]) & (index[None, :] < key_stop[:, None])
@@ -63,10 +64,10 @@ def band_key_kernel(
 
 
 @Launcher
-@triton.jit(do_not_specialize=["seq", "heads", "pieces", "piece_size"])
+@triton.jit(do_not_specialize=["seq", "pieces", "piece_size"])
 def chosen_key_kernel(
-    Q, K, V, DOut, Lse, Delta, Counts, Firsts, Owners, Tokens, DK, DV, seq, heads, pieces, piece_size, scale,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    Q, K, V, DOut, Terms, Counts, Firsts, Owners, Tokens, DK, DV, seq, pieces, piece_size, scale,
+    HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Gathers exactly the tokens that chose a block: one piece of `Choosers`. DK and DV are [lanes, pieces, BLOCK, DIM]."""
@@ -79,16 +80,16 @@ def chosen_key_kernel(
     earlier = (piece - tl.load(Firsts + lane * (blocks + 1) + block)) * piece_size
     rows = tl.minimum(tl.load(Counts + lane * blocks + block) - earlier, piece_size) * GROUP
     within = tl.program_id(0) % PARTS * KEYS + tl.arange(0, KEYS)
-    key, first = block * BLOCK + within, first_row(lane, seq, heads)
-    key_row, inside = first + key.to(tl.int64) * heads, (within < BLOCK) & (key < seq)
+    key, first = block * BLOCK + within, first_row(lane, seq, HEADS)
+    key_row, inside = first + key.to(tl.int64) * HEADS, (within < BLOCK) & (key < seq)
     k, v = load_rows(K, key_row, inside, DIM, WIDTH), load_rows(V, key_row, inside, DIM, WIDTH)
 
     dk, dv = tl.zeros((KEYS, WIDTH), tl.float32), tl.zeros((KEYS, WIDTH), tl.float32)
     for at in range(0, rows, ROWS):
         index = at + tl.arange(0, ROWS)
         token = tl.load(Tokens + slot * piece_size + index // GROUP, index < rows, 0)
-        row = (first + token.to(tl.int64) * heads) * GROUP + index % GROUP
-        q, dout, lse, delta = _load_queries(Q, DOut, Lse, Delta, row, index < rows, DIM, WIDTH, DIM, WIDTH)
+        row = (first + token.to(tl.int64) * HEADS) * GROUP + index % GROUP
+        q, dout, lse, delta = _load_queries(Q, DOut, Terms, row, index < rows, DIM, WIDTH, DIM, WIDTH)
         scores = product(k, tl.trans(q))
         if earlier + at // GROUP < BLOCK:  # the list starts with all of the block's own tokens
             scores = tl.where((earlier + index // GROUP)[None, :] >= within[:, None], scores, HIDDEN)

@@ -11,7 +11,17 @@ import triton
 import triton.language as tl
 
 from popcorn._runtime.launch import Launcher
-from popcorn.impls._attention_tl._softmax import HIDDEN, LN_2, LOG2_E, NO_PEAK, NO_ROW, absorb, normalizer, query_step
+from popcorn.impls._attention_tl._softmax import (
+    HIDDEN,
+    LN_2,
+    LOG2_E,
+    NO_PEAK,
+    NO_ROW,
+    absorb,
+    normalizer,
+    query_step,
+    store_terms,
+)
 from popcorn.impls._attention_tl._tiles import add_rows, first_row, load_rows, place, product, row_products, store_rows
 
 
@@ -78,24 +88,24 @@ def _scores(q, k, start, stop, reach, shared):
 
 
 @Launcher
-@triton.jit(do_not_specialize=["seq", "kv_seq", "lanes", "heads", "stride", "window", "listed", "adds"])
+@triton.jit(do_not_specialize=["seq", "kv_seq", "lanes", "stride", "window", "listed", "adds"])
 def branch_kernel(
     Q, K, V, Gate, Chosen, Blocks, Out, Lse, Y, NaturalLse,
-    seq, kv_seq, lanes, heads, stride, window, listed, adds, scale,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr, GROUP: tl.constexpr,
+    seq, kv_seq, lanes, stride, window, listed, adds, scale,
+    HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr, GROUP: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Y gets the gated output, on top of what it holds if `adds`. Out, which gets the output itself, may be None."""
-    lane, tile, token, row, inside = _tile(seq, lanes, heads, GROUP, ROWS)
+    lane, tile, token, row, inside = _tile(seq, lanes, HEADS, GROUP, ROWS)
     steps, origin, shared = _walk(Blocks, lane, tile, (seq, kv_seq, stride, window, listed), GROUP, ROWS, KEYS, BLOCK)
-    reach, first = _reach(token, kv_seq, stride, window), first_row(lane, kv_seq, heads)
+    reach, first = _reach(token, kv_seq, stride, window), first_row(lane, kv_seq, HEADS)
     q = load_rows(Q, row, inside, DIM, WIDTH)
     peak, total = tl.full((ROWS,), NO_PEAK, tl.float32), tl.zeros((ROWS,), tl.float32)
     out = tl.zeros((ROWS, V_WIDTH), tl.float32)
     for step in range(steps):
         start, stop, shift = _step(Chosen, Blocks, lane, token, origin, step, seq, kv_seq, KEYS, BLOCK)
-        k = _load_keys(K, first, heads, start, stop, DIM, WIDTH, KEYS)
-        v = _load_keys(V, first, heads, start, stop, V_DIM, V_WIDTH, KEYS)
+        k = _load_keys(K, first, HEADS, start, stop, DIM, WIDTH, KEYS)
+        v = _load_keys(V, first, HEADS, start, stop, V_DIM, V_WIDTH, KEYS)
         peak, total, out = absorb(_scores(q, k, start, stop, reach, shared), scale * LOG2_E, shift, v, peak, total, out)
 
     share, lse = normalizer(peak, total)
@@ -111,17 +121,17 @@ def branch_kernel(
 
 
 @Launcher
-@triton.jit(do_not_specialize=["seq", "kv_seq", "lanes", "heads", "stride", "window", "listed", "adds", "wanted"])
+@triton.jit(do_not_specialize=["seq", "kv_seq", "lanes", "stride", "window", "listed", "adds", "wanted"])
 def branch_query_kernel(
-    Q, K, V, Gate, Chosen, Blocks, Out, Lse, DY, DOut, Delta, DGate, DQ,
-    seq, kv_seq, lanes, heads, stride, window, listed, adds, wanted, scale,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr, GROUP: tl.constexpr,
+    Q, K, V, Gate, Chosen, Blocks, Out, Lse, DY, DOut, Terms, DGate, DQ,
+    seq, kv_seq, lanes, stride, window, listed, adds, wanted, scale,
+    HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr, GROUP: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Also leaves the key kernel Delta and, with a gate, DOut. Unless `wanted`, DQ is of no use."""
-    lane, tile, token, row, inside = _tile(seq, lanes, heads, GROUP, ROWS)
+    """Also leaves the key kernel Terms and, with a gate, DOut. Unless `wanted`, DQ is of no use."""
+    lane, tile, token, row, inside = _tile(seq, lanes, HEADS, GROUP, ROWS)
     steps, origin, shared = _walk(Blocks, lane, tile, (seq, kv_seq, stride, window, listed), GROUP, ROWS, KEYS, BLOCK)
-    reach, first = _reach(token, kv_seq, stride, window), first_row(lane, kv_seq, heads)
+    reach, first = _reach(token, kv_seq, stride, window), first_row(lane, kv_seq, HEADS)
     q, lse = load_rows(Q, row, inside, DIM, WIDTH), tl.load(Lse + row, inside, NO_ROW)
     out, dout = load_rows(Out, row, inside, V_DIM, V_WIDTH), load_rows(DY, row, inside, V_DIM, V_WIDTH)
     if Gate is not None:
@@ -129,13 +139,13 @@ def branch_query_kernel(
         dout = (dout * tl.load(Gate + row, inside, 0.0).to(tl.float32)[:, None]).to(q.dtype)
         store_rows(DOut, row, inside, dout, V_DIM)
     delta = row_products(dout, out)
-    tl.store(Delta + row, delta, inside)
+    store_terms(Terms, row, inside, lse, delta)
 
     dq = tl.zeros((ROWS, WIDTH), tl.float32)
     for step in range(wanted * steps):
         start, stop, shift = _step(Chosen, Blocks, lane, token, origin, step, seq, kv_seq, KEYS, BLOCK)
-        k = _load_keys(K, first, heads, start, stop, DIM, WIDTH, KEYS)
-        v = _load_keys(V, first, heads, start, stop, V_DIM, V_WIDTH, KEYS)
+        k = _load_keys(K, first, HEADS, start, stop, DIM, WIDTH, KEYS)
+        v = _load_keys(V, first, HEADS, start, stop, V_DIM, V_WIDTH, KEYS)
         log_weights = _scores(q, k, start, stop, reach, shared) * (scale * LOG2_E) - (lse - shift)[:, None]
         dq = product(query_step(log_weights, dout, v, delta), k, dq)
     add_rows(DQ, row, inside, dq * scale, adds, DIM)

@@ -36,11 +36,11 @@ class Branch(NamedTuple):
     def sizes(self) -> tuple[int, ...]:
         batch, kv_seq, heads, _ = self.k.shape
         seq = self.q.shape[1]
-        return seq, kv_seq, batch * heads, heads, min(self.stride, seq + 1), min(self.window or kv_seq, kv_seq)
+        return seq, kv_seq, batch * heads, min(self.stride, seq + 1), min(self.window or kv_seq, kv_seq)
 
     def constants(self) -> tuple[int, ...]:
-        dim, value_dim = self.k.shape[3], self.v.shape[3]
-        return dim, padded(dim), value_dim, padded(value_dim), max(1, self.q.shape[2] // self.k.shape[2])
+        (heads, dim), value_dim = self.k.shape[2:], self.v.shape[3]
+        return heads, dim, padded(dim), value_dim, padded(value_dim), self.q.shape[2] // heads
 
     def tiling(self, which: tunable[Tiling]) -> Tiling:
         width = padded(max(self.k.shape[3], self.v.shape[3]))
@@ -82,7 +82,7 @@ def _launch_queries(kernel: Any, tiling: tunable[Tiling], branch: Branch, others
         chosen, count, block_size = branch.selection
         lists = chosen, list_blocks(chosen, constants[-1], rows, count, block_size)
         listed = lists[1].shape[2]
-    programs = sizes[2] * count_tiles(sizes[0] * (branch.q.shape[2] // sizes[3]), rows)
+    programs = sizes[2] * count_tiles(sizes[0] * constants[-1], rows)
     tensors, sizes = (*branch[:4], *lists, *others), (*sizes, listed, *map(int, flags))
     kernel(programs, warps, tensors, sizes, (branch.scale,), (*constants, rows, keys, block_size), stages)
 
@@ -101,16 +101,16 @@ def query_gradients(
 ) -> tuple[Tensor | None, Tensors]:
     """Writes or adds to `dq` if it is wanted. Returns the gate's gradient, and the terms that the keys' need."""
     dout, dgate = (None, None) if branch.gate is None else (torch.empty_like(dy), torch.empty_like(branch.gate))
-    delta = torch.empty_like(lse)
-    _launch_queries(branch_query_kernel, _query_tiling, branch, (out, lse, dy, dout, delta, dgate, dq), adds, wanted)
-    return dgate, (dy if dout is None else dout, lse, delta)
+    terms = lse.new_empty((*lse.shape, 2))
+    _launch_queries(branch_query_kernel, _query_tiling, branch, (out, lse, dy, dout, terms, dgate, dq), adds, wanted)
+    return dgate, (dy if dout is None else dout, terms)
 
 
 def band_gradients(branch: Branch, terms: Tensors) -> tuple[Tensor, Tensor]:
     """The gradients of k and v in float32, as [batch, kv_seq, kv_heads, parts, ...]."""
     rows, keys, warps, stages = branch.tiling(_key_tiling)
     sizes, constants = branch.sizes(), branch.constants()
-    seq, kv_seq, lanes, _, stride, window = sizes
+    seq, kv_seq, lanes, stride, window = sizes
     tiles, steps = lanes * count_tiles(kv_seq, keys), min(seq, (window + keys) * stride) * constants[-1] // rows
     # Enough programs for several waves, but none so short that writing its part takes much of its time.
     parts = max(1, min(8 * multiprocessors(branch.q.get_device()) // max(1, tiles), steps // 8))
@@ -123,13 +123,14 @@ def band_gradients(branch: Branch, terms: Tensors) -> tuple[Tensor, Tensor]:
 def chosen_gradients(branch: Branch, selection: Selection, terms: Tensors) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     """Each block's first piece, and the gradients of k and v in float32, as [lanes, pieces, block_size, ...]."""
     rows, keys, warps, stages = branch.tiling(_key_tiling)
-    (seq, _, lanes, heads, *_), (dim, width, _, _, group) = branch.sizes(), branch.constants()
+    (seq, _, lanes, *_), (heads, dim, width, _, _, group) = branch.sizes(), branch.constants()
     chosen, count, block_size = selection
     choosers = list_choosers(chosen, count_tiles(_PIECE_ROWS, group), count, block_size)
     _, pieces, piece_size = choosers.tokens.shape
     dk, dv = (chosen.new_empty((lanes, pieces, block_size, dim), dtype=torch.float32) for _ in range(2))
-    tensors, sizes = (*branch[:3], *terms, *choosers, dk, dv), (seq, heads, pieces, piece_size)
-    programs, constants = lanes * pieces * count_tiles(block_size, keys), (dim, width, group, rows, keys, block_size)
+    tensors, sizes = (*branch[:3], *terms, *choosers, dk, dv), (seq, pieces, piece_size)
+    programs = lanes * pieces * count_tiles(block_size, keys)
+    constants = heads, dim, width, group, rows, keys, block_size
     chosen_key_kernel(programs, warps, tensors, sizes, (branch.scale,), constants, stages)
     return choosers.firsts, (dk, dv)
 

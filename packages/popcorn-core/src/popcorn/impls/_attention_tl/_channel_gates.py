@@ -113,7 +113,9 @@ def _unfade_kernel(
     dq = tl.load(DQ + at, inside, 0.0) * _fade(coarse, fine, tl.full((CHUNK,), -1, tl.int32), SPLIT)
     dk = tl.load(DK + at, inside, 0.0) * _fade(coarse, fine, tl.full((CHUNK,), CHUNK, tl.int32), SPLIT)
     totals = lane * chunks * DIM
-    throughout = tl.sum(k * dk, 0) + _passing_over(QueryTotals + totals, KeyTotals + totals, chunk, chunks, channel, DIM)
+    throughout = tl.sum(k * dk, 0) + _passing_over(
+        QueryTotals + totals, KeyTotals + totals, chunk, chunks, channel, DIM
+    )
     dsums = q * dq - k * dk
 
     DLocal += (lane * seq + token) * CHUNK
@@ -161,7 +163,9 @@ def fade(q: Tensor, k: Tensor, g: Tensor, chunk: int) -> tuple[Tensor, Tensor, T
     return found
 
 
-def unfade(q: Tensor, k: Tensor, g: Tensor, dlocal: Tensor, totals: tuple[Tensor, ...], dq: Tensor, dk: Tensor) -> Tensor:
+def unfade(
+    q: Tensor, k: Tensor, g: Tensor, dlocal: Tensor, totals: tuple[Tensor, ...], dq: Tensor, dk: Tensor
+) -> Tensor:
     """Turns the gradients of the faded queries and keys into those of q and k, in place, and returns that of g.
 
     `totals` has each chunk's sum of faded queries times their gradient, and the same for keys.

@@ -51,22 +51,22 @@ def _invert(lower, dtype: tl.constexpr, LEVELS: tl.constexpr):
 
 
 @Launcher
-@triton.jit(do_not_specialize=["seq", "lanes", "heads"])
+@triton.jit(do_not_specialize=["seq", "lanes"])
 def prepare_kernel(
-    Q, K, Beta, Lse, Odds, Inverses, Progress, seq, lanes, heads, scale,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, LEVELS: tl.constexpr,
+    Q, K, Beta, Lse, Odds, Inverses, Progress, seq, lanes, scale,
+    HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, LEVELS: tl.constexpr,
 ):  # fmt: skip
     chunks = tl.cdiv(seq, CHUNK)
     lane, turn = place(tl.program_id(0), lanes, chunks)
-    chunk, index, base = chunks - 1 - turn, tl.arange(0, CHUNK), first_row(lane, seq, heads)
+    chunk, index, base = chunks - 1 - turn, tl.arange(0, CHUNK), first_row(lane, seq, HEADS)
     token = chunk * CHUNK + index
-    row, inside = base + token.to(tl.int64) * heads, token < seq
+    row, inside = base + token.to(tl.int64) * HEADS, token < seq
     if chunk == 0:
         reset(Progress, lane, lanes)
     q = load_rows(Q, row, inside, DIM, WIDTH)
     peak, total = tl.full((CHUNK,), NO_PEAK, tl.float32), tl.zeros((CHUNK,), tl.float32)
     for earlier in range(chunk):
-        k = load_chunk(K + base * DIM, heads, earlier, None, DIM, WIDTH, CHUNK)
+        k = load_chunk(K + base * DIM, HEADS, earlier, None, DIM, WIDTH, CHUNK)
         _, _, peak, total = weigh(product(q, tl.trans(k)), scale * LOG2_E, 0.0, peak, total)
 
     scores = product(q, tl.trans(load_rows(K, row, inside, DIM, WIDTH)))
@@ -83,15 +83,15 @@ def prepare_kernel(
 
 
 @Launcher
-@triton.jit(do_not_specialize=["seq", "lanes", "heads"])
+@triton.jit(do_not_specialize=["seq", "lanes"])
 def solve_kernel(
-    Q, K, V, Beta, Lse, Odds, Inverses, Progress, U, M, Y, seq, lanes, heads, scale,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
+    Q, K, V, Beta, Lse, Odds, Inverses, Progress, U, M, Y, seq, lanes, scale,
+    HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     lane, chunk = join(Progress, lanes, tl.cdiv(seq, CHUNK))
-    index, base = tl.arange(0, CHUNK), first_row(lane, seq, heads)
+    index, base = tl.arange(0, CHUNK), first_row(lane, seq, HEADS)
     token = chunk * CHUNK + index
-    row, inside = base + token.to(tl.int64) * heads, token < seq
+    row, inside = base + token.to(tl.int64) * HEADS, token < seq
     q, v = load_rows(Q, row, inside, DIM, WIDTH), load_rows(V, row, inside, DIM, WIDTH)
     lse, rate = tl.load(Lse + lane * seq + token, inside, NO_ROW), load_rates(Beta, row, inside)
     inverse = load_rows(Inverses, lane * seq + token, inside, CHUNK, CHUNK)
@@ -104,8 +104,8 @@ def solve_kernel(
     while seen < chunk:
         finished = wait_past(Progress, lane, seen)
         for earlier in range(seen, finished):
-            k = load_chunk(K + base * DIM, heads, earlier, None, DIM, WIDTH, CHUNK)
-            u = load_chunk(U + base * DIM, heads, earlier, None, DIM, WIDTH, CHUNK)
+            k = load_chunk(K + base * DIM, HEADS, earlier, None, DIM, WIDTH, CHUNK)
+            u = load_chunk(U + base * DIM, HEADS, earlier, None, DIM, WIDTH, CHUNK)
             m = product(tl.exp2(product(q, tl.trans(k)) * (scale * LOG2_E) - lse[:, None]), u, m)
         seen = finished
     m = product(inverse, m.to(q.dtype), m)

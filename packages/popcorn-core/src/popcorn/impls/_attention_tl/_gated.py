@@ -15,13 +15,13 @@ from popcorn.impls._attention_tl._tiles import count_tiles, full_side, padded
 from popcorn.impls._layout import Needs, Tensors
 from popcorn.plugin import dense, differentiable
 
-Tiling = tuple[int, int, int]  # resident rows, warps and stages
+Tiling = tuple[int, ...]  # warps, stages, resident rows and, in the key pass, streamed rows
 
 
 def _tilings(width: int, itemsize: int) -> list[Tiling]:
     if (side := full_side(width, itemsize)) < 64:
-        return [(side, 4, 1)]
-    return [(64, 4, 2), (64, 4, 3), (128, 8, 2), (128, 8, 3)]
+        return [(4, 1, side)]
+    return [(4, 2, 64), (4, 3, 64), (8, 2, 128), (8, 3, 128)]
 
 
 @tunable
@@ -36,7 +36,9 @@ def _query_tiling(width: int, itemsize: int, channel_gates: bool) -> list[Tiling
 
 @tunable
 def _key_tiling(width: int, itemsize: int, channel_gates: bool) -> list[Tiling]:
-    return _tilings(width, itemsize)
+    if (side := full_side(width, itemsize)) < 64:
+        return [(4, 1, side, side)]
+    return [(4, 3, 64, 32), (4, 2, 64, 64), (8, 3, 128, 32), (8, 3, 128, 64)]
 
 
 def _launch(
@@ -45,10 +47,10 @@ def _launch(
     q, _, v, local = tensors[:4]
     batch, seq, heads, dim = q.shape
     width, itemsize = padded(dim), q.element_size()
-    rows, warps, stages = tiling(q.get_device(), width, itemsize, local is not None)
-    sizes = seq, batch * heads, heads, heads // v.shape[2], min(window or seq, seq), *flags
-    constants = dim, width, full_side(width, itemsize), rows
-    kernel(batch * heads * count_tiles(seq, rows), warps, tensors, sizes, (scale,), constants, stages)
+    warps, stages, *tile = tiling(q.get_device(), width, itemsize, local is not None)
+    sizes = seq, batch * heads, min(window or seq, seq), *flags
+    constants = heads, heads // v.shape[2], dim, width, full_side(width, itemsize), *tile
+    kernel(batch * heads * count_tiles(seq, tile[0]), warps, tensors, sizes, (scale,), constants, stages)
 
 
 def _fwd(
@@ -78,11 +80,11 @@ def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tenso
     q, k, g, g_scalar, sinks, y, lse, *operands = saved
     (local, decays), (window, scale) = operands[3:5], constants[6:]
     for_gates, group = needs[3] or needs[4], q.shape[2] // k.shape[2]
-    delta, dq, dk, dv = torch.empty_like(lse), torch.empty_like(q), torch.empty_like(q), torch.empty_like(q)
-    offsets, dsums = (lse, None) if g_scalar is None else (torch.empty_like(lse), torch.empty_like(lse))
+    dq, dk, dv = (torch.empty_like(q) for _ in range(3))
+    terms, dsums = lse.new_empty((*lse.shape, 2)), None if g_scalar is None else torch.empty_like(lse)
     dlocal = None if g is None else torch.empty_like(local, dtype=q.dtype)
     totals: Tensors = (None, None) if g is None else (torch.empty_like(decays), torch.empty_like(decays))
-    shared = *operands, lse, dense(grads[0]), delta, offsets, dsums
+    shared = *operands, lse, dense(grads[0]), terms, dsums
 
     wanted = int(needs[0] or for_gates)
     _launch(gated_query_kernel, _query_tiling, (*shared, y, dlocal, totals[0], dq), window, scale, wanted)
@@ -101,7 +103,7 @@ def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tenso
         over_group(dv) if needs[2] else None,
         dg if needs[3] else None,
         gate_gradient(g_scalar, dsums) if needs[4] and dsums is not None else None,
-        sink_gradient(sinks, lse, delta) if needs[5] else None,
+        sink_gradient(sinks, lse, terms) if needs[5] else None,
     )
 
 

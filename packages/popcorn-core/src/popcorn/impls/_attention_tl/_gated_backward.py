@@ -1,9 +1,9 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 """The two backward kernels of gated attention. `_gated_forward` explains the terms.
 
-The query kernel runs first. It leaves the key kernel Delta, and with scalar gates Offsets, the log-sum-exp less the
-gates since the chunk's first token, and DSums, the row sums of the logits' gradient. Those sums are nearly zero, but
-with them the rounding of Y cancels from the gates' gradient, where it would otherwise add up along the sequence.
+The query kernel runs first. It leaves the key kernel Terms, in which the log-sum-exp lacks the scalar gates since
+the chunk's first token, and DSums, the row sums of the logits' gradient. Those sums are nearly zero, but with them
+the rounding of Y cancels from the scalar gates' gradient, where it would otherwise add up along the sequence.
 """
 
 import triton
@@ -11,8 +11,22 @@ import triton.language as tl
 
 from popcorn._runtime.launch import Launcher
 from popcorn.impls._attention_tl._gated_forward import chunk_decay, cross, far_scores, lane_keys, near_logits
-from popcorn.impls._attention_tl._softmax import HIDDEN, LOG2_E, NO_ROW, key_step, query_step
-from popcorn.impls._attention_tl._tiles import first_row, load_chunk, load_rows, place, product, row_products, store_rows
+from popcorn.impls._attention_tl._softmax import HIDDEN, LOG2_E, NO_ROW, key_step, load_terms, query_step, store_terms
+from popcorn.impls._attention_tl._tiles import (
+    first_row,
+    load_chunk,
+    load_rows,
+    place,
+    product,
+    row_products,
+    store_rows,
+)
+
+
+@triton.jit
+def _reload(X, row, inside, DIM: tl.constexpr, WIDTH: tl.constexpr):
+    tl.debug_barrier()  # or the compiler would keep the first load's registers throughout the loop
+    return load_rows(X, row, inside, DIM, WIDTH)
 
 
 @triton.jit
@@ -26,38 +40,39 @@ def _store_totals(Totals, terms, lane, first, seq, DIM: tl.constexpr, CHUNK: tl.
 
 
 @Launcher
-@triton.jit(do_not_specialize=["seq", "lanes", "heads", "group", "window", "wanted"])
+@triton.jit(do_not_specialize=["seq", "lanes", "window", "wanted"])
 def gated_query_kernel(
-    Q, K, V, Local, Decays, Sums, Tails, Lse, DY, Delta, Offsets, DSums, Y, DLocal, Totals, DQ,
-    seq, lanes, heads, group, window, wanted, scale,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, ROWS: tl.constexpr,
+    Q, K, V, Local, Decays, Sums, Tails, Lse, DY, Terms, DSums, Y, DLocal, Totals, DQ,
+    seq, lanes, window, wanted, scale,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """Unless `wanted`, this skips the far chunks, and DQ, DSums and Totals are of no use."""
     tiles = tl.cdiv(seq, ROWS)
     lane, turn = place(tl.program_id(0), lanes, tiles)
     start = (tiles - 1 - turn) * ROWS
     first, query = start // CHUNK, start + tl.arange(0, ROWS)
-    row, inside = first_row(lane, seq, heads) + query.to(tl.int64) * heads, query < seq
-    K, key_heads, V, value_heads = lane_keys(K, V, Decays, lane, seq, heads, group, DIM)
+    row, inside = first_row(lane, seq, HEADS) + query.to(tl.int64) * HEADS, query < seq
+    K, key_heads, V, value_heads = lane_keys(K, V, Decays, lane, seq, HEADS, GROUP, DIM)
     q, dy = load_rows(Q, row, inside, DIM, WIDTH), load_rows(DY, row, inside, DIM, WIDTH)
     lse = tl.load(Lse + lane * seq + query, inside, NO_ROW)
     delta = row_products(dy, load_rows(Y, row, inside, DIM, WIDTH))
-    tl.store(Delta + lane * seq + query, delta, inside)
     sums = None if Sums is None else tl.load(Sums + lane * seq + query, inside, 0.0)
+    offset = lse
     if Sums is not None:
-        since = sums - tl.load(Sums + lane * seq + query // CHUNK * CHUNK, inside, 0.0)
-        tl.store(Offsets + lane * seq + query, lse - since.to(tl.float32), inside)
+        offset -= (sums - tl.load(Sums + lane * seq + query // CHUNK * CHUNK, inside, 0.0)).to(tl.float32)
+    store_terms(Terms, lane * seq + query, inside, offset, delta)
     dq, dsums = tl.zeros((ROWS, WIDTH), tl.float32), tl.zeros((ROWS,), tl.float32)
 
     crossed = cross(q, query >= start + CHUNK, Decays, lane, first, seq, DIM, CHUNK)
     between = tl.full((1, WIDTH), 1.0, tl.float32)
     for step in range(wanted * (first - tl.maximum(start - window + 1, 0) // CHUNK)):
         chunk = first - 1 - step
+        decay = None if Decays is None else chunk_decay(Decays, lane, chunk, seq, DIM, WIDTH, CHUNK)
         k = load_chunk(K, key_heads, chunk, None, DIM, WIDTH, CHUNK)
         v = load_chunk(V, value_heads, chunk, None, DIM, WIDTH, CHUNK)
         if Decays is not None:
-            k = (k * between).to(k.dtype)
-            between *= chunk_decay(Decays, lane, chunk, seq, DIM, WIDTH, CHUNK)
+            k *= between.to(k.dtype)
+            between *= decay
         scores, factor, shift = far_scores(crossed, k, start, chunk, sums, Sums, Tails, lane, seq, window, scale)
         dlogits = query_step(scores * factor - (lse - shift)[:, None], dy, v, delta)
         dq = product(dlogits, k, dq)
@@ -66,7 +81,7 @@ def gated_query_kernel(
     dq = cross(dq, query >= start + CHUNK, Decays, lane, first, seq, DIM, CHUNK)
 
     if Decays is not None:
-        q = load_rows(Q, row, inside, DIM, WIDTH)  # again, so that it holds no registers during the loop
+        q = _reload(Q, row, inside, DIM, WIDTH)
     for near in tl.static_range(ROWS // CHUNK):
         key = start + near * CHUNK + tl.arange(0, CHUNK)
         k = load_chunk(K, key_heads, first + near, key < seq, DIM, WIDTH, CHUNK)
@@ -92,18 +107,19 @@ def gated_query_kernel(
 
 
 @Launcher
-@triton.jit(do_not_specialize=["seq", "lanes", "heads", "group", "window"])
+@triton.jit(do_not_specialize=["seq", "lanes", "window"])
 def gated_key_kernel(
-    Q, K, V, Local, Decays, Sums, Tails, Lse, DY, Delta, Offsets, DSums, Totals, DK, DV,
-    seq, lanes, heads, group, window, scale,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, ROWS: tl.constexpr,
+    Q, K, V, Local, Decays, Sums, Tails, Lse, DY, Terms, DSums, Totals, DK, DV,
+    seq, lanes, window, scale,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, ROWS: tl.constexpr,
+    STEP: tl.constexpr,
 ):  # fmt: skip
-    """DK and DV have a head for each query head."""
+    """DK and DV have a head for each query head. Far queries come STEP at a time, as a chunk may spill registers."""
     lane, turn = place(tl.program_id(0), lanes, tl.cdiv(seq, ROWS))
     start = turn * ROWS
-    first, after, key = start // CHUNK, (start + ROWS) // CHUNK, start + tl.arange(0, ROWS)
-    inside, base = key < seq, first_row(lane, seq, heads)
-    K, key_heads, V, value_heads = lane_keys(K, V, Decays, lane, seq, heads, group, DIM)
+    first, key = start // CHUNK, start + tl.arange(0, ROWS)
+    inside, base = key < seq, first_row(lane, seq, HEADS)
+    K, key_heads, V, value_heads = lane_keys(K, V, Decays, lane, seq, HEADS, GROUP, DIM)
     Q, DY = Q + base * DIM, DY + base * DIM
     k = load_rows(K, key.to(tl.int64) * key_heads, inside, DIM, WIDTH)
     v = load_rows(V, key.to(tl.int64) * value_heads, inside, DIM, WIDTH)
@@ -113,19 +129,19 @@ def gated_key_kernel(
 
     crossed = cross(k, key < start + CHUNK, Decays, lane, first + 1, seq, DIM, CHUNK)
     between = tl.full((1, WIDTH), 1.0, tl.float32)
-    for chunk in range(after, tl.cdiv(start + tl.minimum(seq - start, ROWS - 1 + window), CHUNK)):
-        query = chunk * CHUNK + tl.arange(0, CHUNK)
-        q = load_chunk(Q, heads, chunk, query < seq, DIM, WIDTH, CHUNK)
-        dy = load_chunk(DY, heads, chunk, query < seq, DIM, WIDTH, CHUNK)
-        offset = tl.load(Offsets + lane * seq + query, query < seq, NO_ROW)
-        delta = tl.load(Delta + lane * seq + query, query < seq, 0.0)
+    for step in range((start + ROWS) // STEP, tl.cdiv(start + tl.minimum(seq - start, ROWS - 1 + window), STEP)):
+        chunk, query = step // (CHUNK // STEP), step * STEP + tl.arange(0, STEP)
+        decay = None if Decays is None else chunk_decay(Decays, lane, chunk, seq, DIM, WIDTH, CHUNK)
+        q = load_chunk(Q, HEADS, step, query < seq, DIM, WIDTH, STEP)
+        dy = load_chunk(DY, HEADS, step, query < seq, DIM, WIDTH, STEP)
+        offset, delta = load_terms(Terms + lane * seq * 2, query, query < seq)
         if Decays is not None:
-            q = (q * between).to(q.dtype)
-            between *= chunk_decay(Decays, lane, chunk, seq, DIM, WIDTH, CHUNK)
+            q *= between.to(q.dtype)
+            between *= tl.where((step + 1) % (CHUNK // STEP) == 0, decay, 1.0)
         logits = product(crossed, tl.trans(q)) * (scale * LOG2_E) - offset[None, :]
         if Sums is not None:
             logits += (tl.load(Sums + lane * seq + chunk * CHUNK) - sums).to(tl.float32)[:, None]
-        if (chunk + 1) * CHUNK - start > window:
+        if (step + 1) * STEP - start > window:
             logits = tl.where((query - window)[None, :] < key[:, None], logits, HIDDEN)
         dlogits, dv = key_step(logits, dy, v, delta, dv)
         dk = product(dlogits, q, dk)
@@ -134,13 +150,13 @@ def gated_key_kernel(
     dk = cross(dk, key < start + CHUNK, Decays, lane, first + 1, seq, DIM, CHUNK)
 
     if Decays is not None:
-        k = load_rows(K, key.to(tl.int64) * key_heads, inside, DIM, WIDTH)
+        k = _reload(K, key.to(tl.int64) * key_heads, inside, DIM, WIDTH)
     for near in tl.static_range(ROWS // CHUNK):
         query = start + near * CHUNK + tl.arange(0, CHUNK)
-        q = load_chunk(Q, heads, first + near, query < seq, DIM, WIDTH, CHUNK)
-        dy = load_chunk(DY, heads, first + near, query < seq, DIM, WIDTH, CHUNK)
+        q = load_chunk(Q, HEADS, first + near, query < seq, DIM, WIDTH, CHUNK)
+        dy = load_chunk(DY, HEADS, first + near, query < seq, DIM, WIDTH, CHUNK)
         lse = tl.load(Lse + lane * seq + query, query < seq, NO_ROW)
-        delta = tl.load(Delta + lane * seq + query, query < seq, 0.0)
+        delta = load_terms(Terms + lane * seq * 2, query, query < seq)[1]
         scores = product(k, tl.trans(q))
         logits = near_logits(scores, query[None, :], key[:, None], Local, Sums, lane, seq, window, scale, CHUNK)
         dlogits, dv = key_step(logits - lse[None, :], dy, v, delta, dv)
@@ -151,7 +167,7 @@ def gated_key_kernel(
         elif near > 0:
             dk = product(tl.where((key < start + CHUNK)[:, None], dlogits, 0.0), q, dk)
 
-    row = base + key.to(tl.int64) * heads
+    row = base + key.to(tl.int64) * HEADS
     store_rows(DV, row, inside, dv, DIM)
     store_rows(DK, row, inside, dk * scale, DIM)
     if Sums is not None:

@@ -32,8 +32,11 @@ def near_logits(scores, query, key, Local, Sums, lane, seq, window, scale, CHUNK
 
 @triton.jit
 def chunk_decay(Decays, lane, chunk, seq, DIM: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr):
-    channel, chunks = tl.arange(0, WIDTH)[None, :], tl.cdiv(seq, CHUNK)
-    return tl.load(Decays + (lane * chunks + tl.minimum(chunk, chunks - 1)) * DIM + channel, channel < DIM, 0.0)
+    """In halves, as Triton gives a load with an entry for each thread its own layout, and the tile would follow it."""
+    channel, chunks = tl.arange(0, WIDTH // 2), tl.cdiv(seq, CHUNK)
+    Decays += (lane * chunks + tl.minimum(chunk, chunks - 1)) * DIM + 2 * channel
+    even, odd = tl.load(Decays, 2 * channel < DIM, 0.0), tl.load(Decays + 1, 2 * channel + 1 < DIM, 0.0)
+    return tl.interleave(even, odd)[None, :]
 
 
 @triton.jit
@@ -71,21 +74,21 @@ def lane_keys(K, V, Decays, lane, seq, heads, group, DIM: tl.constexpr):
 
 
 @Launcher
-@triton.jit(do_not_specialize=["seq", "lanes", "heads", "group", "window"])
+@triton.jit(do_not_specialize=["seq", "lanes", "window"])
 def gated_kernel(
-    Q, K, V, Local, Decays, Sums, Tails, Sinks, Y, Lse, seq, lanes, heads, group, window, scale,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, ROWS: tl.constexpr,
+    Q, K, V, Local, Decays, Sums, Tails, Sinks, Y, Lse, seq, lanes, window, scale,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     tiles = tl.cdiv(seq, ROWS)
     lane, turn = place(tl.program_id(0), lanes, tiles)
     start = (tiles - 1 - turn) * ROWS
     query = start + tl.arange(0, ROWS)
-    row = first_row(lane, seq, heads) + query.to(tl.int64) * heads
-    K, key_heads, V, value_heads = lane_keys(K, V, Decays, lane, seq, heads, group, DIM)
+    row = first_row(lane, seq, HEADS) + query.to(tl.int64) * HEADS
+    K, key_heads, V, value_heads = lane_keys(K, V, Decays, lane, seq, HEADS, GROUP, DIM)
     q = load_rows(Q, row, query < seq, DIM, WIDTH)
     peak, total = tl.full((ROWS,), NO_PEAK, tl.float32), tl.zeros((ROWS,), tl.float32)
     if Sinks is not None:
-        sink = tl.load(Sinks + lane % heads).to(tl.float32) * LOG2_E
+        sink = tl.load(Sinks + lane % HEADS).to(tl.float32) * LOG2_E
         peak = tl.maximum(peak, sink)
         total = tl.exp2(sink - peak)
     out = tl.zeros((ROWS, WIDTH), tl.float32)
@@ -104,11 +107,12 @@ def gated_kernel(
     between = tl.full((1, WIDTH), 1.0, tl.float32)
     for step in range(first - tl.maximum(start - window + 1, 0) // CHUNK):
         chunk = first - 1 - step
+        decay = None if Decays is None else chunk_decay(Decays, lane, chunk, seq, DIM, WIDTH, CHUNK)
         k = load_chunk(K, key_heads, chunk, None, DIM, WIDTH, CHUNK)
         v = load_chunk(V, value_heads, chunk, None, DIM, WIDTH, CHUNK)
         if Decays is not None:
-            k = (k * between).to(k.dtype)
-            between *= chunk_decay(Decays, lane, chunk, seq, DIM, WIDTH, CHUNK)
+            k *= between.to(k.dtype)
+            between *= decay
         scores, factor, shift = far_scores(q, k, start, chunk, sums, Sums, Tails, lane, seq, window, scale)
         peak, total, out = absorb(scores, factor, shift, v, peak, total, out)
 

@@ -34,7 +34,9 @@ def _blocks_kernel(Chosen, Blocks, seq, group, rows, block_size, listed, TOKENS:
 
 @triton.jit
 def _chose(Chosen, lane, block, blocks, token, seq):
-    return (tl.load(Chosen + (lane * tl.cdiv(blocks, 32) + (block >> 5)) * seq + token, token < seq, 0) >> (block & 31)) & 1
+    return (
+        tl.load(Chosen + (lane * tl.cdiv(blocks, 32) + (block >> 5)) * seq + token, token < seq, 0) >> (block & 31)
+    ) & 1
 
 
 @Launcher

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from popcorn._runtime.launch import Launcher
-from popcorn.impls._attention_tl._softmax import LOG2_E, NO_ROW
+from popcorn.impls._attention_tl._softmax import LOG2_E, NO_ROW, load_terms
 from popcorn.impls._attention_tl._tiles import first_row
 
 CLOSED = tl.constexpr(-32768.0)  # a lower gate lets no more through, and −∞ would give NaN in a difference or product
@@ -46,7 +46,7 @@ def _gate_gradient_kernel(DSums, DG, seq, heads, BLOCK: tl.constexpr):
 
 @Launcher
 @triton.jit(do_not_specialize=["batch", "seq", "heads"])
-def _sink_gradient_kernel(Sinks, Lse, Delta, DSinks, batch, seq, heads, BLOCK: tl.constexpr):
+def _sink_gradient_kernel(Sinks, Lse, Terms, DSinks, batch, seq, heads, BLOCK: tl.constexpr):
     head = tl.program_id(0)
     sink = tl.load(Sinks + head).to(tl.float32) * LOG2_E
     total = tl.zeros((BLOCK,), tl.float32)
@@ -55,7 +55,7 @@ def _sink_gradient_kernel(Sinks, Lse, Delta, DSinks, batch, seq, heads, BLOCK: t
         index = start + tl.arange(0, BLOCK).to(tl.int64)
         at = (index // seq * heads + head) * seq + index % seq
         weight = tl.exp2(sink - tl.load(Lse + at, index < tokens, NO_ROW))
-        total -= weight * tl.load(Delta + at, index < tokens, 0.0)
+        total -= weight * load_terms(Terms, at, index < tokens)[1]
     tl.store(DSinks + head, tl.sum(total, 0))
 
 
@@ -78,8 +78,8 @@ def gate_gradient(g: Tensor, dsums: Tensor) -> Tensor:
     return dg
 
 
-def sink_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
+def sink_gradient(sinks: Tensor, lse: Tensor, terms: Tensor) -> Tensor:
     batch, heads, seq = lse.shape
     dsinks = torch.empty_like(sinks)
-    _sink_gradient_kernel(heads, 8, (sinks, lse, delta, dsinks), (batch, seq, heads), (), (_BLOCK,))
+    _sink_gradient_kernel(heads, 8, (sinks, lse, terms, dsinks), (batch, seq, heads), (), (_BLOCK,))
     return dsinks

@@ -39,6 +39,18 @@ def normalizer(peak, total):
 
 
 @triton.jit
+def store_terms(Terms, row, inside, lse, delta):
+    """What the key pass needs of each query, side by side, so that a step takes one small load and not many."""
+    tl.store(Terms + row[:, None] * 2 + tl.arange(0, 2)[None, :], tl.join(lse, delta), inside[:, None])
+
+
+@triton.jit
+def load_terms(Terms, row, inside):
+    """A query past the end gets zeros, and adds nothing because its dout is zero too."""
+    return tl.split(tl.load(Terms + row[:, None] * 2 + tl.arange(0, 2)[None, :], inside[:, None], 0.0))
+
+
+@triton.jit
 def query_step(log_weights, dout, v, delta):
     """The gradient of a tile's natural logits, as [queries, keys]. delta is ⟨dout, out⟩ for each query."""
     return tl.exp2(log_weights) * (product(dout, tl.trans(v)) - delta[:, None])

@@ -18,7 +18,7 @@ def full_side(width: int, itemsize: int) -> int:
     """64, which Hopper's tensor cores want, unless so many rows of `width` channels would not fit the registers."""
     if itemsize == 2:
         return 64 if width <= 128 else 32
-    return 32 if width <= 128 else 16
+    return 32 if width <= 32 else 16
 
 
 def query_tilings(width: int, itemsize: int) -> list[Tiling]:

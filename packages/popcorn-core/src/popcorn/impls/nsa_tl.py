@@ -50,27 +50,28 @@ def _fwd(
 
 def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tensors:
     (q, k, v, key_means, value_means, chosen), (count, block_size, window, scale) = saved[:6], constants[6:]
-    (g_cmp, *compressed), (g_slc, *selected), (g_swa, *recent) = saved[6:9], saved[9:12], saved[12:]
+    g_cmp, cmp_out, cmp_lse, g_slc, slc_out, slc_lse, g_swa, swa_out, swa_lse = saved[6:]
     dy, dq, for_keys = dense(grads[0]), torch.empty_like(q), needs[1] or needs[2]
 
     branch = Branch(q, key_means, value_means, g_cmp, scale, block_size)
-    dg_cmp, terms = query_gradients(branch, *compressed, dy, dq, False, needs[0])
+    dg_cmp, terms = query_gradients(branch, cmp_out, cmp_lse, dy, dq, False, needs[0])
     if for_keys:
         of_means = [
             sum_parts(parts, parts.shape[3], torch.empty_like(key_means, dtype=torch.float32), many=True)
             for parts in band_gradients(branch, terms)
         ]
 
-    dg_swa, of_window = None, (None, None)
+    dg_swa = None
+    of_window: Tensors = None, None
     if window:
         branch = Branch(q, k, v, g_swa, scale, window=window)
-        dg_swa, terms = query_gradients(branch, *recent, dy, dq, True, needs[0])
+        dg_swa, terms = query_gradients(branch, swa_out, swa_lse, dy, dq, True, needs[0])
         if for_keys:
             of_window = band_gradients(branch, terms)
 
     selection = Selection(chosen, count, block_size)
     branch = Branch(q, k, v, g_slc, scale, selection=selection)
-    dg_slc, terms = query_gradients(branch, *selected, dy, dq, True, needs[0])
+    dg_slc, terms = query_gradients(branch, slc_out, slc_lse, dy, dq, True, needs[0])
     dk = dv = None
     if for_keys:
         firsts, of_pieces = chosen_gradients(branch, selection, terms)

@@ -22,10 +22,11 @@ def _load_queries(
 
 
 @triton.jit
-def _readers(key, seq, stride, window, GROUP: tl.constexpr):
+def _readers(key, seq, kv_seq, stride, window, GROUP: tl.constexpr):
     """The first of a lane's rows that sees a key, and the one after the last."""
     key = key.to(tl.int64)
-    start, stop = tl.minimum((key + 1) * stride - 1, seq), tl.minimum((key + 1 + window) * stride - 1, seq)
+    start = tl.minimum((key + 1) * stride - 1, seq)
+    stop = tl.where(key + window < kv_seq, tl.minimum((key + 1 + window) * stride - 1, seq), seq)
     return start.to(tl.int32) * GROUP, stop.to(tl.int32) * GROUP
 
 
@@ -33,8 +34,8 @@ def _readers(key, seq, stride, window, GROUP: tl.constexpr):
 @triton.jit(do_not_specialize=["seq", "kv_seq", "lanes", "stride", "window", "parts"])
 def band_key_kernel(
     Q, K, V, DOut, Terms, DK, DV, seq, kv_seq, lanes, stride, window, parts, scale,
-    HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr, GROUP: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr,
+    GROUP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """DK and DV are [batch, kv_seq, heads, parts, ...]."""
     lane, turn = place(tl.program_id(0), lanes, tl.cdiv(kv_seq, KEYS) * parts, 4)
@@ -42,9 +43,9 @@ def band_key_kernel(
     key = start + tl.arange(0, KEYS)
     key_row = first_row(lane, kv_seq, HEADS) + key.to(tl.int64) * HEADS
     k, v = load_rows(K, key_row, key < kv_seq, DIM, WIDTH), load_rows(V, key_row, key < kv_seq, V_DIM, V_WIDTH)
-    key_start, key_stop = _readers(key, seq, stride, window, GROUP)
-    lowest, shared_stop = _readers(start, seq, stride, window, GROUP)
-    shared_start, highest = _readers(tl.minimum(start + KEYS, kv_seq) - 1, seq, stride, window, GROUP)
+    key_start, key_stop = _readers(key, seq, kv_seq, stride, window, GROUP)
+    lowest, shared_stop = _readers(start, seq, kv_seq, stride, window, GROUP)
+    shared_start, highest = _readers(tl.minimum(start + KEYS, kv_seq) - 1, seq, kv_seq, stride, window, GROUP)
     share = tl.cdiv(tl.cdiv(highest - lowest, ROWS), parts) * ROWS
     first = first_row(lane, seq, HEADS) * GROUP
 
@@ -67,10 +68,10 @@ def band_key_kernel(
 @triton.jit(do_not_specialize=["seq", "pieces", "piece_size"])
 def chosen_key_kernel(
     Q, K, V, DOut, Terms, Counts, Firsts, Owners, Tokens, DK, DV, seq, pieces, piece_size, scale,
-    HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr,
+    KEYS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Gathers exactly the tokens that chose a block: one piece of `Choosers`. DK and DV are [lanes, pieces, BLOCK, DIM]."""
+    """Gathers one piece of `Choosers`, so no product is wasted. DK and DV are [lanes, pieces, BLOCK, DIM]."""
     PARTS: tl.constexpr = (BLOCK + KEYS - 1) // KEYS
     slot = (tl.program_id(0) // PARTS).to(tl.int64)
     lane, piece, blocks = slot // pieces, (slot % pieces).to(tl.int32), tl.cdiv(seq, BLOCK)

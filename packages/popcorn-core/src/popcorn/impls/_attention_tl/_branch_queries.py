@@ -92,8 +92,8 @@ def _scores(q, k, start, stop, reach, shared):
 def branch_kernel(
     Q, K, V, Gate, Chosen, Blocks, Out, Lse, Y, NaturalLse,
     seq, kv_seq, lanes, stride, window, listed, adds, scale,
-    HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr, GROUP: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr,
+    GROUP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Y gets the gated output, on top of what it holds if `adds`. Out, which gets the output itself, may be None."""
     lane, tile, token, row, inside = _tile(seq, lanes, HEADS, GROUP, ROWS)
@@ -125,8 +125,8 @@ def branch_kernel(
 def branch_query_kernel(
     Q, K, V, Gate, Chosen, Blocks, Out, Lse, DY, DOut, Terms, DGate, DQ,
     seq, kv_seq, lanes, stride, window, listed, adds, wanted, scale,
-    HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr, GROUP: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr,
+    GROUP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Also leaves the key kernel Terms and, with a gate, DOut. Unless `wanted`, DQ is of no use."""
     lane, tile, token, row, inside = _tile(seq, lanes, HEADS, GROUP, ROWS)

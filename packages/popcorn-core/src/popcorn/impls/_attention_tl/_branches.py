@@ -17,7 +17,7 @@ _PIECE_ROWS = 4096  # a piece writes a sixteenth of the bytes that it reads
 
 class Selection(NamedTuple):
     chosen: Tensor
-    count: int
+    block_count: int
     block_size: int
 
 

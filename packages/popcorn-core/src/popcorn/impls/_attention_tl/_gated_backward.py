@@ -44,7 +44,8 @@ def _store_totals(Totals, terms, lane, first, seq, DIM: tl.constexpr, CHUNK: tl.
 def gated_query_kernel(
     Q, K, V, Local, Decays, Sums, Tails, Lse, DY, Terms, DSums, Y, DLocal, Totals, DQ,
     seq, lanes, window, wanted, scale,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, ROWS: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
+    ROWS: tl.constexpr,
 ):  # fmt: skip
     """Unless `wanted`, this skips the far chunks, and DQ, DSums and Totals are of no use."""
     tiles = tl.cdiv(seq, ROWS)
@@ -111,8 +112,8 @@ def gated_query_kernel(
 def gated_key_kernel(
     Q, K, V, Local, Decays, Sums, Tails, Lse, DY, Terms, DSums, Totals, DK, DV,
     seq, lanes, window, scale,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, ROWS: tl.constexpr,
-    STEP: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
+    ROWS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """DK and DV have a head for each query head. Far queries come STEP at a time, as a chunk may spill registers."""
     lane, turn = place(tl.program_id(0), lanes, tl.cdiv(seq, ROWS))

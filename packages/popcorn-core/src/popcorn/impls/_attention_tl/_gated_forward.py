@@ -77,7 +77,8 @@ def lane_keys(K, V, Decays, lane, seq, heads, group, DIM: tl.constexpr):
 @triton.jit(do_not_specialize=["seq", "lanes", "window"])
 def gated_kernel(
     Q, K, V, Local, Decays, Sums, Tails, Sinks, Y, Lse, seq, lanes, window, scale,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, ROWS: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
+    ROWS: tl.constexpr,
 ):  # fmt: skip
     tiles = tl.cdiv(seq, ROWS)
     lane, turn = place(tl.program_id(0), lanes, tiles)

@@ -84,7 +84,7 @@ def list_blocks(chosen: Tensor, group: int, rows: int, count: int, block_size: i
 
 
 class Choosers(NamedTuple):
-    """The tokens that chose each block, in order, cut into pieces so that a popular block is no more work than another."""
+    """The tokens that chose each block, in order, and cut into pieces to share out the work of popular blocks."""
 
     counts: Tensor  # [lanes, blocks]
     firsts: Tensor  # [lanes, blocks + 1]: each block's first piece, then the number of pieces in use

@@ -30,6 +30,7 @@ from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
 
 OURS, PEERS = ("popcorn", "popcorn_cuda"), ("aten", "liger")
+_SMALL_ROW = 2**20  # elements; large weights take the device longer to read than the call takes the host
 _CHAIN = 16  # calls under one backward pass
 _IMPORTS = (
     "import time; a = time.perf_counter(); import torch; b = time.perf_counter(); import popcorn; "
@@ -95,10 +96,10 @@ def training_microseconds(fn: Callable[..., Any], spec: Spec, arguments: dict[st
 
 
 def small_case(spec: Spec, rows: int) -> Case | None:
-    """The first real model's sizes, with one token for each of `rows` sequences."""
+    """The first real model's sizes, with one token for each of `rows` sequences. None if that isn't small."""
     case = real_cases(spec, template(spec, spec.options[0], torch.bfloat16), "cuda")[0]
     small = resize(spec, case, {**dict.fromkeys(spec.varying, 1), spec.outermost: rows})
-    return small if is_valid(spec, small) else None
+    return small if is_valid(spec, small) and sum(spec.elements(spec.facts(small))) <= rows * _SMALL_ROW else None
 
 
 def small_call(name: str, backend: str, case: Case, device: torch.device) -> str:

@@ -229,6 +229,13 @@ def test_what_cannot_be_replayed_runs_as_before(product, reason, grad, make):
         check(run, *vectors(grad=grad))
 
 
+def test_passes_that_talk_through_an_argument_are_not_replayed(product):
+    noting = differentiable(lambda needs, x, y, notes: product.forward(needs, x, y, 1.0), product.backward)
+    for notes in ([], (1, TABLE)):
+        with pytest.raises(Unrepeatable, match="cannot share"):
+            replay.record(lambda x, y, notes=notes: noting(x, y, notes), vectors(grad=True))
+
+
 def test_other_backends_are_never_replayed(product):
     product.op.register("theirs")(lambda x, y, scale: product.apply(x, y, scale))
     for _ in range(2 * WARM):

@@ -120,10 +120,7 @@ class Router:
     def _run_best(
         self, call: Call, policy: Policy, backend: str | None, values: tuple[Any, ...], may_check: bool
     ) -> tuple[Run, SecondOrder | None, Any]:
-        """The winner, what it needs for second derivatives, and its result.
-
-        One that raises gives way to the next, unless it was forced.
-        """
+        """The winner, its second derivatives and its result. One that raises gives way to the next, unless forced."""
         raised: dict[Implementation, str] = {}
         while True:
             decision = self.decider.decide(call, policy, backend, may_check)

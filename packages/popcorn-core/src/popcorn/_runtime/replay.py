@@ -107,6 +107,10 @@ def _as_tuple(result: Any) -> tuple[Any, ...]:
     return tuple(result) if isinstance(result, tuple | list) else (result,)
 
 
+def _is_constant(x: Any) -> bool:
+    return all(map(_is_constant, x)) if isinstance(x, tuple) else isinstance(x, Hashable) and not isinstance(x, Tensor)
+
+
 class _Passes:
     """One kind of call of the passes that `differentiable` joined. `places` are its tensors' among its arguments."""
 
@@ -175,6 +179,10 @@ class _TrainingRecorder(Recorder):
             self.refuse("work outside the passes")
         self.passes = _Passes(backward, args)
         self._inputs = [self.name(args[i]) for i in self.passes.places]
+        if len(set(self._inputs)) < len(self._inputs):
+            self.refuse("a tensor that is passed twice")
+        if not all(isinstance(x, Tensor) or _is_constant(x) for x in args):
+            self.refuse("an argument that calls cannot share")
         with torch.no_grad():
             outputs, self._residuals = forward(self.passes.needs, *args)
             self._outputs = unviewed(outputs)
@@ -183,11 +191,10 @@ class _TrainingRecorder(Recorder):
 
     def replay(self, result: Any, fallback: Run, second_order: SecondOrder | None) -> Run:
         assert self.passes
-        given = [self.name(x) for x in self.values if isinstance(x, Tensor)]
         outputs = _as_tuple(self._outputs)
         slots = {id(y): slot for slot, y in enumerate(outputs) if y is not None}
         returned = [None if y is None else slots.get(id(y), -1) for y in _as_tuple(result)]
-        if len(self.steps) > self._length or sorted(given) != sorted(self._inputs) or -1 in returned:
+        if len(self.steps) > self._length or -1 in returned:
             self.refuse("work outside the passes")
         saving = f"ctx.to_save = {self.expression(tuple(self._residuals))}"
         lines = [*self.body([*outputs, *self._residuals]), saving, f"return {self.expression(self._outputs)}"]

@@ -1,7 +1,8 @@
 """Predicts an implementation's cost at one size from its timings at others."""
 
-import heapq
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -33,6 +34,8 @@ class Timings:
         for sample in sorted(samples, key=lambda s: (-s.remoteness, s.record.date, s.timing.fwd_ms)):
             best[sample.point.sizes] = sample
         self._samples = [best[sizes] for sizes in sorted(best)]
+        self._features = [s.point.features for s in self._samples]
+        self._remoteness = [s.remoteness for s in self._samples]
         small = [s.timing.device_ms for s in self._samples if s.point.work < _SMALL_WORK]
         self._latency = min(small, default=0.0)
 
@@ -40,8 +43,10 @@ class Timings:
         """A weighted mean over the nearest timings, each scaled by the ratio of the work."""
         if not self._samples:
             return None
-        distances = [math.dist(at.features, s.point.features) + s.remoteness for s in self._samples]
-        nearest = heapq.nsmallest(_NEIGHBOURS, range(len(distances)), key=distances.__getitem__)
+        # No loop in Python, as decoding asks this of every implementation for each token.
+        apart = map(math.dist, itertools.repeat(at.features), self._features)
+        distances = list(map(operator.add, apart, self._remoteness))
+        nearest = sorted(range(len(distances)), key=distances.__getitem__)[:_NEIGHBOURS]
         total = log_device = host = peak = 0.0
         for index in nearest:
             sample, weight = self._samples[index], (distances[index] + 1e-6) ** -2

@@ -10,6 +10,11 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import popcorn
+from popcorn._dispatch import second_order
+from popcorn._dispatch.call import as_tuple
+from popcorn.bench._grid import template
+from popcorn.bench._inputs import draw
+from popcorn.bench._sizes import edge
 from popcorn.impls._chunked import gated_delta_rule as chunked_module
 from popcorn.kernels import (
     add_rms_norm,
@@ -22,6 +27,7 @@ from popcorn.kernels import (
     softmax,
 )
 from popcorn.plugin import differentiable
+from popcorn.spec import _binding
 from support.sorts import SORTS, Sorts, formula, inputs, loss_of, step
 
 pytestmark = pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
@@ -148,6 +154,20 @@ def test_inputs_that_a_kernel_frees_are_not_held_for_a_second_derivative(op, sha
     assert kept is not None
     assert alive[0]() is None
     assert_close(penalty(model("frugal"), *args), penalty(model("torch"), *args))
+
+
+@pytest.mark.parametrize(("name", "count"), second_order._AFFINE.items())
+def test_zeros_stand_in_only_where_they_give_the_same_derivatives(name, count):
+    spec = popcorn.KERNELS[name]._spec
+    for options in spec.options:
+        values = draw(spec, edge(spec, template(spec, options, torch.float32), "small"), torch.device("cpu"))
+        found = []
+        for zeroed in ([], list(values)[:count]):
+            arguments = {key: torch.zeros_like(x) if key in zeroed else x for key, x in values.items()}
+            inputs = [x.requires_grad_() for x in _binding.differentiable(spec, arguments).values()]
+            outputs = [y for y in as_tuple(spec.reference(**arguments)) if y is not None]
+            found.append(torch.autograd.grad(outputs, inputs, [y.new_ones(y.shape) for y in outputs]))
+        assert_close(*found)
 
 
 @pytest.mark.parametrize(

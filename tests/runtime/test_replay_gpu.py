@@ -12,8 +12,12 @@ from popcorn._runtime import launch
 from popcorn._runtime.recording import Unrepeatable
 from popcorn.bench._examiner import Examiner
 from popcorn.bench._grid import edge_cases, modes, template
+from popcorn.bench._inputs import draw
+from popcorn.bench._sizes import edge
 from popcorn.kernels import rms_norm
+from popcorn.spec._binding import differentiable
 from runtime.replays import compare
+from support.sorts import loss_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -35,6 +39,21 @@ def test_a_replay_gives_the_same_bits(impl):
             compare(spec, impl, case, CUDA)
         except Unrepeatable as reason:
             pytest.skip(f"is not replayed, for {reason}")
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "add_rms_norm", "softmax", "rope", "cross_entropy"])
+def test_second_derivatives_of_a_replay_are_the_references(name):
+    op = popcorn.KERNELS[name]
+    arguments = draw(op._spec, edge(op._spec, template(op._spec, op._spec.options[0], torch.float32), "small"), CUDA)
+    leaves = [x.requires_grad_() for x in differentiable(op._spec, arguments).values()]
+
+    def penalty(backend):
+        first = torch.autograd.grad(loss_of(op(**arguments, backend=backend)), leaves[0], create_graph=True)
+        return first, torch.autograd.grad(loss_of(first), leaves)
+
+    expected = penalty("torch")
+    for _ in range(_REPLAY_FROM + 2):
+        torch.testing.assert_close(penalty("popcorn"), expected, rtol=1e-3, atol=1e-4)
 
 
 def inputs(device=CUDA):

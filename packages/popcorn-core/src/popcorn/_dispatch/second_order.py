@@ -25,8 +25,11 @@ Grads = tuple[Tensor | None, ...]
 
 # Kernels for these ops free their leading inputs, so holding on to those would cost memory. Each maps the outputs that
 # the kernel saved to other inputs, at which the op has the same derivatives.
+_AFFINE = {"rope": 2, "llama4_rope": 2, "qwen2vl_mrope": 2} | dict.fromkeys(
+    ("rotary_embedding", "token_shift", "hadamard_transform", "rwkv7_addcmul", "kl_div"), 1
+)  # in this many, so zeros will do
 _STAND_INS: dict[str, tuple[int, Callable[[dict[int, Tensor], Sequence[Tensor]], Sequence[Tensor]]]] = {
-    "rope": (2, lambda saved, zeros: zeros),
+    **{name: (count, lambda saved, zeros: zeros) for name, count in _AFFINE.items()},
     "add_rms_norm": (2, lambda saved, zeros: (saved[1], zeros[1])),
     "softmax": (1, lambda saved, zeros: [_logits(saved[0])]),
 }

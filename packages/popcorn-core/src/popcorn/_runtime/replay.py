@@ -4,6 +4,7 @@
 The caller vouches for that, so a replay has no key of its own. Gradients and residuals do get looked at.
 """
 
+import copy
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol
@@ -222,7 +223,7 @@ class _TrainingRecorder(Recorder):
         needed = [(name, x) for name, x in zip(self.parameters, self.values, strict=True)][second_order.freed :]
         if any(isinstance(x, Tensor) and name not in saved for name, x in needed):
             return None
-        sources = [(saved[name], None) if isinstance(x, Tensor) else (None, x) for name, x in needed]
+        sources = [(saved[name], None) if isinstance(x, Tensor) else (None, copy.copy(x)) for name, x in needed]
         wanted = [isinstance(x, Tensor) and x.requires_grad for x in self.values]
         order, dtype = [self.parameters.index(name) for name in self._inputs], second_order.autocast()
 

@@ -1,208 +1,170 @@
-"""Times automatic dispatch beside each candidate, PyTorch eager and torch.compile, on shapes that have no record.
+"""Grades automatic dispatch, and times it beside each candidate and the reference, on cases that have no record.
 
-    python benchmarks/dispatch.py [OP ...] [--shapes N] [--seed N] [--device D] [--json FILE]
+    python benchmarks/dispatch.py [OP ...] [--cases N] [--compile] [--seed N] [--device D] [--json FILE]
+    python benchmarks/dispatch.py --load FILE
 
-Processes compile side by side; then each in turn has the device to itself. Every function is timed twice: by the
-harness (cold L2 cache, device and host time combined as dispatch ranks them), and by the clock over a loop of calls.
+Times are the harness's: a cold L2 cache, and device and host time combined as dispatch ranks them.
 """
 
 import argparse
 import contextlib
 import functools
+import itertools
 import json
 import math
-import multiprocessing
-import os
 import random
 import statistics
-import time
-import warnings
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from contenders import COMPILED, compiled, loops_over_tokens
 
 import popcorn
+from popcorn._errors import one_line
+from popcorn._records.record import REFERENCE
 from popcorn._text import duration, table
 from popcorn.bench._devices import resolve_device
 from popcorn.bench._grid import dtypes_for, modes, real_cases, template
 from popcorn.bench._inputs import draw
-from popcorn.bench._run import default_workers
-from popcorn.bench._sizes import is_valid, shrink
+from popcorn.bench._problem import Problem, Wrong
+from popcorn.bench._sizes import is_valid, resize, shrink
 from popcorn.bench._stores import known_records
 from popcorn.bench._timing import Step, measure
-from popcorn.bench._worker import shorten_autotuning
+from popcorn.bench._turns import Lost, in_turns
 from popcorn.spec._binding import differentiable
 from popcorn.spec._case import Case
+from popcorn.spec._contract import Spec
 
-OPS = [
-    *("rms_norm", "add_rms_norm", "layer_norm", "swiglu", "softmax", "rope"),
-    *("cross_entropy", "linear_cross_entropy", "attn", "gated_delta_rule"),
-]
+AUTO = "auto"
 WIDTHS = ("hidden", "vocab")
-# Eager has to fit as well, in the memory of one process among many.
-MOST_WORK = {"linear_cross_entropy": 2**32, "attn": 2**28, "gated_delta_rule": 2**25}
-COLUMNS = {
-    "choice/best": ("cold", "choice", "best"),
-    "auto/best": ("cold", "auto", "best"),
-    "auto/best (loop)": ("loop", "auto", "best"),
-    "eager/auto": ("cold", "torch", "auto"),
-    "compile/auto": ("cold", "torch.compile", "auto"),
-}
-Job = tuple[str, Case]
+MOST_WORK = 2**27  # the float64 reference has to fit, in the memory of one process among many
+MOST_LOOPED_TOKENS = 512
+BARRED = ("failed", "unavailable", "unsupported")
+Row = dict[str, Any]
 
 
-def unseen_cases(name: str, kind: str, count: int, rng: random.Random) -> list[Case]:
-    """Real shapes, spread from small to large, with their lengths and widths moved at random."""
-    spec = popcorn.KERNELS[name]._spec
-    recorded = {record.case.dims for record in known_records([name])}
-    base = template(spec, spec.options[0], dtypes_for(kind)[0])
-    real = sorted(real_cases(spec, base, kind), key=lambda case: spec.work(spec.facts(case)))
-    cases: list[Case] = []
-    while real and len(cases) < count:
-        case = real[int((len(cases) + rng.random()) / count * len(real))]
+def unseen_cases(spec: Spec, kind: str, rng: random.Random) -> Iterator[Case]:
+    """Real shapes with their lengths and widths moved at random, for training or for inference."""
+    recorded = {record.case.dims for record in known_records([spec.name])}
+    real = real_cases(spec, template(spec, spec.options[0], dtypes_for(kind)[0]), kind)
+    for _ in range(1000 if real else 0):
+        case = rng.choice(real)
         dims, stretch = dict(case.dims), 2 ** rng.uniform(-1, 1)
         moved = {dim: math.ceil(n * stretch) for dim, n in dims.items() if dim in spec.varying and dim != "batch"}
         moved |= {dim: 1 for dim in moved if dim == "seq" and dims[dim] == 1}  # a decode step stays one
+        moved |= {"seq": min(moved["seq"], rng.randint(256, MOST_LOOPED_TOKENS))} if loops_over_tokens(spec) else {}
         moved |= {"batch": rng.randint(1, dims["batch"] + 2)} if "batch" in dims else {}
         moved |= {dim: 64 * math.ceil(dims[dim] * 2 ** rng.uniform(-0.8, 0) / 64) for dim in WIDTHS if dim in dims}
-        case = shrink(spec, case.resized(**moved), MOST_WORK.get(name, 2**28))
-        if is_valid(spec, case) and case.dims not in recorded:
-            cases.append(case)
-    return [moded for case in cases for moded in modes(spec, case)]
+        if is_valid(spec, case := resize(spec, case, moved)):
+            case = shrink(spec, case, MOST_WORK)
+            if case.dims not in recorded:
+                recorded.add(case.dims)
+                yield rng.choice(modes(spec, case))
 
 
-def contenders(name: str, case: Case, device: torch.device) -> tuple[str, dict[str, Any]]:
-    """What dispatch picks, and every function to time. A candidate that is known to be wrong is none."""
+def draw_cases(names: Sequence[str], kind: str, count: int, seed: int) -> list[tuple[str, Case]]:
+    """The ops take turns."""
+    rng = random.Random(seed)
+    streams = [zip(itertools.repeat(name), unseen_cases(popcorn.KERNELS[name]._spec, kind, rng)) for name in names]
+    turns = itertools.chain.from_iterable(itertools.zip_longest(*rng.sample(streams, len(streams))))
+    return sorted(itertools.islice(filter(None, turns), count), key=lambda job: job[0])
+
+
+def prepare(with_compile: bool, job: tuple[str, Case], device: torch.device) -> Callable[[], Iterator[Row]]:
+    name, case = job
     op = popcorn.KERNELS[name]
-    arguments = draw(op._spec, case, device)
-    for tensor in differentiable(op._spec, arguments).values():
-        tensor.requires_grad_(case.grad)
-    op(**arguments)
-    explanation = op.explain(**arguments).as_dict()
-    barred = ("failed", "unavailable", "unsupported")
-    names = [c["name"] for c in explanation["candidates"] if c["evidence"] not in barred]
-    functions = {"auto": op, **{backend: functools.partial(op, backend=backend) for backend in names}}
-    if name != "gated_delta_rule":  # the compiler would unroll the loop over tokens
-        functions["torch.compile"] = torch.compile(op.reference, dynamic=False)
-    return explanation["winner"], functions
-
-
-def loop_ms(step: Step) -> float:
-    wait = torch.cuda.synchronize if step.device.type == "cuda" else lambda: None
-
-    def once(calls: int) -> float:
-        wait()
-        start = time.perf_counter()
-        for _ in range(calls):
-            step()
-        wait()
-        return (time.perf_counter() - start) * 1e3 / calls
-
-    with torch.set_grad_enabled(step.grad), torch.autograd.set_multithreading_enabled(False):
-        calls = max(1, min(100, int(4 / once(1))))
-        return min(once(calls) for _ in range(3))
-
-
-def work(jobs: list[Job], device: torch.device, compiled: Any, turn: Any, results: Any) -> None:
-    warnings.simplefilter("ignore")
-    if device.type == "cuda":
-        shorten_autotuning()
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
+    spec, row = op._spec, {"op": name, "case": str(case), "wrong": None, "ms": {}, "errors": {}}
     try:
-        for name, case in jobs:
-            spec = popcorn.KERNELS[name]._spec
-            with contextlib.suppress(torch.OutOfMemoryError):  # it then compiles in its turn
-                for fn in contenders(name, case, device)[1].values():
-                    with contextlib.suppress(Exception):  # reported below
-                        Step(spec, fn, draw(spec, case, device), case.grad)()
-            torch.cuda.empty_cache()
-    finally:
-        compiled.wait()
-    with turn:
-        for name, case in jobs:
-            spec, (winner, functions) = popcorn.KERNELS[name]._spec, contenders(name, case, device)
-            row: dict[str, Any] = {
-                "op": name,
-                "case": str(case),
-                "choice": winner,
-                "cold": {},
-                "loop": {},
-                "errors": {},
-            }
-            # The first thing to be timed after other work meets a cold host, and takes up to twice as long.
-            loop_ms(Step(spec, functions["auto"], draw(spec, case, device), case.grad))
-            for label, fn in functions.items():
-                try:
-                    step = Step(spec, fn, draw(spec, case, device), case.grad)
-                    row["cold"][label], row["loop"][label] = measure(step).cost_ms, loop_ms(step)
-                except Exception as error:
-                    row["errors"][label] = repr(error)[:200]
-            results.append(row)
-        torch.cuda.empty_cache()
+        Problem(spec, draw(spec, case, device), case.grad).attempt(op)
+    except Wrong as wrong:
+        row["wrong"] = str(wrong)
+    arguments = draw(spec, case, device)
+    for tensor in differentiable(spec, arguments).values():
+        tensor.requires_grad_(case.grad)
+    explanation = op.explain(**arguments).as_dict()
+    row["choice"] = explanation["winner"]
+    names = [candidate["name"] for candidate in explanation["candidates"] if candidate["evidence"] not in BARRED]
+    functions = {AUTO: op, **{backend: functools.partial(op, backend=backend) for backend in names}}
+    functions |= {COMPILED: compiled(spec)} if with_compile and not loops_over_tokens(spec) else {}
+    for fn in functions.values():
+        with contextlib.suppress(Exception):  # reported below
+            Step(spec, fn, arguments, case.grad)()
+
+    def timed() -> Iterator[Row]:
+        values = draw(spec, case, device)
+        # The first thing to be timed after other work meets a cold host, so it is timed again.
+        for label, fn in [(AUTO, op), *functions.items()]:
+            try:
+                row["ms"][label] = measure(Step(spec, fn, values, case.grad)).cost_ms
+            except Exception as error:
+                row["errors"][label] = one_line(error)
+        yield row
+
+    return timed
 
 
-def ratio(rows: list[dict[str, Any]], clock: str, above: str, below: str) -> float | None:
-    """The geometric mean of one time over another. "choice" is the chosen candidate's, when it is forced."""
-    ratios = []
+def best_of(row: Row, backend: str | None = None) -> float | None:
+    """The least time of a candidate, or of one backend's."""
+    times = {label: ms for label, ms in row["ms"].items() if backend or label not in (AUTO, COMPILED)}
+    return min((ms for label, ms in times.items() if backend in (None, label.partition(":")[0])), default=None)
+
+
+def summary(name: str, ratios: Iterable[float]) -> tuple[str, ...]:
+    found = sorted(ratios)
+    return name, str(len(found)), f"{statistics.geometric_mean(found):.3f}", f"{found[0]:.2f}", f"{found[-1]:.2f}"
+
+
+def report(rows: list[Row]) -> None:
+    body = [(r["op"], r["case"], r["choice"], min(r["ms"], key=lambda k: r["ms"][k] != best_of(r))) for r in rows]
+    times = [map(duration, (r["ms"].get(AUTO), best_of(r), r["ms"].get(REFERENCE))) for r in rows]
+    heading = ("op", "case", "choice", "best", "auto's time", "best's", "reference's")
+    print(table([heading, *((*names, *ms) for names, ms in zip(body, times, strict=True))]), end="\n\n")
     for row in rows:
-        best = min(ms for label, ms in row[clock].items() if label not in ("auto", "torch.compile"))
-        times = {**row[clock], "best": best, "choice": row[clock].get(row["choice"])}
-        if times.get(above) and times.get(below):
-            ratios.append(times[above] / times[below])
-    return statistics.geometric_mean(ratios) if ratios else None
+        for label, error in [*row["errors"].items(), *[(f"{AUTO} is WRONG", row["wrong"])] * bool(row["wrong"])]:
+            print(f"{row['op']} on {row['case']}: {label}: {error}")
+    timed = [row for row in rows if {AUTO, row["choice"]} <= row["ms"].keys()]
+    lines = [
+        summary("auto / best", (row["ms"][AUTO] / best_of(row) for row in timed)),
+        summary("choice, when forced / best", (row["ms"][row["choice"]] / best_of(row) for row in timed)),
+    ]
+    for backend in sorted({label.partition(":")[0] for row in timed for label in row["ms"]} - {AUTO}):
+        ratios = [ms / row["ms"][AUTO] for row in timed if (ms := best_of(row, backend))]
+        lines.append(summary(f"{'reference' if backend == REFERENCE else backend} / auto", ratios))
+    print(table([("times", "cases", "geometric mean", "least", "most"), *lines]))
+    print(f"\nAutomatic dispatch was wrong on {sum(bool(row['wrong']) for row in rows)} of {len(rows)} cases.")
 
 
-def report(rows: list[dict[str, Any]], ops: list[str]) -> None:
-    for name in ops:
-        own = [row for row in rows if row["op"] == name]
-        labels = list(dict.fromkeys(["auto", *sorted({label for row in own for label in row["cold"]})]))
-        body = [(row["case"], row["choice"], *(duration(row["cold"].get(label)) for label in labels)) for row in own]
-        print(
-            table([(name, "choice", *("eager" if label == "torch" else label for label in labels)), *body]), end="\n\n"
-        )
-    for row in rows:
-        for label, error in row["errors"].items():
-            print(f"{row['op']} {label} raised on {row['case']}: {error}")
-    summary = [("op", "cases", *COLUMNS)]
-    for name in [*ops, "all"]:
-        own = [row for row in rows if name in (row["op"], "all")]
-        ratios = [ratio(own, *column) for column in COLUMNS.values()]
-        summary.append((name, str(len(own)), *(f"{value:.3f}" if value else "-" for value in ratios)))
-    print(table(summary))
+def run(options: argparse.Namespace) -> Iterator[Row]:
+    device = resolve_device(options.device)
+    jobs = draw_cases(options.ops or list(popcorn.KERNELS), device.type, options.cases, options.seed)
+    for found in in_turns(jobs, functools.partial(prepare, options.compile), device):
+        if isinstance(found, Lost):
+            print(f"{found.job[0]} on {found.job[1]} was not timed: {found.reason}", file=sys.stderr)
+        else:
+            yield found
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("ops", nargs="*", metavar="OP")
-    parser.add_argument("--shapes", type=int, default=4, help="for each op; each is timed with and without backward")
+    parser.add_argument("--cases", type=int, default=200)
+    parser.add_argument("--compile", action="store_true", help="also time torch.compile of the reference")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every time here")
+    parser.add_argument("--load", type=Path, metavar="FILE", help="show what --json wrote, and time nothing")
     options = parser.parse_args()
-    ops, device, rng = options.ops or OPS, resolve_device(options.device), random.Random(options.seed)
-    jobs = [(name, case) for name in ops for case in unseen_cases(name, device.type, options.shapes, rng)]
-    pairs = [jobs[i : i + 2] for i in range(0, len(jobs), 2)]  # both modes of a shape share their compiles
-    count = min(default_workers(), len(pairs))
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager:
-        results, shared = manager.list(), (context.Barrier(count), context.Lock())
-        shares = [[job for pair in pairs[i::count] for job in pair] for i in range(count)]
-        workers = [context.Process(target=work, args=(share, device, *shared, results)) for share in shares]
-        for worker in workers:
-            worker.start()
-        while any(worker.is_alive() for worker in workers) and not any(worker.exitcode for worker in workers):
-            time.sleep(0.2)
-        for worker in workers:
-            worker.kill()
-        order = [(name, str(case)) for name, case in jobs]
-        rows = sorted(results, key=lambda row: order.index((row["op"], row["case"])))
-    if options.json:
-        options.json.write_text(json.dumps(rows, indent=1))
-    report(rows, ops)
-    if len(rows) < len(jobs):
-        raise SystemExit(f"a process died, so only {len(rows)} of {len(jobs)} cases were timed")
+    rows = json.loads(options.load.read_text()) if options.load else []
+    for row in () if options.load else run(options):
+        rows.append(row)
+        if options.json:
+            options.json.write_text(json.dumps(rows))
+    report(sorted(rows, key=lambda row: row["op"]))
+    if any(row["wrong"] for row in rows):
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

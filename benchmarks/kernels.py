@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from contenders import COMPILED, compiled, loops_over_tokens
 
 import popcorn
 from popcorn._records.record import REFERENCE, stack_of
@@ -37,7 +38,7 @@ from popcorn.bench._turns import Lost, in_turns
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
 
-OURS, COMPILED, EAGER = ("popcorn", "popcorn_cuda"), "torch.compile", "eager"
+OURS, EAGER = ("popcorn", "popcorn_cuda"), "eager"
 LEAST_TRAFFIC = 256e6
 Row = dict[str, Any]
 Job = tuple[str, Case, str]  # the op, the case and the contender
@@ -63,9 +64,7 @@ def contenders(name: str, case: Case, device: torch.device, without: Iterable[st
     spec, left_out = op._spec, {REFERENCE, "inductor", *without}
     impls = [i for i in runnable(op, device.type, []) if not unsupported(spec, i, limit_facts(spec.facts(case), stack))]
     names = [impl.name for impl in impls if not left_out & {impl.name, impl.backend.name}]
-    # A recurrence's reference loops over tokens, which takes seconds and which the compiler would unroll.
-    loops = "seq" in spec.dims and "initial_state" in spec.tensors and spec.flops
-    return names + [label for label in (EAGER, COMPILED) if not loops and label not in left_out]
+    return names + [label for label in (EAGER, COMPILED) if not loops_over_tokens(spec) and label not in left_out]
 
 
 def prepare(job: Job, device: torch.device) -> Callable[[], Iterator[Row]]:
@@ -73,8 +72,7 @@ def prepare(job: Job, device: torch.device) -> Callable[[], Iterator[Row]]:
     router = popcorn.KERNELS[name]._router
     spec = router.spec
     if label in (EAGER, COMPILED):
-        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
-        fn = spec.reference if label == EAGER else torch.compile(spec.reference, dynamic=False)
+        fn = spec.reference if label == EAGER else compiled(spec)
     else:
         fn = runner(spec, router.implementations()[label])
 

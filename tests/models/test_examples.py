@@ -4,24 +4,20 @@ import subprocess
 import sys
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 import torch
 import transformers
 
 import popcorn
 from models.tiny import calls
+from support.models import fetch_or_skip
 
 ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
 def smollm():
-    try:
-        files = ["*.json", "merges.txt", "model.safetensors"]
-        return huggingface_hub.snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
-    except (OSError, huggingface_hub.errors.HfHubHTTPError) as error:
-        pytest.skip(f"SmolLM2 cannot be fetched: {error}")
+    return fetch_or_skip("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 def test_smollm_generates_the_same_text(smollm):

@@ -33,7 +33,7 @@ def experiment(
         vs_total_ms=sum(rival_times) if len(rival_times) == len(results) else None,
         tag=tag,
         note=note,
-        candidate=str(job.path),
+        candidate=str(job.path.relative_to(Path.cwd()) if job.path.is_relative_to(Path.cwd()) else job.path),
         fingerprint=fingerprint,
         torch=stack.torch,
         triton=stack.triton,

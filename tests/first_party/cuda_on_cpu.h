@@ -10,7 +10,7 @@
 #include "types.cuh"
 
 #define __global__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 namespace cpu {
 
@@ -166,10 +166,10 @@ inline void start_copy(Pack* to, const void* from, int bytes) {
 
 inline void end_copy_group() { ++cpu::self->groups; }
 
-inline void await_copies(int in_flight) {
+template <int IN_FLIGHT> void await_copies() {
     for (cpu::Thread& thread = *cpu::self; thread.landed < thread.started && !cpu::fault; ++thread.landed) {
         cpu::Copy copy = thread.copies[thread.landed % cpu::MOST_COPIES];
-        if (copy.group >= thread.groups - min(in_flight, 3)) break;
+        if (copy.group >= thread.groups - IN_FLIGHT) break;
         *copy.to = {};
         memcpy(copy.to, copy.from, copy.bytes);
     }

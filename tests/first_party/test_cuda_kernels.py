@@ -123,9 +123,9 @@ def test_every_setting_holds_the_widest_rows_that_the_norms_take(arch, widest, e
         def __call__(self, blocks, tensors, scalars):
             assert self.shared <= cuda_on_cpu.GPUS[arch].shared_memory_per_block_optin
             if self.kernel.name != "norm_sum_shares":
-                width, lanes, stages = scalars[-5:-2]
+                width, lanes, _, packs, stages = self.variant[-5:]
                 assert stages >= 1
-                assert self.variant[-1] * lanes * self.cluster * 4 >= width + width % 4
+                assert packs * lanes * self.cluster * 4 >= width + width % 4
                 assert self.cluster <= capacity(-1).cluster
 
     examiner, text = examine("add_rms_norm", arch, Checking), "rows=1, hidden={}, x+residual+weight=fp32, grad"

@@ -12,13 +12,13 @@ from popcorn.plugin import differentiable
 def _fwd(
     needs: Needs, x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float
 ) -> tuple[Tensors, Tensors]:
-    y, total = forward(x, residual, weight, None, eps, offset, False)
+    y, total = forward(x, residual, weight, None, None, eps, offset, False)
     return (y, total), (total, weight)
 
 
 def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tensors:
     (total, weight), (dy, dtotal), (eps, offset) = saved, grads, constants[3:]
-    dx, dweight, _ = backward(total, weight, None, dy, dtotal, needs[2], eps, offset, False)
+    dx, dweight, _ = backward(total, weight, None, None, dy, dtotal, needs[2], eps, offset)
     return dx, dx, dweight
 
 

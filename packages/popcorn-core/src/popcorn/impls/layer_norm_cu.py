@@ -7,7 +7,7 @@ from torch import Tensor
 from popcorn.impls._norm_cu import norm_bwd, norm_fwd
 from popcorn.plugin import differentiable
 
-_apply = differentiable(partial(norm_fwd, True), partial(norm_bwd, True))
+_apply = differentiable(partial(norm_fwd, True), norm_bwd)
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-6, offset: float = 0.0) -> Tensor:

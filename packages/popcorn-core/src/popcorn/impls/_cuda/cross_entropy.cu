@@ -14,11 +14,11 @@ template <bool CAPPED, int N> Floats<N> capped(Floats<N> logits, float softcap) 
 }
 
 template <typename T, typename Label, bool ALIGNED, bool CAPPED, bool SMOOTHED>
-__global__ __launch_bounds__(MOST_THREADS) void cross_entropy_forward(
+__global__ __launch_bounds__(MOST_THREADS, 2) void cross_entropy_forward(
     const T* logits, const Label* labels, float* losses, float* stats, i64 tokens, i64 stride, i64 ignore_index,
     int vocab, int lanes, int held, float smoothing, float softcap, float z_loss
 ) {
-    Team team(lanes, held);
+    Team team(lanes, cluster_size(), held);
     i64 token = team.first_row(), label = token < tokens ? labels[token] : ignore_index;
     const T* row = logits + token * stride;
     HeldRow<T, 1, ALIGNED> source(team, token, label == ignore_index ? 0 : tokens, vocab, held);
@@ -33,10 +33,7 @@ __global__ __launch_bounds__(MOST_THREADS) void cross_entropy_forward(
     source.first_pass([&](int col, Pack* packs) {
         Values<T> z = capped<CAPPED>(unpack<T>(packs[0]), softcap);
         powers = absorb(powers, masked<ALIGNED>(z, col, vocab, minus_infinity()));
-        if (SMOOTHED) {
-            z = masked<ALIGNED>(z, col, vocab);
-            UNROLLED (int j = 0; j < PER_PACK<T>; ++j) total[0] += z[j];
-        }
+        if (SMOOTHED) total[0] += sum_of(masked<ALIGNED>(z, col, vocab));
     });
     powers = team.reduce(powers, join_powers, no_powers());
     if (SMOOTHED) total = team.reduce(total);
@@ -56,9 +53,9 @@ template <typename Label>
 __global__ __launch_bounds__(MOST_THREADS) void cross_entropy_reduce(
     const float* losses, const Label* labels, float* stats, float* loss, i64 tokens, i64 ignore_index, int mean
 ) {
-    Team team(blockDim.x, 0);
+    Team team(MOST_THREADS, 1, 0);
     Floats<2> sums = {};  // of the losses, and of the tokens that count
-    _Pragma("unroll 8") for (i64 token = threadIdx.x; token < tokens; token += blockDim.x) {
+    _Pragma("unroll 8") for (i64 token = threadIdx.x; token < tokens; token += MOST_THREADS) {
         sums = Add()(sums, {losses[token], float(labels[token] != ignore_index)});
     }
     sums = team.reduce(sums);

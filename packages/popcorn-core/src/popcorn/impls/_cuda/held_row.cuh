@@ -32,21 +32,26 @@ private:
     const Columns columns;
     const int width, held, packs;
 
+    template <typename Visit> void each_held(int start, Visit visit) const {
+        int count = min(held, packs - start), col = columns[start];
+        _Pragma("unroll 2") for (int i = 0; i < count; ++i, col += columns.step) visit(i, col);
+    }
+
     void bring(int start) const {
-        _Pragma("unroll 2") for (int i = 0; i < min(held, packs - start); ++i) {
-            UNROLLED (int k = 0; k < INPUTS; ++k) {
-                fetch<ALIGNED>(&team.slot(i * INPUTS + k), inputs[k], columns[start + i], width);
-            }
+        UNROLLED (int k = 0; k < INPUTS; ++k) {
+            fetch<ALIGNED>(inputs[k], columns[0], width, [&](auto bring_pack) {
+                each_held(start, [&](int i, int col) { bring_pack(team.slot(i * INPUTS + k), col); });
+            });
         }
         end_copy_group();
-        await_copies(0);
+        await_copies<0>();
     }
 
     template <typename Visit> void read(int start, Visit visit) const {
-        _Pragma("unroll 2") for (int i = 0; i < min(held, packs - start); ++i) {
+        each_held(start, [&](int i, int col) {
             Pack found[INPUTS];
             UNROLLED (int k = 0; k < INPUTS; ++k) found[k] = team.slot(i * INPUTS + k);
-            visit(columns[start + i], found);
-        }
+            visit(col, found);
+        });
     }
 };

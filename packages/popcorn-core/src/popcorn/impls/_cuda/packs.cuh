@@ -40,6 +40,18 @@ template <int N, int M> Floats<N> slice(Floats<M> values, int first = 0) {
     return part;
 }
 
+template <int N> float sum_of(Floats<N> a) {
+    float sum = a[0];
+    UNROLLED (int j = 1; j < N; ++j) sum += a[j];
+    return sum;
+}
+
+template <int N> float dot(Floats<N> a, Floats<N> b) {
+    float sum = a[0] * b[0];
+    UNROLLED (int j = 1; j < N; ++j) sum += a[j] * b[j];
+    return sum;
+}
+
 inline bool is_aligned(const void* pointer) { return i64(pointer) % sizeof(Pack) == 0; }
 inline bool is_inside(int col, int width) { return unsigned(col) < unsigned(width); }
 template <int N> bool is_whole(int col, int width) { return col >= 0 && col + N <= width; }
@@ -85,10 +97,15 @@ template <bool ALIGNED, typename T> void store(T* row, int col, int width, Pack 
     }
 }
 
-// Brings a pack to shared memory, by the next `await_copies`. Its columns outside the row need `masked`.
+// Brings packs to shared memory by the next `await_copies`; their columns outside the row need `masked`. `each` calls
+// its argument with the slot and the first column of each pack, of which `first` is one.
 // Tensors start on a 16-byte boundary, so an aligned pack that begins before its row is still within the tensor.
-template <bool ALIGNED, typename T> void fetch(Pack* slot, const T* row, int col, int width) {
-    if (ALIGNED) start_copy(slot, row + col, sizeof(Pack));
-    else if (is_aligned(row + col)) start_copy(slot, row + col, min(width - col, PER_PACK<T>) * sizeof(T));
-    else *slot = gather(row, col, width);
+template <bool ALIGNED, typename T, typename Each> void fetch(const T* row, int first, int width, Each each) {
+    if (ALIGNED || is_aligned(row + first)) {
+        each([&](Pack& slot, int col) {
+            start_copy(&slot, row + col, ALIGNED ? sizeof(Pack) : min(width - col, PER_PACK<T>) * sizeof(T));
+        });
+    } else {
+        each([&](Pack& slot, int col) { slot = gather(row, col, width); });
+    }
 }

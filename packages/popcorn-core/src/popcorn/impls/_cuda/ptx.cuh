@@ -39,13 +39,8 @@ inline void start_copy(Pack* to, const void* from, int bytes) {
 
 inline void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Waits for all but this thread's latest groups of copies, of which at most three stay in flight.
-inline void await_copies(int in_flight) {
-    if (in_flight == 0) asm volatile("cp.async.wait_group 0;" ::: "memory");
-    else if (in_flight == 1) asm volatile("cp.async.wait_group 1;" ::: "memory");
-    else if (in_flight == 2) asm volatile("cp.async.wait_group 2;" ::: "memory");
-    else asm volatile("cp.async.wait_group 3;" ::: "memory");
-}
+// Waits for all of this thread's groups of copies but the latest IN_FLIGHT.
+template <int IN_FLIGHT> void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(IN_FLIGHT) : "memory"); }
 
 #if __CUDA_ARCH__ >= 900
 #define HAS_CLUSTERS

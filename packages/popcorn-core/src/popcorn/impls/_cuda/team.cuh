@@ -13,9 +13,9 @@ struct Columns {
 
 // Not from %clusterid, which the GPU works out in float32.
 struct Cluster {
-    unsigned size = cluster_size(), rank = 0, index = blockIdx.x, count = gridDim.x;
+    unsigned size, rank = 0, index = blockIdx.x, count = gridDim.x;
 
-    Cluster() {
+    Cluster(unsigned size) : size(size) {
         if (size > 1) rank = index % size, index /= size, count /= size;
     }
 };
@@ -34,8 +34,10 @@ class Team {
 public:
     const int lanes, lane, index, per_block;
 
-    Team(int lanes, int slots)
-        : lanes(lanes), lane(threadIdx.x % lanes), index(threadIdx.x / lanes), per_block(blockDim.x / lanes),
+    Team(int lanes, int blocks, int slots)
+        : lanes(lanes), lane(threadIdx.x % lanes), index(blocks > 1 ? 0 : threadIdx.x / lanes),
+          per_block(blocks > 1 ? 1 : blockDim.x / lanes), cluster(blocks),
+          own_slots(shared + threadIdx.x / WARP * WARP * slots + threadIdx.x % WARP),
           messages(shared + slots * blockDim.x + 1) {
 #ifdef HAS_CLUSTERS
         if (cluster.size > 1) {
@@ -51,7 +53,7 @@ public:
     i64 teams_in_grid() const { return i64(cluster.count) * per_block; }
 
     bool leads() const { return lane == 0 && cluster.rank == 0; }
-    Pack& slot(int i) const { return (shared + threadIdx.x)[i * blockDim.x]; }
+    Pack& slot(int i) const { return own_slots[i * WARP]; }
 
     template <typename T, bool ALIGNED> Columns columns(i64 row, int width) const {
         int own = cluster.rank * lanes + lane, size = cluster.size * lanes;
@@ -67,18 +69,18 @@ public:
         Pack* places = messages + (round % 2 * per_block + index) * senders;
         deliver(places + (cluster.rank * lanes + lane) / WARP, to_pack<float>(slice<4>(values)), senders);
         ++round;
-        int readers = min(WARP, 1 << (32 - __clz(senders - 1)));
-        values = nothing;
-        _Pragma("unroll 1") for (int sender = lane & (readers - 1); sender < senders; sender += WARP) {
+        int readers = min(WARP, 1 << (32 - __clz(senders - 1))), sender = lane & (readers - 1);
+        values = sender < senders ? slice<N>(unpack<float>(places[sender])) : nothing;
+        _Pragma("unroll 1") for (sender += WARP; sender < senders; sender += WARP) {
             values = join(values, slice<N>(unpack<float>(places[sender])));
         }
         return across_lanes(values, readers, join);
     }
 
 private:
-    Pack* const messages;
-    unsigned round = 0;
     const Cluster cluster;
+    Pack *const own_slots, *const messages;
+    unsigned round = 0;
 
 #ifdef HAS_CLUSTERS
     Inbox& inbox(int i) const { return ((Inbox*)(messages - 1))[i]; }

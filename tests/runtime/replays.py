@@ -55,39 +55,46 @@ def compare(spec, impl, case, device, layout=_inputs.as_given):
         assert same_bits(a.contiguous(), b.contiguous()), f"{spec.name} {case}"
 
 
+class Interpreted:
+    """A launch in the interpreter, dressed as the kernel that Triton would have compiled for it."""
+
+    def __init__(self, stand_in, executor, run, args):
+        self._run, self.name = run, executor.fn.__name__
+        fixed = [name in executor.constexprs for name in executor.arg_names]
+        kinds = {int: "i64", float: "fp32", torch.Tensor: "*", type(None): "constexpr"}
+        self._kinds = ["constexpr" if f else kinds.get(type(x), "other") for f, x in zip(fixed, args, strict=True)]
+        self._forms = [x.dtype if isinstance(x, torch.Tensor) else x for x in args]
+        codes = "".join({"*": "P", "i64": "q", "fp32": "f"}.get(kind, "") for kind in self._kinds)
+        self.function = stand_in.add(self._from_the_driver, f"{codes}PP")
+        fn = SimpleNamespace(params=[SimpleNamespace(is_constexpr=f) for f in fixed])
+        self.src = SimpleNamespace(signature=dict(enumerate(self._kinds)), fn=fn)
+        needs = {"num_ctas": 1, "num_warps": 4, "shared": 0, "global_scratch_size": 0, "launch_pdl": False}
+        self.metadata = SimpleNamespace(target=SimpleNamespace(backend="cuda"), **needs)
+
+    def _from_the_driver(self, blocks, *passed):
+        passed = iter(passed)
+        args = [
+            form if kind == "constexpr" else at(next(passed), 1, form) if kind == "*" else next(passed)
+            for kind, form in zip(self._kinds, self._forms, strict=True)
+        ]
+        self._run((blocks,), *args)
+
+    def __getitem__(self, grid):
+        return lambda *args, stream: self._run(grid, *args)
+
+
 def interpret_through(stand_in):
-    """Has each interpreted launch return what looks like a compiled kernel."""
     from triton.runtime.interpreter import GridExecutor
 
     execute = GridExecutor.__call__
 
-    def compile_and_run(self, *args, **options):
-        execute(self, *args, **options)
-        kinds = [
-            "constexpr" if x is None or name in self.constexprs else {int: "i64", float: "fp32"}.get(type(x), "*")
-            for name, x in zip(self.arg_names, args, strict=True)
-        ]
-        forms = [getattr(x, "dtype", x) for x in args]
+    def compile_and_run(executor, *args, **options):
+        def run(grid, *args):
+            executor.grid = grid
+            execute(executor, *args, **options)
 
-        def body(blocks, *passed):
-            passed = iter(passed)
-            rebuilt = [
-                form if kind == "constexpr" else at(next(passed), 1, form) if kind == "*" else next(passed)
-                for kind, form in zip(kinds, forms, strict=True)
-            ]
-            self.grid = (blocks,)
-            execute(self, *rebuilt, **options)
-
-        if any(hasattr(x, "block_shape") for x in args):
-            return None
-        codes = {"constexpr": "", "*": "P", "i64": "q", "fp32": "f"}
-        params = [SimpleNamespace(is_constexpr=name in self.constexprs) for name in self.arg_names]
-        return SimpleNamespace(
-            name=self.fn.__name__,
-            function=stand_in.add(body, "".join(map(codes.get, kinds)) + "PP"),
-            src=SimpleNamespace(signature=dict(enumerate(kinds)), fn=SimpleNamespace(params=params)),
-            metadata=SimpleNamespace(target=SimpleNamespace(backend="cuda"), num_ctas=1, num_warps=4, shared=0),
-        )
+        run(executor.grid, *args)
+        return Interpreted(stand_in, executor, run, args)
 
     GridExecutor.__call__ = compile_and_run
 

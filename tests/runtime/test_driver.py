@@ -24,12 +24,12 @@ def noting(cuda, signature, device=CPU, **how):
 
 
 def test_a_launch_reaches_the_driver_as_it_was_given(cuda):
-    (launch, seen), x = noting(cuda, "PPiqfdf", threads=256, shared=1000, cluster=4), torch.ones(1)
+    (launch, seen), x = noting(cuda, "PPiqfdf", threads=256, shared=1000, cluster=4, early=True), torch.ones(1)
     cuda.stream = 2**45
     launch(8, (x, None), (-3, 2**40, 1.5, 0.1, 1e39))
     launch(0, (x, None), (0, 0, 0, 0, 0))
     assert seen == [(8, x.data_ptr(), 0, -3, 2**40, 1.5, 0.1, math.inf)]
-    assert cuda.launches == [([8, 1, 1], [256, 1, 1], 1000, 2**45, {4: [4, 1, 1]})]
+    assert cuda.launches == [([8, 1, 1], [256, 1, 1], 1000, 2**45, {4: [4, 1, 1], 6: [1, 0, 0]})]
 
 
 def test_limits_are_raised_and_never_lowered(cuda):

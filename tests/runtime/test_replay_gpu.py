@@ -8,7 +8,7 @@ import torch
 import popcorn
 from popcorn._dispatch.router import _REPLAY_FROM
 from popcorn._registry import IMPLEMENTATIONS
-from popcorn._runtime import launch
+from popcorn._runtime import launch, replay
 from popcorn._runtime.recording import Unrepeatable
 from popcorn.bench._examiner import Examiner
 from popcorn.bench._grid import edge_cases, modes, template
@@ -54,6 +54,18 @@ def test_second_derivatives_of_a_replay_are_the_references(name):
     expected = penalty("torch")
     for _ in range(_REPLAY_FROM + 2):
         torch.testing.assert_close(penalty("popcorn"), expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("how", ["descriptor", "early"])
+def test_other_kinds_of_launch_are_replayed(how):
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs Hopper")
+    from runtime import kernels
+
+    run, x = getattr(kernels, how), torch.randn(256, 64, device=CUDA)
+    run(x.cos())
+    assert torch.equal(run(x), 4 * x)
+    assert torch.equal(replay.record(run, (x.sin(),))(x), 4 * x)
 
 
 def inputs(device=CUDA):

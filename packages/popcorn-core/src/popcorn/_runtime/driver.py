@@ -16,8 +16,9 @@ from torch import Tensor
 # From cuda.h.
 _INVALID_VALUE = 1
 _MOST_DYNAMIC_SHARED, _LARGE_CLUSTERS = 8, 14  # CUfunction_attribute
-_CLUSTER_DIMENSION = 4  # CUlaunchAttributeID
+_CLUSTER_DIMENSION, _DEPENDENT_LAUNCH = 4, 6  # CUlaunchAttributeID
 _CONFIG = "I28sQ16s"  # CUlaunchConfig: the grid's width, the other sizes, the stream, the attributes
+_ATTRIBUTE = "i4x3I52x"  # CUlaunchAttribute: an ID, and a union of 64 bytes
 _PORTABLE_CLUSTER = 8
 
 _SLOT, _MOST_PARAMETERS = 16, 128
@@ -156,14 +157,21 @@ def _packer(slots: str) -> Callable[..., None]:
 
 
 class Launch:
-    """A function with its block size, dynamic shared bytes and blocks for each cluster. Make it once, and keep it."""
+    """A function with its block size, dynamic shared bytes and blocks for each cluster. Make it once, and keep it.
 
-    def __init__(self, function: Function, threads: int, shared: int = 0, cluster: int = 1) -> None:
+    An `early` one may start before the kernel ahead of it has ended, and must wait for it with `griddepcontrol.wait`.
+    """
+
+    def __init__(
+        self, function: Function, threads: int, shared: int = 0, cluster: int = 1, early: bool = False
+    ) -> None:
         function.allow(shared, cluster)
         self.function, self.threads, self.shared, self.cluster = function, threads, shared, cluster
-        self._attribute = (ctypes.c_uint32 * 18)(_CLUSTER_DIMENSION, 0, cluster, 1, 1)
+        asked = [struct.pack(_ATTRIBUTE, _CLUSTER_DIMENSION, cluster, 1, 1)] * (cluster > 1)
+        asked += [struct.pack(_ATTRIBUTE, _DEPENDENT_LAUNCH, 1, 0, 0)] * early
+        self._asked = ctypes.create_string_buffer(b"".join(asked), 2 * struct.calcsize(_ATTRIBUTE))
         self._sizes = struct.pack("=6I4x", 1, 1, threads, 1, 1, shared)
-        self._attributes = struct.pack("=QI4x", ctypes.addressof(self._attribute), cluster > 1)
+        self._attributes = struct.pack("=QI4x", ctypes.addressof(self._asked), len(asked))
         self._pack = _packer(_slots(function.signature))
         self.send = library().cuLaunchKernelEx
 

@@ -1,7 +1,7 @@
 """Launching Triton kernels with little host time."""
 
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import compress
@@ -11,14 +11,12 @@ import torch
 from torch import Tensor
 
 from popcorn._runtime import driver
+from popcorn._runtime.recording import Unrepeatable
 
 # The versions of Triton whose launchers are known to pass a kernel's arguments in order, then two scratch pointers.
 _OLDEST, _NEWEST = (3, 6), (3, 9)
 _CODES = {"i32": "i", "i64": "q", "u32": "I", "u64": "Q", "fp32": "f", "fp64": "d"}
-_SPECIAL_NEEDS = (
-    *("global_scratch_size", "profile_scratch_size", "instrumentation_mode"),
-    *("launch_cooperative_grid", "launch_pdl"),
-)
+_SPECIAL_NEEDS = ("global_scratch_size", "profile_scratch_size", "instrumentation_mode", "launch_cooperative_grid")
 
 
 def compiler_options(warps: int, stages: int, registers: int | None) -> dict[str, Any]:
@@ -63,10 +61,25 @@ class _Compiled:
             return _Compiled(kernel)
         try:
             function = driver.Function(kernel.name, kernel.function, device, f"{''.join(codes)}QQ")
-            launch = driver.Launch(function, 32 * kernel.metadata.num_warps, kernel.metadata.shared)
+            metadata = kernel.metadata
+            launch = driver.Launch(function, 32 * metadata.num_warps, metadata.shared, early=metadata.launch_pdl)
         except driver.DriverError:  # the driver disagrees about the parameters
             return _Compiled(kernel)
         return _Compiled(kernel, launch, codes[tensors:])
+
+    def through_triton(self, programs: int, tensors: Sequence[Any], rest: Sequence[Any]) -> Callable[..., None]:
+        """This launch as a function of a stream and other tensors, each of which gets any descriptor that it had."""
+        run = self.kernel[programs, 1, 1]
+        forms = [None if t is None or isinstance(t, Tensor) else (type(t), {**vars(t), "base": None}) for t in tensors]
+        return lambda stream, *bases: run(*map(_described, bases, forms), *rest, stream=stream)
+
+
+def _described(base: Tensor | None, form: tuple[Any, dict[str, Any]] | None) -> Any:
+    if not form:
+        return base
+    descriptor = object.__new__(form[0])  # without its checks, which this shape has passed
+    vars(descriptor).update(form[1], base=base)
+    return descriptor
 
 
 def _descriptor_type(x: Any) -> Hashable:
@@ -79,10 +92,12 @@ class Launcher:
     The kernel's parameters come in the order tensors, integers, floats, constants. Every tensor must start on a
     16-byte boundary, because the compiled code assumes so and the key doesn't say. A tensor may be None, or a
     host-side `TensorDescriptor`.
+
+    From Hopper on, an `early` kernel may start before the one ahead of it has ended, so it has to call `gdc_wait`.
     """
 
-    def __init__(self, fn: Any) -> None:
-        self.fn = fn
+    def __init__(self, fn: Any, early: bool = False) -> None:
+        self.fn, self._early = fn, early
         self._compiled: dict[Hashable, _Compiled] = {}
         self._unspecialised = [param.do_not_specialize for param in getattr(fn, "params", ())]
 
@@ -119,12 +134,21 @@ class Launcher:
         if compiled and compiled.launch and not is_profiled():
             compiled.launch(programs, given, (*compress((*integers, *floats), compiled.passed), 0, 0))
             return
-        if driver.THREAD.recorder:
-            driver.THREAD.recorder.refuse("a launch through Triton")
-        arguments = *tensors, *integers, *floats, *constants
+        rest = *integers, *floats, *constants
+        if recorder := driver.THREAD.recorder:
+            # Scratch comes from an allocator that the pass may have set.
+            if not compiled or getattr(compiled.kernel.metadata, "global_scratch_size", True):
+                raise Unrepeatable("a kernel that is not compiled yet, or that needs scratch")
+            bases = [t if t is None or isinstance(t, Tensor) else t.base for t in tensors]
+            recorder.launch_with(compiled.through_triton(programs, tensors, rest), device, bases, integers)
+            return
+        arguments = *tensors, *rest
         with torch.cuda.device(device) if device >= 0 and device != torch._C._cuda_getDevice() else nullcontext():
             if compiled:
                 compiled.kernel[programs, 1, 1](*arguments, stream=torch._C._cuda_getCurrentRawStream(device))
-            elif kernel := self.fn[(programs,)](*arguments, **compiler_options(warps, stages, registers)):
-                # Never so in the interpreter, which compiles nothing.
+                return
+            options = compiler_options(warps, stages, registers)
+            if self._early and device >= 0 and torch.version.cuda and torch.cuda.get_device_capability(device)[0] >= 9:
+                options["launch_pdl"] = True
+            if kernel := self.fn[(programs,)](*arguments, **options):  # None in the interpreter
                 self._compiled[key] = _Compiled.of(kernel, device, len(tensors), len(integers) + len(floats))

@@ -147,11 +147,7 @@ class Recorder:
     def launch(
         self, launch: driver.Launch, blocks: int, tensors: Sequence[Tensor | None], scalars: Sequence[float]
     ) -> None:
-        if launch.function.device != self.index:
-            self.refuse("a launch on another device")
-        if any(isinstance(n, int) and n >= _LOWEST_ADDRESS for n in scalars):
-            self.refuse("an integer that may be an address")
-        names = [None if x is None else self.name(x) for x in tensors]
+        names = self._launched(launch.function.device, tensors, scalars)
         pointers = "".join(f"{name}.data_ptr(), " if name else "0, " for name in names)
         pack, sizes, attributes, tail = map(self.constant, launch.prepacked(len(tensors), scalars))
         grid, send, handle, retry = map(
@@ -159,7 +155,21 @@ class Recorder:
         )
         self._add(f"{pack}(room, 0, {grid}, {sizes}, stream, {attributes}, {pointers}{tail})", *filter(None, names))
         self._add(f"if {send}(config, {handle}, table, None): {retry}()", *filter(None, names))
+
+    def launch_with(
+        self, run: Callable[..., None], device: int, tensors: Sequence[Tensor | None], scalars: Sequence[float]
+    ) -> None:
+        """`run` takes the stream and the tensors."""
+        names = self._launched(device, tensors, scalars)
+        self._add(f"{self.constant(run)}(stream, {', '.join(map(str, names))})", *filter(None, names))
+
+    def _launched(self, device: int, tensors: Sequence[Tensor | None], scalars: Sequence[float]) -> list[str | None]:
+        if device != self.index:
+            self.refuse("a launch on another device")
+        if any(isinstance(n, int) and n >= _LOWEST_ADDRESS for n in scalars):
+            self.refuse("an integer that may be an address")
         self.launches += 1
+        return [None if x is None else self.name(x) for x in tensors]
 
     def body(self, kept: Sequence[Any]) -> list[str]:
         """The recorded steps. Each tensor that is not `kept` is freed after its last use."""

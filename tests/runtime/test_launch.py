@@ -1,0 +1,44 @@
+"""What the launcher assumes about the installed Triton."""
+
+import re
+import struct
+
+import pytest
+
+from popcorn._runtime.launch import compiler_options, parameter_codes
+
+triton = pytest.importorskip("triton")
+tl = pytest.importorskip("triton.language")
+
+
+@triton.jit
+def fill(X, Absent, narrow, one, wide, value, BLOCK: tl.constexpr):
+    tl.store(X + wide + tl.arange(0, BLOCK) * one + narrow, value)
+
+
+@pytest.fixture(scope="module")
+def kernel():
+    kinds = ["*fp32", "constexpr", "i32", "constexpr", "i64", "fp32", "constexpr"]
+    fixed = {"Absent": None, "one": 1, "BLOCK": 32}
+    source = triton.compiler.ASTSource(fill, dict(zip(fill.arg_names, kinds, strict=True)), fixed)
+    return triton.compile(source, triton.backends.compiler.GPUTarget("cuda", 90, 32), compiler_options(1, 1, None))
+
+
+def test_a_kernel_takes_its_arguments_and_then_two_pointers(kernel):
+    if (codes := parameter_codes(kernel, 6)) is None:
+        assert tuple(map(int, triton.__version__.split(".")[:2])) > (3, 9)
+        pytest.skip("this Triton launches its own kernels")
+    assert codes == ["P", "", "i", "", "q", "f"]
+    bits = re.findall(r"\.param \.[a-z](\d+)", kernel.asm["ptx"])
+    assert [int(n) // 8 for n in bits] == [*map(struct.calcsize, f"{''.join(codes)}PP")]
+
+
+@pytest.mark.parametrize("need", [{"global_scratch_size": 128}, {"num_ctas": 2}, {"launch_cooperative_grid": True}])
+def test_a_kernel_with_other_needs_is_left_to_triton(kernel, monkeypatch, need):
+    monkeypatch.setattr(kernel, "metadata", kernel.metadata._replace(**need))
+    assert parameter_codes(kernel, 6) is None
+
+
+def test_an_unknown_triton_launches_its_own_kernels(kernel, monkeypatch):
+    monkeypatch.setattr(triton, "__version__", "4.0.0+git1234")
+    assert parameter_codes(kernel, 6) is None

@@ -1,4 +1,4 @@
-"""`deltaformer` in Triton: two launches forward and three backward, however long the sequence."""
+"""`deltaformer` in Triton: each triangular solve is one launch, however long the sequence."""
 
 from typing import Any
 
@@ -6,20 +6,21 @@ import torch
 from torch import Tensor
 
 from popcorn._runtime.tuning import tunable
-from popcorn.impls._attention_tl._delta_backward import delta_query_kernel, odds_kernel, unsolve_kernel
+from popcorn.impls._attention_tl._delta_backward import delta_key_kernel, delta_query_kernel, unsolve_kernel
 from popcorn.impls._attention_tl._delta_forward import prepare_kernel, solve_kernel
-from popcorn.impls._attention_tl._tiles import count_tiles, full_side, padded, query_tilings
+from popcorn.impls._attention_tl._tiles import Tiling, count_tiles, full_side, padded, query_tilings
 from popcorn.impls._layout import Needs, Tensors
 from popcorn.plugin import dense, differentiable
 
 
 @tunable
-def _stages(width: int, itemsize: int, backward: bool) -> list[tuple[int]]:
-    return [(2,), (3,), (1,)] if full_side(width, itemsize) == 64 else [(1,)]
+def _chaining(width: int, itemsize: int, backward: bool) -> list[tuple[int, int]]:
+    """Stages, and lanes that advance together: more give work to do while a chain waits, and fewer stay in L2."""
+    return [(2, 32), (3, 32), (2, 16), (2, 64)] if full_side(width, itemsize) == 64 else [(1, 32)]
 
 
 @tunable
-def _query_tiling(width: int, itemsize: int) -> list[tuple[int, int, int, int]]:
+def _tiling(width: int, itemsize: int, keys: bool) -> list[Tiling]:
     return query_tilings(width, itemsize)
 
 
@@ -37,10 +38,10 @@ def _fwd(needs: Needs, q: Tensor, k: Tensor, v: Tensor, beta: Tensor | None) -> 
     lse, odds = (q.new_empty((lanes, seq), dtype=torch.float32) for _ in range(2))
     inverses, progress = q.new_empty((lanes, seq, chunk)), q.new_empty(lanes + 1, dtype=torch.int32)
     u, m, y = torch.empty_like(q), torch.empty_like(q) if any(needs) else None, torch.empty_like(q)
-    (stages,) = _stages(q.get_device(), width, q.element_size(), False)
+    stages, together = _chaining(q.get_device(), width, q.element_size(), False)
     prepared = beta, lse, odds, inverses, progress
     prepare_kernel(programs, 4, (q, k, *prepared), sizes, scale, (*constants, chunk.bit_length() - 1), stages)
-    solve_kernel(programs, 4, (q, k, v, *prepared, u, m, y), sizes, scale, constants, stages)
+    solve_kernel(programs, 4, (q, k, v, *prepared, u, m, y), (*sizes, together), scale, constants, stages)
     return y, (q, k, u, m, beta, lse, odds, inverses)
 
 
@@ -49,19 +50,21 @@ def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *_: Any) -> Tensors:
     programs, sizes, scale, constants = _chunking(q)
     (seq, lanes), (heads, dim, width) = sizes, constants[:3]
     dodds, terms = torch.empty_like(lse), lse.new_empty((lanes, seq, 2))
-    progress = q.new_empty(lanes + 1, dtype=torch.int32)
-    dm, dk, dv = (torch.empty_like(q) for _ in range(3))
-    dq, dbeta = torch.empty_like(q) if needs[0] else None, beta if beta is None else torch.empty_like(beta)
-    (stages,) = _stages(q.get_device(), width, q.element_size(), True)
-    shared = q, k, u, dodds, dm, terms
-    odds_kernel(programs, 4, (dy, u, m, odds, dodds, progress), sizes, (), constants)
-    tensors = *shared, lse, m, beta, odds, inverses, progress, dy, dk, dv, dbeta
-    unsolve_kernel(programs, 4, tensors, sizes, scale, constants, stages)
-    if needs[0]:
-        rows, keys, warps, stages = _query_tiling(q.get_device(), width, q.element_size())
-        programs = lanes * count_tiles(seq, rows)
-        delta_query_kernel(programs, warps, (*shared, dq), sizes, scale, (heads, dim, width, rows, keys), stages)
-    return dq, dk if needs[1] else None, dv if needs[2] else None, dbeta if needs[3] else None
+    dm, dv, dbeta = torch.empty_like(q), torch.empty_like(q), beta if beta is None else torch.empty_like(beta)
+    stages, together = _chaining(q.get_device(), width, q.element_size(), True)
+    shared, progress = (q, k, u, dodds, dm, terms), q.new_zeros(lanes + 1, dtype=torch.int32)
+    tensors = *shared, m, beta, lse, odds, inverses, progress, dy, dv, dbeta
+    unsolve_kernel(programs, 4, tensors, (*sizes, together), scale, constants, stages)
+
+    def gradient(keys: bool) -> Tensor:
+        kernel, found = delta_key_kernel if keys else delta_query_kernel, torch.empty_like(q)
+        rows, step, warps, stages = _tiling(q.get_device(), width, q.element_size(), keys)
+        constants = heads, dim, width, rows, step
+        kernel(lanes * count_tiles(seq, rows), warps, (*shared, found), sizes, scale, constants, stages)
+        return found
+
+    dq, dk = gradient(keys=False) if needs[0] else None, gradient(keys=True) if needs[1] else None
+    return dq, dk, dv if needs[2] else None, dbeta if needs[3] else None
 
 
 _apply = differentiable(_fwd, _bwd)

@@ -59,14 +59,19 @@ def _walk(Blocks, lane, tile, sizes, GROUP: tl.constexpr, ROWS: tl.constexpr, KE
 
 
 @triton.jit
-def _step(Chosen, Blocks, lane, token, origin, step, seq, kv_seq, KEYS: tl.constexpr, BLOCK: tl.constexpr):
+def _block(Blocks, origin, step, steps, KEYS: tl.constexpr, BLOCK: tl.constexpr):
+    """Loops carry this from the step before, or Triton would spend a stage of its pipeline on it."""
+    return 0 if Blocks is None else tl.load(Blocks + origin + step // ((BLOCK + KEYS - 1) // KEYS), step < steps, 0)
+
+
+@triton.jit
+def _step(Chosen, block, lane, token, origin, step, seq, kv_seq, KEYS: tl.constexpr, BLOCK: tl.constexpr):
     """A step's first key, the end of its block, and a shift of 0 or −∞ for each row."""
-    if Blocks is None:
+    if Chosen is None:
         start, stop, shift = origin + step * KEYS, kv_seq, tl.zeros(token.shape, tl.float32)
     else:
-        PARTS: tl.constexpr = (BLOCK + KEYS - 1) // KEYS
-        block = tl.load(Blocks + origin + step // PARTS)
-        start, stop = block * BLOCK + step % PARTS * KEYS, tl.minimum((block + 1) * BLOCK, kv_seq)
+        start = block * BLOCK + step % ((BLOCK + KEYS - 1) // KEYS) * KEYS
+        stop = tl.minimum((block + 1) * BLOCK, kv_seq)
         word = tl.load(Chosen + (lane * tl.cdiv(seq, 32 * BLOCK) + (block >> 5)) * seq + token)
         shift = tl.where((word >> (block & 31)) & 1 == 1, 0.0, HIDDEN)
     return start, stop, shift
@@ -102,8 +107,10 @@ def branch_kernel(
     q = load_rows(Q, row, inside, DIM, WIDTH)
     peak, total = tl.full((ROWS,), NO_PEAK, tl.float32), tl.zeros((ROWS,), tl.float32)
     out = tl.zeros((ROWS, V_WIDTH), tl.float32)
+    block = _block(Blocks, origin, 0, steps, KEYS, BLOCK)
     for step in range(steps):
-        start, stop, shift = _step(Chosen, Blocks, lane, token, origin, step, seq, kv_seq, KEYS, BLOCK)
+        start, stop, shift = _step(Chosen, block, lane, token, origin, step, seq, kv_seq, KEYS, BLOCK)
+        block = _block(Blocks, origin, step + 1, steps, KEYS, BLOCK)
         k = _load_keys(K, first, HEADS, start, stop, DIM, WIDTH, KEYS)
         v = _load_keys(V, first, HEADS, start, stop, V_DIM, V_WIDTH, KEYS)
         peak, total, out = absorb(_scores(q, k, start, stop, reach, shared), scale * LOG2_E, shift, v, peak, total, out)
@@ -142,8 +149,10 @@ def branch_query_kernel(
     store_terms(Terms, row, inside, lse, delta)
 
     dq = tl.zeros((ROWS, WIDTH), tl.float32)
+    block = _block(Blocks, origin, 0, steps, KEYS, BLOCK)
     for step in range(wanted * steps):
-        start, stop, shift = _step(Chosen, Blocks, lane, token, origin, step, seq, kv_seq, KEYS, BLOCK)
+        start, stop, shift = _step(Chosen, block, lane, token, origin, step, seq, kv_seq, KEYS, BLOCK)
+        block = _block(Blocks, origin, step + 1, steps, KEYS, BLOCK)
         k = _load_keys(K, first, HEADS, start, stop, DIM, WIDTH, KEYS)
         v = _load_keys(V, first, HEADS, start, stop, V_DIM, V_WIDTH, KEYS)
         log_weights = _scores(q, k, start, stop, reach, shared) * (scale * LOG2_E) - (lse - shift)[:, None]

@@ -48,20 +48,14 @@ class Branch(NamedTuple):
         return rows, min(keys, padded(self.selection.block_size)) if self.selection else keys, warps, stages
 
 
-def _query_choices(width: int, itemsize: int, selected: bool) -> list[Tiling]:
-    if selected and full_side(width, itemsize) == 64:  # the list's entries take a stage of their own
-        return [(64, 64, 4, 3), (64, 64, 4, 5), (128, 64, 8, 3), (128, 64, 8, 5)]
+@tunable
+def _forward_tiling(width: int, itemsize: int, selected: bool) -> list[Tiling]:
     return query_tilings(width, itemsize)
 
 
 @tunable
-def _forward_tiling(width: int, itemsize: int, selected: bool) -> list[Tiling]:
-    return _query_choices(width, itemsize, selected)
-
-
-@tunable
 def _query_tiling(width: int, itemsize: int, selected: bool) -> list[Tiling]:
-    return _query_choices(width, itemsize, selected)
+    return query_tilings(width, itemsize)
 
 
 @tunable
@@ -69,8 +63,8 @@ def _key_tiling(width: int, itemsize: int, selected: bool) -> list[Tiling]:
     if (side := full_side(width, itemsize)) < 64:
         return [(side, side, 4, 1)]
     if selected:
-        return [(64, 64, 4, 3), (32, 64, 4, 3), (32, 64, 4, 5), (64, 64, 4, 5)]
-    return [(64, 64, 4, 2), (32, 64, 4, 3), (64, 128, 8, 2), (64, 128, 8, 3)]
+        return [(64, 64, 4, 3), (64, 64, 4, 5)]
+    return [(64, 64, 4, 2), (32, 64, 4, 3), (64, 128, 8, 3)]
 
 
 def _launch_queries(kernel: Any, tiling: tunable[Tiling], branch: Branch, others: Tensors, *flags: bool) -> None:

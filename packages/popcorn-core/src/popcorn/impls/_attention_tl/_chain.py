@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 """A chain of programs within one launch, in which each chunk of a lane reads what those before it wrote.
 
-Progress counts each lane's finished chunks, and after them the programs that have started. An earlier launch zeroes it.
+Progress counts each lane's finished chunks, and after them the programs that have started. It starts at zero.
 """
 
 import triton
@@ -11,18 +11,9 @@ from popcorn.impls._attention_tl._tiles import place
 
 
 @triton.jit
-def reset(Progress, lane, lanes):
-    tl.store(Progress + lane, 0)
-    tl.store(Progress + lanes, 0)
-
-
-@triton.jit
-def join(Progress, lanes, chunks):
-    """A lane and a turn. They go by order of arrival, so a program only ever waits for some that are running.
-
-    Many lanes advance together, to have work for the multiprocessors while each lane's chain waits.
-    """
-    return place(tl.atomic_add(Progress + lanes, 1, sem="relaxed"), lanes, chunks, 32)
+def join(Progress, lanes, chunks, together):
+    """A lane and a turn. They go by order of arrival, so a program only ever waits for some that are running."""
+    return place(tl.atomic_add(Progress + lanes, 1, sem="relaxed"), lanes, chunks, together)
 
 
 @triton.jit

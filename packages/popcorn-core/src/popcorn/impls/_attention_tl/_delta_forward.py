@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from popcorn._runtime.launch import Launcher
-from popcorn.impls._attention_tl._chain import join, publish, reset, wait_past
+from popcorn.impls._attention_tl._chain import join, publish, wait_past
 from popcorn.impls._attention_tl._softmax import HIDDEN, LOG2_E, NO_PEAK, NO_ROW, normalizer, weigh
 from popcorn.impls._attention_tl._tiles import (
     first_row,
@@ -62,7 +62,8 @@ def prepare_kernel(
     token = chunk * CHUNK + index
     row, inside = base + token.to(tl.int64) * HEADS, token < seq
     if chunk == 0:
-        reset(Progress, lane, lanes)
+        tl.store(Progress + lane, 0)
+        tl.store(Progress + lanes, 0)
     q = load_rows(Q, row, inside, DIM, WIDTH)
     peak, total = tl.full((CHUNK,), NO_PEAK, tl.float32), tl.zeros((CHUNK,), tl.float32)
     for earlier in range(chunk):
@@ -83,12 +84,12 @@ def prepare_kernel(
 
 
 @Launcher
-@triton.jit(do_not_specialize=["seq", "lanes"])
+@triton.jit(do_not_specialize=["seq", "lanes", "together"])
 def solve_kernel(
-    Q, K, V, Beta, Lse, Odds, Inverses, Progress, U, M, Y, seq, lanes, scale,
+    Q, K, V, Beta, Lse, Odds, Inverses, Progress, U, M, Y, seq, lanes, together, scale,
     HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
-    lane, chunk = join(Progress, lanes, tl.cdiv(seq, CHUNK))
+    lane, chunk = join(Progress, lanes, tl.cdiv(seq, CHUNK), together)
     index, base = tl.arange(0, CHUNK), first_row(lane, seq, HEADS)
     token = chunk * CHUNK + index
     row, inside = base + token.to(tl.int64) * HEADS, token < seq

@@ -15,30 +15,24 @@ from popcorn.impls._attention_tl._tiles import count_tiles, full_side, padded
 from popcorn.impls._layout import Needs, Tensors
 from popcorn.plugin import dense, differentiable
 
-Tiling = tuple[int, ...]  # warps, stages, resident rows and, in the key pass, streamed rows
-
-
-def _tilings(width: int, itemsize: int) -> list[Tiling]:
-    if (side := full_side(width, itemsize)) < 64:
-        return [(4, 1, side)]
-    return [(4, 2, 64), (4, 3, 64), (8, 2, 128), (8, 3, 128)]
+Tiling = tuple[int, ...]  # stages and, in the key pass, queries at a time
 
 
 @tunable
 def _forward_tiling(width: int, itemsize: int, channel_gates: bool) -> list[Tiling]:
-    return _tilings(width, itemsize)
+    return [(2,), (3,)] if full_side(width, itemsize) == 64 else [(1,)]
 
 
 @tunable
 def _query_tiling(width: int, itemsize: int, channel_gates: bool) -> list[Tiling]:
-    return _tilings(width, itemsize)
+    return [(2,), (3,)] if full_side(width, itemsize) == 64 else [(1,)]
 
 
 @tunable
 def _key_tiling(width: int, itemsize: int, channel_gates: bool) -> list[Tiling]:
     if (side := full_side(width, itemsize)) < 64:
-        return [(4, 1, side, side)]
-    return [(4, 3, 64, 32), (4, 2, 64, 64), (8, 3, 128, 32), (8, 3, 128, 64)]
+        return [(1, side)]
+    return [(3, 32), (2, 64), (4, 32)] if width > 64 else [(3, 64), (2, 64), (3, 32)]
 
 
 def _launch(
@@ -46,11 +40,11 @@ def _launch(
 ) -> None:
     q, _, v, local = tensors[:4]
     batch, seq, heads, dim = q.shape
-    width, itemsize = padded(dim), q.element_size()
-    warps, stages, *tile = tiling(q.get_device(), width, itemsize, local is not None)
+    width, chunk = padded(dim), full_side(padded(dim), q.element_size())
+    stages, *step = tiling(q.get_device(), width, q.element_size(), local is not None)
     sizes = seq, batch * heads, min(window or seq, seq), *flags
-    constants = heads, heads // v.shape[2], dim, width, full_side(width, itemsize), *tile
-    kernel(batch * heads * count_tiles(seq, tile[0]), warps, tensors, sizes, (scale,), constants, stages)
+    constants = heads, heads // v.shape[2], dim, width, chunk, *step
+    kernel(batch * heads * count_tiles(seq, chunk), 4, tensors, sizes, (scale,), constants, stages)
 
 
 def _fwd(
@@ -69,7 +63,7 @@ def _fwd(
     batch, seq, heads, dim = q.shape
     chunk = full_side(padded(dim), q.element_size())
     queries, keys, *channel_terms = (q, k, None, None) if g is None else fade(q, k, g, chunk)
-    scalar_terms = (None, None) if g_scalar is None else running_sums(g_scalar, chunk)
+    scalar_terms = (None, None, None) if g_scalar is None else running_sums(q, k, g_scalar, scale, chunk)
     operands = queries, keys, v, *channel_terms, *scalar_terms
     y, lse = torch.empty_like(q), q.new_empty((batch, heads, seq), dtype=torch.float32)
     _launch(gated_kernel, _forward_tiling, (*operands, sinks, y, lse), window, scale)

@@ -7,8 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from popcorn._runtime.launch import Launcher
+from popcorn.impls._attention_tl._horizon import least_sum, longest_squares
 from popcorn.impls._attention_tl._softmax import LOG2_E, NO_ROW, load_terms
-from popcorn.impls._attention_tl._tiles import first_row
+from popcorn.impls._attention_tl._tiles import count_tiles, first_row
 
 CLOSED = tl.constexpr(-32768.0)  # a lower gate lets no more through, and −∞ would give NaN in a difference or product
 _BLOCK = 2048
@@ -16,9 +17,10 @@ _BLOCK = 2048
 
 @Launcher
 @triton.jit(do_not_specialize=["seq", "heads"])
-def _running_sum_kernel(G, Sums, Tails, seq, heads, CHUNK: tl.constexpr, BLOCK: tl.constexpr):
+def _running_sum_kernel(G, Squares, Sums, Tails, Least, seq, heads, scale, CHUNK: tl.constexpr, BLOCK: tl.constexpr):
     lane = tl.program_id(0).to(tl.int64)
     G += first_row(lane, seq, heads)
+    tl.store(Least + lane, least_sum(Squares, lane, seq, scale))
     before = tl.zeros((), tl.float64)
     for start in range(0, seq, BLOCK):
         token = start + tl.arange(0, BLOCK // CHUNK)[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :]
@@ -26,7 +28,7 @@ def _running_sum_kernel(G, Sums, Tails, seq, heads, CHUNK: tl.constexpr, BLOCK: 
         g = (tl.where(g < CLOSED, CLOSED, g) * LOG2_E).to(tl.float64)
         within, whole = tl.cumsum(g, 1), tl.sum(g, 1)
         tl.store(Sums + lane * seq + token, within + (before + tl.cumsum(whole, 0) - whole)[:, None], token < seq)
-        tl.store(Tails + lane * seq + token, whole[:, None] - within, token < seq)
+        tl.store(Tails + lane * tl.cdiv(seq, CHUNK) * CHUNK + token, whole[:, None] - within, token < seq)
         before += tl.sum(whole, 0)
 
 
@@ -59,16 +61,17 @@ def _sink_gradient_kernel(Sinks, Lse, Terms, DSinks, batch, seq, heads, BLOCK: t
     tl.store(DSinks + head, tl.sum(total, 0))
 
 
-def running_sums(g: Tensor, chunk: int) -> tuple[Tensor, Tensor]:
-    """In base 2 and as [lanes, seq]: the sums up to each token, and from after it to the end of its chunk.
+def running_sums(q: Tensor, k: Tensor, g: Tensor, scale: float, chunk: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For each lane, in base 2: the sums up to each token; from after it to the end of its chunk; and `least_sum`.
 
     The first are float64, so that their differences keep small gates.
     """
     batch, seq, heads = g.shape
     sums = g.new_empty((batch * heads, seq), dtype=torch.float64)
-    tails = g.new_empty((batch * heads, seq), dtype=torch.float32)
-    _running_sum_kernel(batch * heads, 8, (g, sums, tails), (seq, heads), (), (chunk, _BLOCK))
-    return sums, tails
+    tails = g.new_empty((batch * heads, count_tiles(seq, chunk), chunk), dtype=torch.float32)
+    found = sums, tails, tails.new_empty(batch * heads)
+    _running_sum_kernel(batch * heads, 8, (g, longest_squares(q, k), *found), (seq, heads), (scale,), (chunk, _BLOCK))
+    return found
 
 
 def gate_gradient(g: Tensor, dsums: Tensor) -> Tensor:

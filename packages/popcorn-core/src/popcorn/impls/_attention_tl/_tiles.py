@@ -25,7 +25,7 @@ def query_tilings(width: int, itemsize: int) -> list[Tiling]:
     """What is worth trying where queries are resident."""
     if (side := full_side(width, itemsize)) < 64:
         return [(side, side, 4, 1)]
-    return [(64, 64, 4, 2), (64, 64, 4, 3), (128, 64, 8, 3), (128, 128, 8, 2)]
+    return [(64, 64, 4, 2), (64, 64, 4, 3), (128, 64, 8, 3), (64, 32, 4, 3)]
 
 
 def count_tiles(length: int, side: int) -> int:
@@ -74,15 +74,15 @@ def row_products(a, b):
 
 
 @triton.jit
-def place(program, lanes, tiles, TOGETHER: tl.constexpr = 8):
+def place(program, lanes, tiles, together=8):
     """A program's lane, which is one head of one batch entry, and its turn among that lane's tiles.
 
     Lanes advance together so that all their long tiles start early, but only a few, so that their keys stay in L2.
     """
-    first = program // tiles // TOGETHER * TOGETHER
-    together = tl.minimum(lanes - first, TOGETHER)
+    first = program // tiles // together * together
+    present = tl.minimum(lanes - first, together)
     within = program - first * tiles
-    return (first + within % together).to(tl.int64), within // together
+    return (first + within % present).to(tl.int64), within // present
 
 
 @triton.jit

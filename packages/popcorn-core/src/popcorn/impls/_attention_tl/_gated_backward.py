@@ -20,6 +20,7 @@ from popcorn.impls._attention_tl._gated_forward import (
 from popcorn.impls._attention_tl._horizon import within_horizon
 from popcorn.impls._attention_tl._softmax import HIDDEN, LOG2_E, NO_ROW, key_step, load_terms, query_step, store_terms
 from popcorn.impls._attention_tl._tiles import (
+    add_rows,
     first_row,
     load_chunk,
     load_rows,
@@ -62,15 +63,16 @@ def gated_query_kernel(
         offset -= (sums - tl.load(Sums + lane * seq + own * CHUNK)).to(tl.float32)
 
     logits = own_logits(q, own_k, query[:, None], query[None, :], Local, Sums, lane, seq, window, scale)
-    dlogits = query_step(logits - lse[:, None], dy, own_v, delta)
-    dsums = tl.sum(tl.where(query[:, None] == query[None, :], 0.0, dlogits), 1)
+    own_dlogits = query_step(logits - lse[:, None], dy, own_v, delta)
+    own_dsums = tl.sum(tl.where(query[:, None] == query[None, :], 0.0, own_dlogits), 1)
     store_terms(Terms, lane * seq + query, inside, offset, delta)
     if Local is None:
-        dq = product(dlogits, own_k)
+        store_rows(DQ, row, inside, product(own_dlogits, own_k) * scale, DIM)
     else:
-        dq = tl.zeros((CHUNK, WIDTH), tl.float32)
-        store_rows(DLocal, lane * seq + query, inside, dlogits * scale, CHUNK)
+        store_rows(DLocal, lane * seq + query, inside, own_dlogits * scale, CHUNK)
 
+    # Starting from the chunk's own share would keep its tiles in shared memory, and halve the resident programs.
+    dq, dsums = tl.zeros((CHUNK, WIDTH), tl.float32), tl.zeros((CHUNK,), tl.float32)
     between = tl.full((1, WIDTH), 1.0, tl.float32)
     for step in range(steps):
         chunk = own - 1 - step
@@ -84,9 +86,13 @@ def gated_query_kernel(
         dsums += tl.sum(dlogits, 1)
         dq = product(dlogits, k, dq)
 
-    store_rows(DQ, row, inside, dq * scale, DIM)
+    if Local is None:
+        tl.debug_barrier()
+        add_rows(DQ, row, inside, dq * scale, True, DIM)
+    else:
+        store_rows(DQ, row, inside, dq * scale, DIM)
     if Sums is not None:
-        tl.store(DSums + lane * seq + query, dsums, inside)
+        tl.store(DSums + lane * seq + query, own_dsums + dsums, inside)
     if Decays is not None:  # q is loaded again so that it holds no registers during the loop
         _store_total(Totals, load_rows(Q, row, inside, DIM, WIDTH), dq * scale, lane, own, seq, DIM)
 

@@ -5,20 +5,24 @@ from typing import Any
 from torch import Tensor
 
 from popcorn.impls._layout import Needs, Tensors
-from popcorn.impls._norm_tl import backward, forward
+from popcorn.impls._norm_tl.backward import backward, empty_stats
+from popcorn.impls._norm_tl.forward import Norm, forward
 from popcorn.plugin import differentiable
 
 
 def _fwd(
     needs: Needs, x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float
 ) -> tuple[Tensors, Tensors]:
-    y, total = forward(x, residual, weight, None, eps, offset, False)
-    return (y, total), (total, weight)
+    norm = Norm("rms", eps, offset)
+    stats = empty_stats(norm, x) if any(needs) else None
+    y, total = forward(norm, x, weight, residual=residual, stats=stats)
+    return (y, total), (total, weight, stats)
 
 
 def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tensors:
-    (total, weight), (dy, dtotal), (eps, offset) = saved, grads, constants[3:]
-    dx, dweight, _ = backward(total, weight, None, dy, dtotal, needs[2], eps, offset, False)
+    (total, weight, stats), (dy, dtotal) = saved, grads
+    wanted = needs[0] or needs[1], False, needs[2]
+    dx, _, dweight, _ = backward(Norm("rms", *constants[3:]), wanted, total, weight, None, stats, dy, dtotal=dtotal)
     return dx, dx, dweight
 
 

@@ -1,14 +1,9 @@
 """`rms_norm` in Triton."""
 
-from functools import partial
-
 from torch import Tensor
 
-from popcorn.impls._norm_tl import norm_bwd, norm_fwd
-from popcorn.plugin import differentiable
-
-_apply = differentiable(partial(norm_fwd, False), partial(norm_bwd, False))
+from popcorn.impls._norm_tl.passes import normalize
 
 
 def rms_norm(x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-6, offset: float = 0.0) -> Tensor:
-    return _apply(x, weight, bias, eps, offset)
+    return normalize(x, None, weight, bias, "rms", eps, offset)

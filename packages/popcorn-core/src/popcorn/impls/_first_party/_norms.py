@@ -1,8 +1,13 @@
 from popcorn.impls._first_party._backend import add
 from popcorn.plugin import Rule
 
-_ONE_BLOCK = Rule("holds a row in one program, so takes widths from 1 to 32768", lambda hidden: 0 < hidden <= 32768)
-
-add("add_rms_norm", _ONE_BLOCK)
-add("layer_norm", _ONE_BLOCK)
-add("rms_norm", _ONE_BLOCK)
+add("add_rms_norm")
+add("dyt")
+add("group_norm")
+add("l2_norm")
+add("layer_norm")
+add("layer_norm_gated")
+add("poly_norm")
+add("rms_norm")
+add("rms_norm_gated")
+add("rwkv7_gate_output", Rule("holds a head in registers, so takes head_dim up to 8192", lambda head_dim: head_dim <= 8192))

@@ -1,0 +1,1 @@
+"""Device code and launches that the norms share."""

@@ -17,7 +17,7 @@ from torch import Tensor
 from popcorn._runtime.launch import Launcher
 from popcorn._runtime.tuning import tunable
 from popcorn.impls._layout import Tensors, block_for, count_rows, empty_rows, multiprocessors
-from popcorn.impls._norm_tl.forward import Norm, statistics
+from popcorn.impls._norm_tl.forward import Norm, activate, output, statistics
 from popcorn.impls._norm_tl.sums import add_shares, empty_shares
 from popcorn.impls._norm_tl.tiles import (
     cut,
@@ -43,11 +43,8 @@ def _terms(piece, mean, scale, offset, ACTIVATION: tl.constexpr):
     unit, weight, daffine = (wide(x) - mean) * scale, wide(weight) + offset, wide(dy)
     dgate = daffine
     if ACTIVATION != "":
-        gate = wide(gate)
-        sigmoid = tl.sigmoid(gate)
-        dgate *= (unit * weight + wide(bias)) * sigmoid
-        dgate *= 1 + gate * (1 - sigmoid) if ACTIVATION == "swish" else 1 - sigmoid
-        daffine *= gate * sigmoid if ACTIVATION == "swish" else sigmoid
+        factor, slope = activate(gate, ACTIVATION)
+        daffine, dgate = daffine * factor, daffine * slope * (unit * weight + wide(bias))
     return unit, daffine * weight, daffine, dgate
 
 
@@ -90,7 +87,7 @@ def _prefetch(X, token, tokens, stride, WIDTH: tl.constexpr):
 @Launcher
 @triton.jit(do_not_specialize=["tokens", "shares", "x_stride", "dy_stride", "gate_stride", "dtotal_stride"])
 def _backward_kernel(
-    X, DY, Gate, DTotal, Weight, Bias, Stats, DX, DGate, DWeight, DBias, Shares,
+    X, DY, Gate, DTotal, Weight, Bias, Stats, Y, DX, DGate, DWeight, DBias, Shares,
     tokens, shares, x_stride, dy_stride, gate_stride, dtotal_stride, eps, offset,
     KIND: tl.constexpr, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, HEAD: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, AHEAD: tl.constexpr,
@@ -140,6 +137,7 @@ def _backward_kernel(
             weight_sums += (dweights[i] + daffine * unit,)
             bias_sums += (dbiases[i] + daffine,)
             store(DGate, dx_at, live, i * BLOCK, dgate, WIDTH)
+            store(Y, dx_at, live, i * BLOCK, output(piece[0], piece[2], piece[3], piece[4], mean, scale, offset, KIND, ACTIVATION), WIDTH)
         dweights, dbiases = weight_sums, bias_sums
         if HEAD < WIDTH:
             for start in range(HEAD, WIDTH, BLOCK):
@@ -147,6 +145,7 @@ def _backward_kernel(
                 unit, dunit, daffine, dgate = _terms(piece, mean, scale, offset, ACTIVATION)
                 along, across = along + dunit * unit, across + dunit
                 store(DGate, dx_at, live, start, dgate, WIDTH)
+                store(Y, dx_at, live, start, output(piece[0], piece[2], piece[3], piece[4], mean, scale, offset, KIND, ACTIVATION), WIDTH)
                 # The tail's shares build up in memory.
                 store(Shares, dweight_at, True, start, load(Shares, dweight_at, passed > 0, start, WIDTH) + daffine * unit, WIDTH)
                 if DBias is not None:
@@ -207,6 +206,7 @@ def backward(
     *,
     gate: Tensor | None = None,
     dtotal: Tensor | None = None,
+    y: Tensor | None = None,
 ) -> Tensors:
     """The gradients of x, the gate, the weight and the bias. `needs` has one entry for the last two."""
     width, tokens, device = x.shape[-1] // norm.groups, count_rows(x), x.get_device()
@@ -223,7 +223,7 @@ def backward(
     _backward_kernel(
         programs,
         tile.warps,
-        (*tensors, maybe_dense(weight), None if gate is None else maybe_dense(bias), stats, *gradients, shares),
+        (*tensors, maybe_dense(weight), maybe_dense(bias), stats, y, *gradients, shares),
         (tokens, count, *strides),
         (float(norm.eps), float(norm.offset)),
         (norm.kind, norm.activation, width, norm.groups, *tile[1:], stages, "evict_first" if evict else "", ahead),

@@ -4,6 +4,7 @@
 import functools
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from popcorn._runtime.launch import Launcher
 from popcorn._runtime.tuning import tunable
 from popcorn.impls._layout import block_for, count_rows, empty_rows
+from popcorn.impls._nonlinear_tl import logistic, silu
 from popcorn.impls._norm_tl.tiles import (
     cut,
     load,
@@ -73,16 +75,18 @@ def statistics(xs, X, Residual, x_at, residual_at, live, eps, WIDTH: tl.constexp
 
 
 @triton.jit
-def _output(x, gate, weight, bias, mean, scale, offset, KIND: tl.constexpr, ACTIVATION: tl.constexpr):
+def activate(gate, ACTIVATION: tl.constexpr):
+    """The gate's factor and its slope."""
+    return silu(wide(gate)) if ACTIVATION == "swish" else logistic(wide(gate))
+
+
+@triton.jit
+def output(x, gate, weight, bias, mean, scale, offset, KIND: tl.constexpr, ACTIVATION: tl.constexpr):
     unit = (wide(x) - mean) * scale
     if KIND == "rms":
         unit = wide(unit.to(x.dtype))  # as the reference rounds
     y = unit * (wide(weight) + offset) + wide(bias)
-    if ACTIVATION == "swish":
-        y *= wide(gate) * tl.sigmoid(wide(gate))
-    elif ACTIVATION == "sigmoid":
-        y *= tl.sigmoid(wide(gate))
-    return y
+    return y if ACTIVATION == "" else y * activate(gate, ACTIVATION)[0]
 
 
 @Launcher
@@ -117,13 +121,13 @@ def _forward_kernel(
         else:
             gate = load(Gate, gate_at, live, i * BLOCK, WIDTH, EVICT)
             weight, bias = load(Weight, channel, True, i * BLOCK, WIDTH), load(Bias, channel, True, i * BLOCK, WIDTH)
-        store(Y, y_at, live, i * BLOCK, _output(xs[i], gate, weight, bias, mean, scale, offset, KIND, ACTIVATION), WIDTH)
+        store(Y, y_at, live, i * BLOCK, output(xs[i], gate, weight, bias, mean, scale, offset, KIND, ACTIVATION), WIDTH)
     for start in range(HEAD, WIDTH, BLOCK):
         x = _tail_piece(X, Residual, x_at, residual_at, live, start, WIDTH)
         gate = load(Gate, gate_at, live, start, WIDTH)
         weight, bias = load(Weight, channel, True, start, WIDTH), load(Bias, channel, True, start, WIDTH)
         store(Total, y_at, live, start, x, WIDTH)
-        store(Y, y_at, live, start, _output(x, gate, weight, bias, mean, scale, offset, KIND, ACTIVATION), WIDTH)
+        store(Y, y_at, live, start, output(x, gate, weight, bias, mean, scale, offset, KIND, ACTIVATION), WIDTH)
 
 
 @tunable
@@ -144,10 +148,12 @@ def forward(
     residual: Tensor | None = None,
     gate: Tensor | None = None,
     stats: Tensor | None = None,
+    dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The normalized rows, and x + residual if there is one. Fills `stats` for the backward pass."""
     width, tokens = x.shape[-1] // norm.groups, count_rows(x)
-    y, total = empty_rows(x), None if residual is None else empty_rows(x)
+    y = torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+    total = None if residual is None else empty_rows(x)
     inputs = 1 + (residual is not None) + (gate is not None)
     per_thread, warps, early, evict = _forward_settings(x.get_device(), block_for(width), x.element_size(), inputs)
     tile = _cut(width, per_thread, warps, 32768)

@@ -1,7 +1,6 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 """The forward pass of the RMS, layer and L2 norms, with an optional residual before and gate after."""
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -94,17 +93,17 @@ def output(x, gate, weight, bias, mean, scale, offset, KIND: tl.constexpr, ACTIV
 def _forward_kernel(
     X, Residual, Gate, Weight, Bias, Y, Total, Stats, tokens, x_stride, residual_stride, gate_stride, eps, offset,
     KIND: tl.constexpr, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, HEAD: tl.constexpr, EARLY: tl.constexpr, EVICT: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, HEAD: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """EARLY asks for everything at once, which saves a trip to memory and costs registers."""
     token, channel = locate(WIDTH, GROUPS, ROWS, BLOCK)
     live = token < tokens
     x_at, y_at = offsets(token, channel, x_stride, WIDTH), token * (GROUPS * WIDTH) + channel
     residual_at, gate_at = offsets(token, channel, residual_stride, WIDTH), offsets(token, channel, gate_stride, WIDTH)
-    inputs = load_head(X, x_at, live, WIDTH, HEAD, EVICT)
-    residuals = load_head(Residual, residual_at, live, WIDTH, HEAD, EVICT)
+    inputs = load_head(X, x_at, live, WIDTH, HEAD)
+    residuals = load_head(Residual, residual_at, live, WIDTH, HEAD)
     if EARLY:
-        gates = load_head(Gate, gate_at, live, WIDTH, HEAD, EVICT)
+        gates = load_head(Gate, gate_at, live, WIDTH, HEAD)
         weights, biases = load_head(Weight, channel, True, WIDTH, HEAD), load_head(Bias, channel, True, WIDTH, HEAD)
     xs = ()
     for i in tl.static_range(HEAD // BLOCK):
@@ -119,7 +118,7 @@ def _forward_kernel(
         if EARLY:
             gate, weight, bias = gates[i], weights[i], biases[i]
         else:
-            gate = load(Gate, gate_at, live, i * BLOCK, WIDTH, EVICT)
+            gate = load(Gate, gate_at, live, i * BLOCK, WIDTH)
             weight, bias = load(Weight, channel, True, i * BLOCK, WIDTH), load(Bias, channel, True, i * BLOCK, WIDTH)
         store(Y, y_at, live, i * BLOCK, output(xs[i], gate, weight, bias, mean, scale, offset, KIND, ACTIVATION), WIDTH)
     for start in range(HEAD, WIDTH, BLOCK):
@@ -133,10 +132,7 @@ def _forward_kernel(
 @tunable
 def _forward_settings(block: int, itemsize: int, inputs: int) -> list[tuple[int, ...]]:
     """Elements for each thread, the fewest warps, and whether to load early."""
-    return [(32, 4, block <= 8192, 0)]
-
-
-_cut = functools.cache(cut)
+    return [(32, 4, block <= 8192)]
 
 
 def forward(
@@ -155,8 +151,8 @@ def forward(
     y = torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
     total = None if residual is None else empty_rows(x)
     inputs = 1 + (residual is not None) + (gate is not None)
-    per_thread, warps, early, evict = _forward_settings(x.get_device(), block_for(width), x.element_size(), inputs)
-    tile = _cut(width, per_thread, warps, 32768)
+    per_thread, warps, early = _forward_settings(x.get_device(), block_for(width), x.element_size(), inputs)
+    tile = cut(width, per_thread, warps, 32768)
     tensors, strides = zip(*(read_as_rows(one, width) for one in (x, residual, gate)), strict=True)
     _forward_kernel(
         -(-tokens * norm.groups // tile.rows),
@@ -164,6 +160,6 @@ def forward(
         (*tensors, maybe_dense(weight), maybe_dense(bias), y, total, stats),
         (tokens, *strides),
         (float(norm.eps), float(norm.offset)),
-        (norm.kind, norm.activation, width, norm.groups, *tile[1:], bool(early), "evict_first" if evict else ""),
+        (norm.kind, norm.activation, width, norm.groups, *tile[1:], bool(early)),
     )
     return y, total

@@ -6,6 +6,7 @@ powers of two, so it takes them as a tuple of pieces, each BLOCK wide: 5,120 cha
 pieces that fit the registers are the row's head, HEAD wide. A wider row has a tail too, which is read again at each use.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ class Tile(NamedTuple):
     head: int
 
 
+@functools.cache
 def cut(width: int, per_thread: int, warps: int, most: int) -> Tile:
     """A tile of at least `warps`, whose threads hold up to `per_thread` elements each of a head of at most `most`."""
     held = min(width, most)
@@ -91,10 +93,10 @@ def load(X, at, live, start, WIDTH: tl.constexpr, EVICT: tl.constexpr = None):
 
 
 @triton.jit
-def load_head(X, at, live, WIDTH: tl.constexpr, HEAD: tl.constexpr, EVICT: tl.constexpr = None):
+def load_head(X, at, live, WIDTH: tl.constexpr, HEAD: tl.constexpr):
     pieces = ()
     for start in tl.static_range(0, HEAD, at.shape[1]):
-        pieces += (load(X, at, live, start, WIDTH, EVICT),)
+        pieces += (load(X, at, live, start, WIDTH),)
     return pieces
 
 

@@ -14,7 +14,7 @@ def _fwd(
     needs: Needs, x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float
 ) -> tuple[Tensors, Tensors]:
     norm = Norm("rms", eps, offset)
-    stats = empty_stats(norm, x) if any(needs) else None
+    stats = empty_stats(norm, x, (needs[0] or needs[1], False, needs[2]))
     y, total = forward(norm, x, weight, residual=residual, stats=stats)
     return (y, total), (total, weight, stats)
 

@@ -13,6 +13,7 @@ from popcorn.impls._norm_tl.wide_backward import column_kernel, row_kernel
 
 _WIDEST_RECOMPUTED = 8192
 _WIDEST_HELD = 16384
+_FEW_TOKENS = 64
 
 
 @tunable
@@ -27,11 +28,12 @@ def _wide_settings(itemsize: int) -> list[tuple[int, int, int, int, int]]:
     return [(16, 8192, 8, 2048, 4), (8, 4096, 4, 2048, 4), (16, 4096, 4, 1024, 8), (8, 2048, 8, 4096, 2)]
 
 
-def empty_stats(norm: Norm, x: Tensor) -> Tensor | None:
-    """Room for the statistics, if the backward pass will want them."""
-    if x.shape[-1] <= _WIDEST_RECOMPUTED * norm.groups:
+def empty_stats(norm: Norm, x: Tensor, needs: tuple[bool, bool, bool]) -> Tensor | None:
+    """Room for the statistics that the backward pass will want. It may be empty, so that one kernel serves any batch."""
+    tokens, always = count_rows(x), x.shape[-1] > _WIDEST_RECOMPUTED * norm.groups
+    if not (any(needs) if always else needs[2]):
         return None
-    return x.new_empty((count_rows(x) * norm.groups, 2), dtype=torch.float32)
+    return x.new_empty((tokens * norm.groups if always or tokens <= _FEW_TOKENS else 0, 2), dtype=torch.float32)
 
 
 def backward(
@@ -67,18 +69,22 @@ def _launch_held(
     tile = cut(width, per_thread, warps, _WIDEST_HELD)
     programs = spread(tokens, norm.groups, tile.rows, resident * multiprocessors(device) or 2**31)
     count = programs * tile.rows // norm.groups if norm.groups > 1 else programs
+    strip = min(block_for(width), max(16, block_for(width * norm.groups) // 64), 256)
+    strips = 0
+    if sums and tokens <= _FEW_TOKENS:
+        count, strips = 0, -(-width // strip) * norm.groups
     shares = empty_shares(x, (dweight, count), (dbias, count))
     held_kernel(
-        programs,
+        programs + strips,
         tile.warps,
         (*inputs, y, *gradients, shares),
-        (tokens, count, *strides),
+        (tokens, programs, count, *strides),
         (float(norm.eps), float(norm.offset)),
-        (norm.kind, norm.activation, width, norm.groups, *tile[1:], stages, fresh),
+        (norm.kind, norm.activation, width, norm.groups, *tile[1:], stages, strip, width <= _WIDEST_RECOMPUTED, fresh),
         1,
         min(255, 2048 // (resident * tile.warps) // 8 * 8) if 0 < resident * tile.warps <= 64 else None,
     )
-    if shares is not None and count != 1:
+    if shares is not None and count:
         add_shares(shares, (dweight, count), (dbias, count))
 
 

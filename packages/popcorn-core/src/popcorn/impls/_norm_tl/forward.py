@@ -89,9 +89,9 @@ def output(x, gate, weight, bias, mean, scale, offset, KIND: tl.constexpr, ACTIV
 
 
 @Launcher
-@triton.jit(do_not_specialize=["tokens", "x_stride", "residual_stride", "gate_stride"])
+@triton.jit(do_not_specialize=["tokens", "kept", "x_stride", "residual_stride", "gate_stride"])
 def _forward_kernel(
-    X, Residual, Gate, Weight, Bias, Y, Total, Stats, tokens, x_stride, residual_stride, gate_stride, eps, offset,
+    X, Residual, Gate, Weight, Bias, Y, Total, Stats, tokens, kept, x_stride, residual_stride, gate_stride, eps, offset,
     KIND: tl.constexpr, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, HEAD: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -111,9 +111,10 @@ def _forward_kernel(
         store(Total, y_at, live, i * BLOCK, xs[i], WIDTH)
     mean, scale = statistics(xs, X, Residual, x_at, residual_at, live, eps, WIDTH, KIND)
     if Stats is not None:
-        row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-        tl.store(Stats + 2 * row, mean, live)
-        tl.store(Stats + 2 * row + 1, scale, live)
+        if kept > 0:
+            row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+            tl.store(Stats + 2 * row, mean, live)
+            tl.store(Stats + 2 * row + 1, scale, live)
     for i in tl.static_range(HEAD // BLOCK):
         if EARLY:
             gate, weight, bias = gates[i], weights[i], biases[i]
@@ -158,7 +159,7 @@ def forward(
         -(-tokens * norm.groups // tile.rows),
         tile.warps,
         (*tensors, maybe_dense(weight), maybe_dense(bias), y, total, stats),
-        (tokens, *strides),
+        (tokens, 0 if stats is None else len(stats), *strides),
         (float(norm.eps), float(norm.offset)),
         (norm.kind, norm.activation, width, norm.groups, *tile[1:], bool(early)),
     )

@@ -9,36 +9,60 @@ import triton
 import triton.language as tl
 
 from popcorn._runtime.launch import Launcher
-from popcorn.impls._norm_tl.forward import statistics
+from popcorn.impls._norm_tl.forward import activate, statistics
 from popcorn.impls._norm_tl.gradients import input_gradient, projections, store_output, terms
-from popcorn.impls._norm_tl.tiles import load_head, locate, offsets, store
+from popcorn.impls._norm_tl.tiles import load, load_head, locate, offsets, store, wide
 
 
 @triton.jit
-def _over_rows(sums, GROUPS: tl.constexpr):
-    """Adds up the rows of each piece, unless they belong to different groups."""
-    return sums if GROUPS > 1 else [tl.sum(piece, 0)[None, :] for piece in sums]
-
-
-@triton.jit
-def _store_sums(Out, at, sums, WIDTH: tl.constexpr):
+def _store_share(Shares, at, sums, WIDTH: tl.constexpr, GROUPS: tl.constexpr):
+    """A tile's rows are added up, unless they belong to different groups."""
     for i in tl.static_range(len(sums)):
-        store(Out, at, True, i * at.shape[1], sums[i], WIDTH)
+        store(Shares, at, True, i * at.shape[1], sums[i] if GROUPS > 1 else tl.sum(sums[i], 0)[None, :], WIDTH)
+
+
+@triton.jit
+def _sum_strip(
+    X, DY, Gate, Stats, DWeight, DBias, strip, tokens, strides,
+    ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr, STRIP: tl.constexpr,
+):  # fmt: skip
+    """The parameters' gradients for a few columns, from all the tokens."""
+    STRIPS: tl.constexpr = (WIDTH + STRIP - 1) // STRIP
+    DEPTH: tl.constexpr = max(32, 2048 // STRIP)
+    group, start = strip // STRIPS, strip % STRIPS * STRIP
+    channel = group * WIDTH + tl.arange(0, STRIP)[None, :]
+    dweight, dbias = tl.zeros((DEPTH, STRIP), tl.float32), tl.zeros((DEPTH, STRIP), tl.float32)
+    for first in range(0, tokens, DEPTH):
+        token = first + tl.arange(0, DEPTH)[:, None].to(tl.int64)
+        live, stats = token < tokens, Stats + 2 * (token * GROUPS + group)
+        x = load(X, offsets(token, channel, strides[0], WIDTH), live, start, WIDTH)
+        dy = load(DY, offsets(token, channel, strides[1], WIDTH), live, start, WIDTH)
+        gate = load(Gate, offsets(token, channel, strides[2], WIDTH), live, start, WIDTH)
+        mean, scale = tl.load(stats, live, 0.0), tl.load(stats + 1, live, 0.0)
+        daffine = wide(dy) if Gate is None else wide(dy) * activate(gate, ACTIVATION)[0]
+        dweight, dbias = dweight + daffine * ((wide(x) - mean) * scale), dbias + daffine
+    store(DWeight, channel, True, start, tl.sum(dweight, 0)[None, :], WIDTH)
+    store(DBias, channel, True, start, tl.sum(dbias, 0)[None, :], WIDTH)
 
 
 @Launcher
-@triton.jit(do_not_specialize=["tokens", "shares", "x_stride", "dy_stride", "gate_stride", "dtotal_stride"])
+@triton.jit(do_not_specialize=["tokens", "programs", "shares", "x_stride", "dy_stride", "gate_stride", "dtotal_stride"])
 def held_kernel(
     X, DY, Gate, DTotal, Weight, Bias, Stats, Y, DX, DGate, DWeight, DBias, Shares,
-    tokens, shares, x_stride, dy_stride, gate_stride, dtotal_stride, eps, offset,
+    tokens, programs, shares, x_stride, dy_stride, gate_stride, dtotal_stride, eps, offset,
     KIND: tl.constexpr, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, HEAD: tl.constexpr, STAGES: tl.constexpr, FRESH: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, HEAD: tl.constexpr, STAGES: tl.constexpr, STRIP: tl.constexpr, RECOMPUTE: tl.constexpr, FRESH: tl.constexpr,
 ):  # fmt: skip
     program = tl.program_id(0).to(tl.int64)
     if FRESH == 1:
         tl.extra.cuda.gdc_launch_dependents()
+    if DWeight is not None:
+        if program >= programs:
+            strides = x_stride, dy_stride, gate_stride
+            _sum_strip(X, DY, Gate, Stats, DWeight, DBias, program - programs, tokens, strides, ACTIVATION, WIDTH, GROUPS, STRIP)
+            return
     own, channel = locate(WIDTH, GROUPS, ROWS, BLOCK)
-    first, step = program * ROWS // GROUPS, tl.num_programs(0).to(tl.int64) * ROWS // GROUPS
+    first, step = program * ROWS // GROUPS, programs.to(tl.int64) * ROWS // GROUPS
     weights, biases = load_head(Weight, channel, True, WIDTH, HEAD), load_head(Bias, channel, True, WIDTH, HEAD)
     zeros = tl.zeros((ROWS, BLOCK), tl.float32)
     dweights = [zeros for _ in weights]
@@ -49,7 +73,7 @@ def held_kernel(
         xs = load_head(X, x_at, live, WIDTH, HEAD)
         dys = load_head(DY, offsets(token, channel, dy_stride, WIDTH), live, WIDTH, HEAD)
         gates = load_head(Gate, offsets(token, channel, gate_stride, WIDTH), live, WIDTH, HEAD)
-        if Stats is None:
+        if RECOMPUTE:
             mean, scale = statistics(xs, X, None, x_at, x_at, live, eps, WIDTH, KIND)
             scale = tl.where(live, scale, 0.0)  # with eps = 0, a row past the end would be NaN
         else:
@@ -75,13 +99,8 @@ def held_kernel(
     if FRESH == 2:
         tl.extra.cuda.gdc_launch_dependents()
     if Shares is not None:
-        dweights, dbiases = _over_rows(dweights, GROUPS), _over_rows(dbiases, GROUPS)
-        column = channel if GROUPS > 1 else tl.arange(0, BLOCK)[None, :]
-        if shares == 1:
-            _store_sums(DWeight, column, dweights, WIDTH)
-            _store_sums(DBias, column, dbiases, WIDTH)
-        else:
-            at = (own if GROUPS > 1 else program) * (GROUPS * WIDTH) + column
-            _store_sums(Shares, at, dweights, WIDTH)
+        if shares > 0:
+            at = own * (GROUPS * WIDTH) + channel if GROUPS > 1 else program * WIDTH + tl.arange(0, BLOCK)[None, :]
+            _store_share(Shares, at, dweights, WIDTH, GROUPS)
             if DBias is not None:
-                _store_sums(Shares, at + shares.to(tl.int64) * (GROUPS * WIDTH), dbiases, WIDTH)
+                _store_share(Shares, at + shares.to(tl.int64) * (GROUPS * WIDTH), dbiases, WIDTH, GROUPS)

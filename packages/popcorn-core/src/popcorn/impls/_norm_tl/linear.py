@@ -9,6 +9,7 @@ from torch import Tensor
 from popcorn.impls._layout import Needs, Tensors
 from popcorn.impls._norm_tl.backward import backward, empty_stats
 from popcorn.impls._norm_tl.forward import Norm, forward
+from popcorn.impls._norm_tl.passes import wanted
 from popcorn.plugin import differentiable
 
 
@@ -32,7 +33,7 @@ def _fwd(
     *fields: Any,
 ) -> tuple[Tensor, Tensors]:
     norm, dtype = Norm(*fields), _product_dtype(x)
-    stats = empty_stats(norm, x) if any(needs[:4]) else None
+    stats = empty_stats(norm, x, wanted(needs))
     h, _ = forward(norm, x, weight, bias, gate=gate, stats=stats, dtype=dtype)
     matrix = _cast(linear_weight, dtype)
     y = F.linear(h, matrix, None if linear_bias is None else _cast(linear_bias, dtype))
@@ -46,8 +47,7 @@ def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tenso
     h = x.new_empty((rows, x.shape[-1]), dtype=matrix.dtype) if needs[4] else None
     of_norm: Tensors = (None,) * 4
     if any(needs[:4]):
-        wanted = needs[0], needs[1], needs[2] or needs[3]
-        of_norm = backward(norm, wanted, x, weight, bias, stats, torch.mm(dy, matrix), gate=gate, y=h)
+        of_norm = backward(norm, wanted(needs), x, weight, bias, stats, torch.mm(dy, matrix), gate=gate, y=h)
     elif h is not None:
         h = forward(norm, x, weight, bias, gate=gate, dtype=matrix.dtype)[0].view(h.shape)
     dlinear_weight = None if h is None else _cast(torch.mm(dy.T, h), linear_weight.dtype)

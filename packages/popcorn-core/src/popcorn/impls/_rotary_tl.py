@@ -123,7 +123,7 @@ def _kernel(
 @tunable
 def _tiling(block: int, itemsize: int) -> list[tuple[int, int, int]]:
     """Warps, heads and positions for heads of `block` channels."""
-    shapes = [(4, 8, 4096), (4, 8, 2048), (4, 4, 2048), (8, 8, 4096), (4, 2, 2048), (8, 4, 8192), (2, 8, 1024)]
+    shapes = [(4, 8, 2048), (2, 8, 1024), (4, 4, 2048), (2, 4, 1024), (4, 16, 2048), (4, 8, 4096)]
     return [(warps, max(1, min(heads, tile // block)), max(1, tile // block // heads)) for warps, heads, tile in shapes]
 
 

@@ -18,6 +18,7 @@ from popcorn._runtime.launch import Launcher
 from popcorn.impls._layout import block_for, empty_rows, multiprocessors
 from popcorn.plugin import dense
 
+SUM_TILE = 4096
 FEW_ROWS = 64  # up to here a second launch costs more than it saves
 
 
@@ -137,5 +138,6 @@ class Sums:
             absent = 6 - len(self.grads)
             tensors = (self.buffer, *self.grads, *[None] * absent)
             integers = (self._shares, self.total, *self._sizes, *[0] * absent)
-            _sum_kernel(-(-self.total // 32), 8, tensors, integers, (), (unit_of(self.total), 128, 32))
+            cols = min(max(block_for(self.total) // 256, 8), 128)  # the fewer the columns, the more the shares
+            _sum_kernel(-(-self.total // cols), 8, tensors, integers, (), (unit_of(self.total), SUM_TILE // cols, cols))
         return self.grads

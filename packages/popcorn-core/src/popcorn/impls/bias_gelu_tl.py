@@ -67,15 +67,7 @@ def _forward_tiling(itemsize: int) -> list[tuple[int, int, int]]:
 @tunable
 def _backward_tiling(itemsize: int) -> list[tuple[int, int, int, int, int]]:
     """The same, then programs for each multiprocessor and pipeline stages."""
-    return [
-        (4, 2048, 256, 4, 3),
-        (4, 2048, 256, 32, 1),
-        (4, 1024, 1024, 8, 3),
-        (8, 4096, 256, 2, 3),
-        (4, 2048, 128, 64, 1),
-        (4, 1024, 256, 8, 1),
-        (8, 2048, 512, 2, 5),
-    ]
+    return [(4, 1024, 1024, 8, 3)]
 
 
 def _fwd(needs: Needs, x: Tensor, bias: Tensor) -> tuple[Tensor, Tensors]:

@@ -83,15 +83,7 @@ def _forward_tiling(itemsize: int) -> list[tuple[int, int, int]]:
 @tunable
 def _backward_tiling(itemsize: int) -> list[tuple[int, int, int, int, int]]:
     """The same, then programs for each multiprocessor and pipeline stages."""
-    return [
-        (4, 1024, 256, 2, 3),
-        (4, 512, 256, 4, 3),
-        (4, 1024, 1024, 2, 3),
-        (8, 2048, 256, 1, 3),
-        (4, 512, 128, 16, 1),
-        (4, 1024, 256, 3, 1),
-        (8, 1024, 256, 2, 4),
-    ]
+    return [(4, 1024, 1024, 2, 3)]
 
 
 def _fwd(needs: Needs, x: Tensor, delta: Tensor, *others: Any) -> tuple[Tensors, Tensors]:

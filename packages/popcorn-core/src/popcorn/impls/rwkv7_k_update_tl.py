@@ -69,15 +69,7 @@ def _forward_tiling(itemsize: int) -> list[tuple[int, int, int]]:
 @tunable
 def _backward_tiling(itemsize: int) -> list[tuple[int, int, int, int, int]]:
     """The same, then programs for each multiprocessor and pipeline stages."""
-    return [
-        (4, 1024, 256, 4, 3),
-        (4, 2048, 256, 32, 1),
-        (4, 1024, 1024, 4, 3),
-        (8, 2048, 256, 2, 3),
-        (4, 1024, 128, 64, 1),
-        (4, 1024, 256, 8, 1),
-        (8, 2048, 512, 1, 5),
-    ]
+    return [(4, 1024, 1024, 4, 3)]
 
 
 def _fwd(needs: Needs, k: Tensor, a: Tensor, ka: Tensor) -> tuple[Tensor, Tensors]:

@@ -105,16 +105,7 @@ def _accumulate(dtaps, dz, window, AT: tl.constexpr, TAPS: tl.constexpr):
 @tunable
 def _backward_tiling(itemsize: int, taps: int) -> list[tuple[int, int, int, int, int]]:
     """Warps, channels for each thread, tokens for each step, and warps for each multiprocessor."""
-    return [
-        (4, 4, 8, 16, 1),
-        (4, 4, 4, 16, 3),
-        (4, 2, 8, 32, 1),
-        (4, 2, 16, 24, 1),
-        (4, 4, 4, 20, 1),
-        (4, 8, 4, 8, 3),
-        (4, 4, 8, 48, 1),
-        (1, 4, 4, 16, 4),
-    ]
+    return [(4, 4, 4, 16, 3)]
 
 
 def backward(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tensors:
@@ -126,7 +117,8 @@ def backward(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> T
     warps, channels, step, resident, stages = _backward_tiling(device, dy.element_size(), taps)
     warps, cols = strip_for(width, warps, channels)
     strips = -(-width // cols)
-    shares = count_shares(device, places - sequences, strips, places // 16, resident // warps)
+    effort = places - sequences + 8 * (sequences - 1)  # in tokens; each new sequence waits for memory again
+    shares = count_shares(device, effort, strips, effort // 16, resident // warps)
     # With the tokens past its end, a span is a whole number of steps.
     span = -(-(max(1, -(-places // shares)) + taps - 1) // step) * step - (taps - 1)
     shares = max(1, -(-places // span))

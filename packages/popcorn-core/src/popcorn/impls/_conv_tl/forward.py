@@ -60,16 +60,7 @@ def _forward_kernel(
 @tunable
 def _forward_tiling(itemsize: int, taps: int) -> list[tuple[int, int, int, int, int]]:
     """Warps, channels for each thread, tokens for each step, and the longest span."""
-    return [
-        (4, 4, 8, 32, 1),
-        (4, 8, 4, 32, 1),
-        (4, 8, 8, 16, 1),
-        (4, 4, 8, 64, 1),
-        (2, 4, 16, 32, 1),
-        (4, 4, 4, 128, 3),
-        (4, 4, 8, 16, 1),
-        (4, 8, 8, 8, 1),
-    ]
+    return [(4, 4, 8, 16, 1)]
 
 
 def forward(

@@ -17,9 +17,9 @@ from popcorn.bench import _check, check
 MUTANTS = {
     "no mask in the variance": ("layer_norm", "_norm_tl.forward", "where(within(x, start, WIDTH),", "where(True,"),
     "padding in the softmax": ("softmax", "softmax_tl", 'float("-inf") if DY', "0.0 if DY"),
-    "no mask on ignored rows": ("cross_entropy", "cross_entropy_tl", "1.0, chosen), 0.0)", "1.0, chosen), 1.0)"),
+    "no mask on ignored rows": ("cross_entropy", "cross_entropy_tl", "exists & (label != ignore_index)", "exists"),
     "a shifted label": ("cross_entropy", "cross_entropy_tl", "return label, counted", "return label + 1, counted"),
-    "no mask on the count": ("cross_entropy", "_total_tl", " & (token < tokens)).to(", ").to("),
+    "no mask on the count": ("cross_entropy", "_total_tl", "token < tokens, UNCOUNTED)", "token < tokens, 0.0)"),
     "a narrow sum of squares": ("rms_norm", "_norm_tl.forward", "(squares) /", "(squares.to(tl.float16)) /"),
     "a narrow weight gradient": ("rms_norm", "_norm_tl.held_backward", "(dweight, 0)", "(dweight.to(tl.float16), 0)"),
     "a short last block": ("swiglu", "_activation_tl", "at < size,", "at < size - 1,"),

@@ -1,12 +1,12 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""Losses of x · weightᵀ + bias, a chunk of tokens at a time, with cuBLAS for the three products.
+"""Losses of x · weightᵀ + bias, a chunk of tokens at a time.
 
-A loss's kernel turns a chunk's logits into slopes in place: the derivatives of each token's own loss. The upstream
-gradient then scales x or the finished gradients, never the slopes. When the two products of the slopes are taken:
+An objective turns each chunk into slopes: the derivatives of each token's own loss by its logits. The upstream
+gradient then scales x or the finished gradients, never the slopes. cuBLAS takes their two products
 
-- With one chunk, in the backward pass, from slopes that were kept.
-- With several and one number upstream, or with nothing but x to train, in the forward pass.
-- Otherwise in the backward pass, which must compute the logits again.
+- in the backward pass, from slopes that were kept, if there is one chunk;
+- in the forward pass, if there are several and one number upstream, or if only x is trained;
+- otherwise in the backward pass, which must find the slopes again.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -20,8 +20,8 @@ from torch import Tensor
 from popcorn._runtime.launch import Launcher
 from popcorn.impls._layout import Needs, Tensors, as_rows, block_for
 
-# (a chunk's logits, its tokens, lift) stores each token's loss. Unless lift is 0, logits become lift · slopes.
-Objective = Callable[[Tensor, slice, float], None]
+# (x, weight, bias, rows, lift) stores the losses of x[rows], and returns lift · slopes; anything, if lift is 0.
+Objective = Callable[[Tensor, Tensor, Tensor | None, slice, float], Any]
 
 _LOGIT_BYTES = 2**30
 _MOST_ROUNDINGS = 8  # of a bfloat16 sum over chunks. They add an error about as large as rounding the logits does.
@@ -38,8 +38,9 @@ def plan(x: Tensor, vocab: int, per_token: bool, copies: int = 1) -> Plan:
     """For an objective that holds this many `copies` of a chunk's logits."""
     dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
     tiles = max(-(-len(x) // 128), 1)  # whole tiles of tokens suit cuBLAS, and keep every chunk's slices aligned
-    most = max(_LOGIT_BYTES // (128 * _padded(vocab) * dtype.itemsize * copies), 1)
-    return Plan(dtype, 128 * -(-tiles // -(-tiles // most)), per_token)
+    most = max(_LOGIT_BYTES // (128 * _row_stride(vocab) * dtype.itemsize * copies), 1)
+    chunks = -(-tiles // most)
+    return Plan(dtype, 128 * -(-tiles // chunks), per_token)
 
 
 @Launcher
@@ -64,11 +65,25 @@ def _scaled(x: Tensor, factor: Tensor, gain: float, dtype: torch.dtype) -> Tenso
     return out
 
 
-def _padded(vocab: int) -> int:
-    return -(-vocab // 64) * 64
+def _row_stride(vocab: int) -> int:
+    return -(-vocab // 64) * 64 if vocab % 8 else vocab
 
 
-def _multiply(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> None:
+def empty_logits(x: Tensor, vocab: int) -> Tensor:
+    """Rows that are padded to whole groups of 8."""
+    return x.new_empty((len(x), _row_stride(vocab)))[:, :vocab]
+
+
+def _parts(vocab: int) -> list[slice]:
+    """On an H100, cuBLAS takes seven times as long for 50,257 classes as for 50,304, so the odd few go apart.
+
+    They come first, so that their share of a sum is the part that is rounded twice.
+    """
+    even = vocab // 8 * 8
+    return [slice(even, vocab), slice(even)] if 0 < even < vocab else [slice(vocab)]
+
+
+def _multiply(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
     """out = a · b, or out += a · b. Autocast leaves calls with `out` alone."""
     if out.dtype == a.dtype:
         torch.addmm(out, a, b, beta=int(add), out=out)
@@ -79,9 +94,13 @@ def _multiply(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> None:
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Logits whose rows are aligned whatever the vocabulary."""
-    logits = x.new_empty((len(x), _padded(len(weight))))[:, : len(weight)]
-    return torch.mm(x, weight.T, out=logits) if bias is None else torch.addmm(bias, x, weight.T, out=logits)
+    logits = empty_logits(x, len(weight))
+    for part in _parts(len(weight)):
+        if bias is None:
+            torch.mm(x, weight[part].T, out=logits[:, part])
+        else:
+            torch.addmm(bias[part], x, weight[part].T, out=logits[:, part])
+    return logits
 
 
 def _chunks(operands: Tensors, how: Plan, objective: Objective, lift: float) -> Iterator[tuple[slice, Tensor]]:
@@ -89,10 +108,7 @@ def _chunks(operands: Tensors, how: Plan, objective: Objective, lift: float) -> 
     x, weight, bias = operands
     for first in range(0, max(len(x), 1), how.step):
         rows = slice(first, first + how.step)
-        logits = project(x[rows], weight, bias)
-        objective(logits, rows, lift)
-        yield rows, logits
-        del logits
+        yield rows, objective(x, weight, bias, rows, lift)
 
 
 def _products(
@@ -109,17 +125,17 @@ def _products(
     dweight = empty(inputs[1], -(-len(x) // how.step)) if needs[1] else None
     dbias = x.new_empty((1, len(weight)), dtype=torch.float32) if needs[2] else None
     for rows, slopes in chunks:
-        own = emphasis[rows] if emphasis is not None and emphasis.ndim else emphasis
-        if dx is not None:
-            _multiply(slopes, weight, dx[rows])
-        if dweight is not None:
-            _multiply(
-                slopes.T, x[rows] if own is None else _scaled(x[rows], own, 1.0, x.dtype), dweight, rows.start > 0
-            )
-        if dbias is not None:
-            ones = x.new_ones((1, len(slopes)))
-            _multiply(ones if own is None else ones.copy_(own), slopes, dbias, rows.start > 0)
-        del slopes
+        own, later = emphasis[rows] if emphasis is not None and emphasis.ndim else emphasis, rows.start > 0
+        tokens = x[rows] if own is None or dweight is None else _scaled(x[rows], own, 1.0, x.dtype)
+        for index, part in enumerate(_parts(len(weight))):
+            if dx is not None:
+                _multiply(slopes[:, part], weight[part], dx[rows], index > 0)
+            if dweight is not None:
+                _multiply(slopes[:, part].T, tokens, dweight[part], later)
+            if dbias is not None:
+                shares = x.new_ones((1, len(slopes))) if own is None else own.expand(1, len(slopes)).to(x.dtype)
+                _multiply(shares, slopes[:, part], dbias[:, part], later)
+        del slopes, tokens
     return [dx, dweight, dbias]
 
 
@@ -135,40 +151,48 @@ def _is_early(needs: Needs, tokens: int, how: Plan) -> bool:
     return not (needs[1] or needs[2]) or (tokens > how.step and not how.per_token)
 
 
-def forward(needs: Needs, inputs: Tensors, how: Plan, objective: Objective) -> Tensors:
-    """Has the objective see every token. `inputs` are x, weight and bias. Returns the residuals."""
+def forward(needs: Needs, inputs: Tensors, how: Plan, objective: Objective, norms: Tensor | None = None) -> Tensors:
+    """Has the objective see every token, and returns the residuals. `inputs` are x, weight and bias.
+
+    An objective that works in bfloat16 may leave a factor out of each token's slopes, and store it in `norms`.
+    """
     operands, tokens = _operands(inputs, how), len(inputs[0])
+    chunks = _chunks(operands, how, objective, _lift(how))
     if any(needs[:3]) and _is_early(needs, tokens, how):
-        chunks = _chunks(operands, how, objective, _lift(how))
-        return *inputs, *_products(needs, inputs, operands, how, chunks, None)
+        return *inputs, *_products(needs, inputs, operands, how, chunks, norms)
     if any(needs[:3]) and tokens <= how.step:
-        _, slopes = next(_chunks(operands, how, objective, _lift(how)))
-        return *inputs, *operands[:2], slopes
+        return *inputs, *operands[:2], next(chunks)[1]
     for chunk in _chunks(operands, how, objective, 0.0):
         del chunk
     return *inputs, None, None, None
 
 
-def backward(needs: Needs, upstream: Tensor, saved: Tensors, how: Plan, objective: Objective | None) -> Tensors:
+def backward(
+    needs: Needs,
+    upstream: Tensor,
+    saved: Tensors,
+    how: Plan,
+    objective: Objective | None = None,
+    norms: Tensor | None = None,
+) -> Tensors:
     """The gradients of x, weight and bias. `upstream` is aligned, and the derivative by each token's loss.
 
     The objective is only needed where that differs between tokens.
     """
-    inputs, tokens, gain = saved[:3], len(saved[0]), 1 / _lift(how)
-    emphasis: Tensor | None = None
-    rest: Tensor | None = upstream
+    inputs, kept, tokens, gain = saved[:3], saved[3:], len(saved[0]), 1 / _lift(how)
+    each = upstream if norms is None else upstream * norms
+    rest: Tensor | None = upstream  # what the parameters' gradients lack
     if _is_early(needs, tokens, how):
-        dx, dweight, dbias = saved[3:]
+        dx, dweight, dbias = kept
     else:
-        if how.dtype != torch.float16:
-            emphasis, rest = upstream, None
-        elif how.per_token and tokens:  # keeps any loss scale out of the float16 operands
-            rest = upstream.abs().amax().clamp_min(1e-30)
-            emphasis = upstream / rest
-        elif how.per_token:
-            rest = None
+        emphasis = None
+        if how.dtype != torch.float16 or not tokens:
+            emphasis, rest = each, None
+        elif how.per_token:  # keeps any loss scale out of the float16 operands
+            rest = each.abs().amax().clamp_min(1e-30)
+            emphasis = each / rest
         if tokens <= how.step:
-            operands, chunks = (*saved[3:5], None), iter([(slice(0, tokens), saved[5])])
+            operands, chunks = (*kept[:2], None), iter([(slice(0, tokens), kept[2])])
         else:
             assert objective
             operands = _operands(inputs, how)
@@ -176,10 +200,10 @@ def backward(needs: Needs, upstream: Tensor, saved: Tensors, how: Plan, objectiv
         dx, dweight, dbias = _products(needs, inputs, operands, how, chunks, emphasis)
 
     def finished(total: Tensor, like: Tensor) -> Tensor:
-        return (total.to(like.dtype) if rest is None else _scaled(total, rest, gain, like.dtype)).view(like.shape)
+        return total.to(like.dtype) if rest is None else _scaled(total, rest, gain, like.dtype)
 
     return (
-        None if dx is None else _scaled(dx, upstream, gain, inputs[0].dtype),
+        None if dx is None else _scaled(dx, each, gain, inputs[0].dtype),
         None if dweight is None else finished(dweight, inputs[1]),
-        None if dbias is None else finished(dbias, inputs[2]),
+        None if dbias is None else finished(dbias, inputs[2])[0],
     )

@@ -21,7 +21,7 @@ from popcorn.impls._peeling_tl import ALIGNED, PEELED, body_at, body_block, edge
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 MOST_PIECES = tl.constexpr(16)
-_LOWEST = tl.constexpr(-3.4028234663852886e38)  # as the first peak, it spares a run of −∞ from becoming NaN
+LOWEST = tl.constexpr(-3.4028234663852886e38)  # as the first peak, it spares a run of −∞ from becoming NaN
 _WIDEST_WHOLE = 65536
 _SHORTEST_PIECE = 8192
 
@@ -29,7 +29,9 @@ _SHORTEST_PIECE = 8192
 @triton.jit
 def squash(x, scale, CAPPED: tl.constexpr):
     u = x.to(tl.float32)
-    if CAPPED:  # the hardware's tanh has only 11 bits
+    if CAPPED and x.dtype == tl.bfloat16:  # the hardware's tanh is sure of only 11 bits
+        u = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [u * (1 / scale)], tl.float32, True, 1)
+    elif CAPPED:
         u = 1 - 2 / (1 + tl.exp2(u * (2 * LOG2_E / scale)))
     return u
 
@@ -63,7 +65,7 @@ def scan(
     if ALIGNMENT != ALIGNED:
         edge_col, on_edge = edges(head, body, length)
         edge = _read(X + start + edge_col, on_edge, scale, CAPPED)
-    peaks = tl.full((ROWS, LANES), _LOWEST, tl.float32)
+    peaks = tl.full((ROWS, LANES), LOWEST, tl.float32)
     totals = tl.zeros((ROWS, LANES), tl.float32)
     plains = tl.zeros((ROWS, LANES), tl.float32)
     for first in tl.range(0, tl.max(body) if ROWS == 1 else BLOCK, BLOCK, num_stages=STAGES):
@@ -104,7 +106,7 @@ def own_piece(wanted, width, pieces):
 def merge(Partial, row, wanted, merged, scale):
     piece = tl.arange(0, MOST_PIECES)[None, :]
     Own, inside = Partial + (row * merged + piece) * 3, wanted & (piece < merged)
-    peaks, totals, plains = tl.load(Own, inside, _LOWEST), tl.load(Own + 1, inside, 0.0), tl.load(Own + 2, inside, 0.0)
+    peaks, totals, plains = tl.load(Own, inside, LOWEST), tl.load(Own + 1, inside, 0.0), tl.load(Own + 2, inside, 0.0)
     peak = tl.max(peaks, 1)[:, None]
     return peak, tl.sum(totals * power(peaks - peak, scale), 1)[:, None], tl.sum(plains, 1)[:, None]
 
@@ -134,11 +136,11 @@ def measure(
 def _scanning(block: int, itemsize: int) -> list[tuple[int, int, int, int]]:
     """Warps, rows, block and pipeline stages."""
     if block <= 2048:
-        tiles = (1, 1024), (1, 2048), (2, 2048), (4, 4096), (4, 2048)
-        return [(warps, max(1, tile // block), block, 1) for warps, tile in tiles]
-    small = [(4, 1, 4096, 1), (2, 1, 2048, 1), (4, 1, 2048, 1), (4, 1, 2048, 3)]
-    large = [(8, 1, 8192, 1), (16, 1, 16384, 1), (16, 1, 8192, 1), (8, 1, 4096, 3)]
-    return small if block <= 8192 else [*large, *small]
+        tiles = (1, 2048), (1, 1024), (2, 2048), (4, 2048)
+        return [(warps, max(1, tile // block), block, 1) for warps, tile in tiles] + [(1, 1, min(block, 512), 1)]
+    small = [(4, 1, 2048, 1), (2, 1, 1024, 1), (4, 1, 2048, 3), (8, 1, 4096, 1)]
+    large = [(16, 1, 8192, 1), (8, 1, 4096, 3), (16, 1, 8192, 3), (32, 1, 16384, 1)]
+    return small if block <= 16384 else [*large, *small]
 
 
 def scan_tiling(x: Tensor, width: int) -> tuple[int, int, int, int]:

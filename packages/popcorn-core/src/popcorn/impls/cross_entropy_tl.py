@@ -17,7 +17,7 @@ from popcorn.impls._layout import Needs, Tensors, as_rows
 from popcorn.impls._log_softmax_tl import EACH_ROW, ONE_NUMBER, backward, empty_notes, note
 from popcorn.impls._logsumexp_tl import divide, measure, merge, own_rows, scan_tiling, squash
 from popcorn.impls._peeling_tl import alignment
-from popcorn.impls._total_tl import add_up_tokens
+from popcorn.impls._total_tl import UNCOUNTED, add_up_tokens
 from popcorn.plugin import dense, differentiable
 
 _MERGED_ROWS = tl.constexpr(64)
@@ -33,21 +33,20 @@ def look_up(Logits, Labels, row, exists, vocab, stride, ignore_index, scale, CAP
 
 
 @triton.jit
-def token_loss(counted, chosen, peak, log_total, plain, vocab, scale, smoothing, z_loss, SMOOTHED: tl.constexpr):
-    """The loss and its weight in the gradient."""
+def token_loss(chosen, peak, log_total, plain, vocab, scale, smoothing, z_loss, SMOOTHED: tl.constexpr):
+    """The loss, and its weight in the gradient: 1, or NaN for an unknown label."""
     gap = peak - chosen
     if SMOOTHED:
         gap = (1 - smoothing) * gap + smoothing * (peak - plain / vocab)
     lse = scale * peak + log_total
-    loss = log_total + scale * gap + z_loss * lse * lse
-    return tl.where(counted, loss, 0.0), tl.where(counted, tl.where(chosen == chosen, 1.0, chosen), 0.0)
+    return log_total + scale * gap + z_loss * lse * lse, tl.where(chosen == chosen, 1.0, chosen)
 
 
 @Launcher
 @triton.jit(do_not_specialize=["tokens", "vocab", "stride", "ignore_index", "pieces"])
 def _forward_kernel(
-    Logits, Labels, Partial, Losses, Notes, tokens, vocab, stride, ignore_index, pieces, scale, smoothing, z_loss,
-    CAPPED: tl.constexpr, SMOOTHED: tl.constexpr, ALIGNMENT: tl.constexpr,
+    Logits, Labels, Partial, Losses, Notes, tokens, vocab, stride, ignore_index, pieces,
+    scale, smoothing, z_loss, ignored, CAPPED: tl.constexpr, SMOOTHED: tl.constexpr, ALIGNMENT: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     row = own_rows(pieces, ROWS)
@@ -58,16 +57,16 @@ def _forward_kernel(
     )
     if pieces == 1:
         log_total = tl.log(total)
-        loss, slope = token_loss(counted, chosen, peak, log_total, plain, vocab, scale, smoothing, z_loss, SMOOTHED)
-        tl.store(Losses + row, loss, exists)
-        note(Notes, row, exists, peak, log_total, slope, label)
+        loss, slope = token_loss(chosen, peak, log_total, plain, vocab, scale, smoothing, z_loss, SMOOTHED)
+        tl.store(Losses + row, tl.where(counted, loss, ignored), exists)
+        note(Notes, row, exists, peak, log_total, tl.where(counted, slope, 0.0), label)
 
 
 @Launcher
 @triton.jit(do_not_specialize=["tokens", "vocab", "stride", "ignore_index", "merged"])
 def _closing_kernel(
-    Logits, Labels, Partial, Losses, Notes, Loss, tokens, vocab, stride, ignore_index, merged, scale, smoothing, z_loss,
-    CAPPED: tl.constexpr, SMOOTHED: tl.constexpr, MEAN: tl.constexpr,
+    Logits, Labels, Partial, Losses, Notes, Loss, tokens, vocab, stride, ignore_index, merged,
+    scale, smoothing, z_loss, ignored, CAPPED: tl.constexpr, SMOOTHED: tl.constexpr, MEAN: tl.constexpr,
 ):  # fmt: skip
     """One program merges the rows that were cut into pieces, which are few, and adds up the losses."""
     if Partial is not None:
@@ -77,13 +76,13 @@ def _closing_kernel(
             label, counted, chosen = look_up(Logits, Labels, row, exists, vocab, stride, ignore_index, scale, CAPPED)
             peak, total, plain = merge(Partial, row, exists, merged, scale)
             log_total = tl.log(total)
-            loss, slope = token_loss(counted, chosen, peak, log_total, plain, vocab, scale, smoothing, z_loss, SMOOTHED)
-            tl.store(Losses + row, loss, exists)
-            note(Notes, row, exists, peak, log_total, slope, label)
+            loss, slope = token_loss(chosen, peak, log_total, plain, vocab, scale, smoothing, z_loss, SMOOTHED)
+            tl.store(Losses + row, tl.where(counted, loss, ignored), exists)
+            note(Notes, row, exists, peak, log_total, tl.where(counted, slope, 0.0), label)
         tl.debug_barrier()
     if Loss is not None:
         Divisor = None if Notes is None else Notes + tokens.to(tl.int64) * 4
-        add_up_tokens(Losses, Labels, Loss, Divisor, tokens, ignore_index, MEAN)
+        add_up_tokens(Losses, Loss, Divisor, tokens, MEAN)
 
 
 def _fwd(
@@ -97,7 +96,7 @@ def _fwd(
     pieces, partial = divide(logits, tokens, vocab)
     warps, tile_rows, block, stages = scan_tiling(logits, vocab)
     tensors, integers = (source, dense(labels), partial, losses, notes), (tokens, vocab, stride, ignore, pieces)
-    floats, options = (cap or 1.0, smoothing, z), (cap > 0, smoothing > 0)
+    floats, options = (cap or 1.0, smoothing, z, 0.0 if loss is None else UNCOUNTED.value), (cap > 0, smoothing > 0)
     constants = *options, alignment(vocab, stride), tile_rows, block, stages
     _forward_kernel(-(-tokens // tile_rows) * pieces, warps, tensors, integers, floats, constants)
     if loss is not None or pieces > 1:

@@ -18,7 +18,7 @@ from popcorn.impls._layout import Needs, Tensors
 from popcorn.impls._linear_loss_tl import Plan, backward, forward, plan, project
 from popcorn.impls._logsumexp_tl import own_rows, power, scan
 from popcorn.impls._peeling_tl import ALIGNED, alignment, body_at, body_block
-from popcorn.impls._total_tl import add_up
+from popcorn.impls._total_tl import total_kernel
 from popcorn.plugin import differentiable
 
 
@@ -34,23 +34,23 @@ def _log_softmax(Row, col, vocab, statistics, scale, EVICTION: tl.constexpr):
 @triton.jit(do_not_specialize=["vocab", "stride"])
 def _slopes_kernel(
     Student, Teacher, Losses, vocab, stride, scale, beta, lift,
-    KIND: tl.constexpr, ALIGNMENT: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    KIND: tl.constexpr, ALIGNMENT: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """With s the terms' derivatives by ln P, the slopes are s − P · Σ s. The sum takes a pass of its own, unless it
     is known to be −1. Passes alternate in direction, to start with what is still in L2.
     """
     row = own_rows(1, 1)
     start, length = row * stride, tl.full((1, 1), vocab, tl.int32)
-    peak, total, _ = scan(Student, start, length, scale, False, False, ALIGNMENT, BLOCK, STAGES)
+    peak, total, _ = scan(Student, start, length, scale, False, False, ALIGNMENT, BLOCK, 1)
     student = peak, tl.log(total)
-    peak, total, _ = scan(Teacher, start, length, scale, False, False, ALIGNMENT, BLOCK, STAGES)
+    peak, total, _ = scan(Teacher, start, length, scale, False, False, ALIGNMENT, BLOCK, 1)
     teacher = peak, tl.log(total)
     Student, Teacher = body_at(Student, start, ALIGNED), body_at(Teacher, start, ALIGNED)
     blocks, padded = tl.cdiv(vocab, BLOCK), tl.cdiv(vocab, 8) * 8
     losses = tl.zeros((BLOCK // 8,), tl.float32)
     sums = tl.zeros((BLOCK // 8,), tl.float32)
     LAST: tl.constexpr = "evict_first" if KIND == FORWARD_KL else ""
-    for block in tl.range(blocks, num_stages=STAGES):
+    for block in range(blocks):
         col = (blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK)[None, :]
         a = _log_softmax(Student, col, vocab, student, scale, LAST)
         term, slope = term_and_slope(a, _log_softmax(Teacher, col, vocab, teacher, scale, LAST), beta, KIND)
@@ -63,7 +63,7 @@ def _slopes_kernel(
     tl.store(Losses + tl.program_id(0), tl.sum(losses))
     if KIND != FORWARD_KL and lift != 0:
         summed = tl.sum(sums)
-        for block in tl.range(blocks, num_stages=STAGES):
+        for block in range(blocks):
             col = block * BLOCK + tl.arange(0, BLOCK)[None, :]
             a = _log_softmax(Student, col, vocab, student, scale, "evict_first")
             b = _log_softmax(Teacher, col, vocab, teacher, scale, "evict_first")
@@ -71,18 +71,12 @@ def _slopes_kernel(
             tl.store(Student + col, slope, col < padded, eviction_policy="evict_first")
 
 
-@Launcher
-@triton.jit(do_not_specialize=["tokens"])
-def _mean_kernel(Losses, Loss, tokens):
-    tl.store(Loss, add_up(Losses, tokens) / tokens)
-
-
 @tunable
-def _tiling(block: int, itemsize: int) -> list[tuple[int, int, int]]:
-    """Warps, block and pipeline stages."""
+def _tiling(block: int, itemsize: int) -> list[tuple[int, int]]:
+    """Warps and block."""
     if block <= 4096:
-        return [(max(1, block // entries), block, 1) for entries in (512, 1024, 256)]
-    return [(16, 8192, 1), (32, 16384, 1), (8, 4096, 1), (32, 8192, 3), (16, 8192, 3)]
+        return [(max(1, block // entries), block) for entries in (512, 1024, 256)]
+    return [(16, 8192), (32, 16384), (8, 4096), (16, 16384)]
 
 
 def _fwd(
@@ -98,27 +92,28 @@ def _fwd(
     teacher, teacher_weight = teacher.to(how.dtype), teacher_weight.to(how.dtype)
     losses, loss = x.new_empty(len(x), dtype=torch.float32), x.new_empty((), dtype=torch.float32)
 
-    def objective(logits: Tensor, rows: slice, lift: float) -> None:
-        tokens, vocab = logits.shape
-        warps, block, stages = _tiling(logits.get_device(), min(body_block(vocab), 131072), logits.element_size())
+    def objective(x: Tensor, weight: Tensor, _: Tensor | None, rows: slice, lift: float) -> Tensor:
+        logits, vocab = project(x[rows], weight), len(weight)
+        warps, block = _tiling(x.get_device(), min(body_block(vocab), 131072), x.element_size())
         _slopes_kernel(
-            tokens,
+            len(logits),
             warps,
             (logits, project(teacher[rows], teacher_weight), losses[rows]),
             (vocab, logits.stride(0)),
             (scale, beta, lift),
-            (jsd_kind(beta), alignment(vocab), block, stages),
+            (jsd_kind(beta), alignment(vocab), block),
         )
+        return logits
 
     saved = forward((*needs[:2], False), (x, weight, None), how, objective)
-    _mean_kernel(1, 16, (losses, loss), (len(x),), (), ())
+    total_kernel(1, 16, (losses, loss, None), (len(x),), (), (True,))
     return loss, saved
 
 
 def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tensors:
     how, _, scale = constants[4:]
     upstream = grads[0] * (scale / max(len(saved[0]), 1))
-    return backward((*needs[:2], False), upstream, saved, how, None)[:2]
+    return backward((*needs[:2], False), upstream, saved, how)[:2]
 
 
 _apply = differentiable(_fwd, _bwd)

@@ -58,12 +58,10 @@ def _tile_kernel(
 
 
 @triton.jit
-def _dot(
-    Y, DY, y_start, dy_start, head, body, length, ALIGNMENT: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr
-):
+def _dot(Y, DY, y_start, dy_start, head, body, length, ALIGNMENT: tl.constexpr, BLOCK: tl.constexpr):
     YBody, DYBody = body_at(Y, y_start + head, ALIGNMENT), body_at(DY, dy_start + head, ALIGNMENT)
     products = tl.zeros((1, BLOCK), tl.float32)
-    for first in tl.range(0, tl.max(body), BLOCK, num_stages=STAGES):
+    for first in range(0, tl.max(body), BLOCK):
         col = first + tl.arange(0, BLOCK)[None, :]
         y, dy = tl.load(YBody + col, col < body, 0.0), tl.load(DYBody + col, col < body, 0.0)
         products += y.to(tl.float32) * dy.to(tl.float32)
@@ -89,7 +87,7 @@ def _write(X, DY, Out, col, inside, shift, factor):
 @triton.jit(do_not_specialize=["width", "x_stride", "dy_stride", "pieces", "merged"])
 def _loop_kernel(
     X, DY, Partial, Out, width, x_stride, dy_stride, pieces, merged,
-    ALIGNMENT: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    ALIGNMENT: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A program has one row or a piece of it. The second pass runs backwards, to start with what is still cached."""
     row = own_rows(pieces, 1)
@@ -98,7 +96,7 @@ def _loop_kernel(
     head, body = peel(out_start, length, ALIGNMENT)
     if DY is None:
         shift, total, _ = measure(
-            X, Partial, row, row >= 0, width, x_stride, pieces, merged, 1.0, False, False, ALIGNMENT, BLOCK, STAGES
+            X, Partial, row, row >= 0, width, x_stride, pieces, merged, 1.0, False, False, ALIGNMENT, BLOCK, 1
         )
         factor = 1 / total
     else:
@@ -107,14 +105,14 @@ def _loop_kernel(
             piece = tl.arange(0, MOST_PIECES)[None, :]
             shift = tl.sum(tl.load(Partial + row * merged + piece, piece < merged, 0.0))
         else:
-            shift = _dot(X, DY, x_start, dy_start, head, body, length, ALIGNMENT, BLOCK, STAGES)
+            shift = _dot(X, DY, x_start, dy_start, head, body, length, ALIGNMENT, BLOCK)
             if Partial is not None and pieces > 1:
                 tl.store(Partial + tl.program_id(0), shift)
     if pieces == 1 or merged > 0:
         XBody, OutBody = body_at(X, x_start + head, ALIGNMENT), body_at(Out, out_start + head, PEELED)
         DYBody = None if DY is None else body_at(DY, dy_start + head, ALIGNMENT)
         blocks = tl.cdiv(tl.max(body), BLOCK)
-        for block in tl.range(blocks, num_stages=STAGES):
+        for block in range(blocks):
             col = (blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK)[None, :]
             _write(XBody, DYBody, OutBody, col, col < body, shift, factor)
         if ALIGNMENT != ALIGNED:
@@ -125,24 +123,17 @@ def _loop_kernel(
 
 
 @tunable
-def _tiling(block: int, itemsize: int, backward: bool) -> list[tuple[int, int, int, int]]:
-    """Warps, rows, block and pipeline stages. A block that is shorter than the row loops."""
+def _tiling(block: int, itemsize: int, backward: bool) -> list[tuple[int, int, int]]:
+    """Warps, rows and block. A block that is shorter than the row loops; the longer it is, the fewer rows share L2."""
     if block <= 2048:
-        tiles = (4, 2048), (4, 4096), (2, 2048), (1, 1024), (4, 1024)
-        return [(warps, max(1, tile // block), block, 1) for warps, tile in tiles]
-    held = [(warps, 1, block, 1) for warps in (block // 1024, block // 512, block // 2048) if warps <= 32]
-    looped = [
-        (32, 1, 16384, 1),
-        (16, 1, 8192, 1),
-        (16, 1, 8192, 3),
-        (32, 1, 8192, 3),
-        (16, 1, 4096, 4),
-        (32, 1, 32768, 1),
+        tiles = (4, 2048), (4, 4096), (2, 2048), (1, 1024)
+        return [(warps, max(1, tile // block), block) for warps, tile in tiles]
+    if block > (65536 // itemsize if backward else 32768):  # the row would not fit the registers
+        sizes = (16384, 32768, 8192) if block <= 65536 else (32768, 16384, 8192)
+        return [(min(size // 512, 32), 1, size) for size in sizes if size < block]
+    return [
+        (warps, 1, block) for warps in dict.fromkeys((min(block // 1024, 16), min(block // 512, 32), block // 2048))
     ]
-    if block <= 8192:
-        return held
-    looped = [choice for choice in looped if choice[2] < block]
-    return looped if block > (65536 // itemsize if backward else 32768) else [*held, *looped]
 
 
 def _launch(x: Tensor, dy: Tensor | None) -> Tensor:
@@ -150,16 +141,14 @@ def _launch(x: Tensor, dy: Tensor | None) -> Tensor:
     x, x_stride = as_rows(x)
     dy, dy_stride = (None, width) if dy is None else as_rows(dy)
     out, whole, aligned = empty_rows(x), body_block(width), alignment(width, x_stride, dy_stride)
-    warps, tile_rows, block, stages = _tiling(x.get_device(), min(whole, 131072), x.element_size(), dy is not None)
+    warps, tile_rows, block = _tiling(x.get_device(), min(whole, 131072), x.element_size(), dy is not None)
     sizes = width, x_stride, dy_stride
     if block == whole:
         _tile_kernel(-(-rows // tile_rows), warps, (x, dy, out), (rows, *sizes), (), (aligned, tile_rows, block))
         return out
     pieces, partial = divide(x, rows, width)
     for merged in (0, pieces) if pieces > 1 else (0,):
-        _loop_kernel(
-            rows * pieces, warps, (x, dy, partial, out), (*sizes, pieces, merged), (), (aligned, block, stages)
-        )
+        _loop_kernel(rows * pieces, warps, (x, dy, partial, out), (*sizes, pieces, merged), (), (aligned, block))
     return out
 
 

@@ -1,0 +1,111 @@
+"""As a script, this grades inputs that the harness does not draw, in Triton's interpreter."""
+
+import os
+import re
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import popcorn
+from backends.interpreter import complete_the_interpreter
+from first_party.without_gpu import CPU, run
+from popcorn._registry import IMPLEMENTATIONS, runner
+from popcorn.bench._cases import parse_case
+from popcorn.bench._inputs import draw
+from popcorn.bench._problem import Problem
+
+STATE = "initial_state=fp32,output_final_state=True"
+PACKED = f"batch=1,boundaries=5,cu_seqlens=int32,{STATE}"
+SHARED = "heads=1,v_heads=2"
+
+
+def test_kernels_pass_in_the_interpreter():
+    run("interpret", "delta_rule", "gated_delta_rule", "gla", "kda", "simple_gla")
+
+
+def test_several_chunks_and_blocks_pass_in_the_interpreter():
+    run(
+        "interpret",
+        f"gated_delta_rule@seq=150,{SHARED},key_dim=72,value_dim=70,q+k+v+beta=fp16,g=fp32,{PACKED},grad",
+        f"kda@batch=2,seq=35,{SHARED},key_dim=33,value_dim=17,q+k+v+beta+g=fp32,{STATE},grad",
+        f"delta_rule@batch=2,seq=0,{SHARED},key_dim=8,value_dim=8,q+k+v+beta=fp16,{STATE},grad",
+        f"simple_gla@seq=70,heads=1,key_dim=8,value_dim=8,q+k+v+g=fp32,{PACKED}",
+    )
+
+
+def test_decoding_passes_in_the_interpreter():
+    run(
+        "interpret",
+        f"gated_delta_rule@batch=2,seq=1,{SHARED},key_dim=24,value_dim=40,q+k+v+beta=fp16,g=fp32,{STATE}",
+        f"kda@seq=6,{SHARED},key_dim=24,value_dim=8,q+k+v+beta+g=fp32,{PACKED}",
+        "gla@batch=2,seq=3,heads=2,key_dim=8,value_dim=8,q+k+v+g=fp16",
+    )
+
+
+def test_extreme_gates_and_keys_pass_in_the_interpreter():
+    pytest.importorskip("triton")
+    command, environment = [sys.executable, "-m", __name__], {**os.environ, "TRITON_INTERPRET": "1"}
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr[-3000:]
+    assert done.stdout.count("passes") == len(EXTREME_CASES) * len(EXTREMES)
+
+
+def racing_buffers(ttgir):
+    """The pipelined buffers that have fewer copies than a loop's unfinished matrix products need."""
+    racing = []
+    for before, loop in re.findall(r"(.*?)(= scf\.for .*?scf\.yield)", ttgir, re.DOTALL):
+        if re.search(r"warp_group_dot_wait .* \{pendings = [1-9]", loop):
+            buffers = re.findall(r"(%\w+) = ttg\.local_alloc : \(\) -> !ttg\.memdesc<(\d+)x\d+x\d+x", before)
+            most = max((int(copies) for _, copies in buffers), default=0)
+            racing += [name for name, copies in buffers if int(copies) < most]
+    return racing
+
+
+def test_kernels_compile_for_hopper_without_a_race(tmp_path):
+    run("compile", f"--dump={tmp_path}", "gated_delta_rule", "kda")
+    kernels = {path.name: path.read_text() for path in tmp_path.glob("*.ttgir")}
+    assert sum("warp_group_dot" in text for text in kernels.values()) >= 4
+    assert {name: racing for name, text in kernels.items() if (racing := racing_buffers(text))} == {}
+
+
+def _resets(arguments):
+    arguments["g"][:, 3::11] = -torch.inf
+    arguments["g"][:, 7::13] = -1e6
+
+
+def _steep_throughout(arguments):
+    """The gates' gradient is then far smaller than the terms that a token has with itself."""
+    arguments["g"] -= 12 if arguments["q"].dtype == torch.float32 else 3
+
+
+def _alike_keys(arguments):
+    """The triangular system is then at its worst."""
+    arguments["k"] = F.normalize(arguments["k"][:, :1] + 0.1 * arguments["k"], dim=-1)
+    arguments["beta"].fill_(0.98)[:, ::9] = 0
+    arguments["g"] *= 0.01
+
+
+EXTREMES = [_resets, _steep_throughout, _alike_keys]
+EXTREME_CASES = [(op, dtype) for op in ("gated_delta_rule", "kda") for dtype in ("fp16", "fp32")]
+
+
+def main():
+    warnings.simplefilter("ignore")
+    complete_the_interpreter()
+    for op, dtype in EXTREME_CASES:
+        spec = popcorn.KERNELS[op]._spec
+        text = f"batch=1,seq=70,heads=1,v_heads=1,key_dim=16,value_dim=16,q+k+v+beta={dtype},g=fp32,{STATE},grad"
+        for extreme in EXTREMES:
+            arguments = draw(spec, parse_case(spec, text), CPU)
+            extreme(arguments)
+            error = Problem(spec, arguments, True).attempt(runner(spec, IMPLEMENTATIONS[op]["popcorn"]))
+            print(f"{op} in {dtype} passes with {extreme.__name__}: {error:.2f} of the allowance", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -81,7 +81,13 @@ def _forward_settings(itemsize: int) -> list[tuple[int, int, int]]:
 @tunable
 def _backward_settings(itemsize: int) -> list[tuple[int, int, int, int, int]]:
     """The same, then programs for each multiprocessor and stages."""
-    return [(4, 2048, 256, 4, 3), (4, 2048, 1024, 4, 3), (8, 2048, 256, 3, 4), (4, 1024, 256, 6, 4), (8, 4096, 512, 2, 3)]
+    return [
+        (4, 2048, 256, 4, 3),
+        (4, 2048, 1024, 4, 3),
+        (8, 2048, 256, 3, 4),
+        (4, 1024, 256, 6, 4),
+        (8, 4096, 512, 2, 3),
+    ]
 
 
 def _block(width: int, widest: int) -> int:

@@ -11,7 +11,18 @@ from popcorn._runtime.launch import Launcher
 from popcorn._runtime.tuning import tunable
 from popcorn.impls._layout import Needs, Tensors, block_for, count_rows, empty_rows, multiprocessors
 from popcorn.impls._norm_tl.sums import add_shares, empty_shares
-from popcorn.impls._norm_tl.tiles import cut, load, load_head, locate, offsets, read_as_rows, row_sums, spread, store, wide
+from popcorn.impls._norm_tl.tiles import (
+    cut,
+    load,
+    load_head,
+    locate,
+    offsets,
+    read_as_rows,
+    row_sums,
+    spread,
+    store,
+    wide,
+)
 from popcorn.plugin import dense, differentiable
 
 

@@ -5,5 +5,12 @@ from torch import Tensor
 from popcorn.impls._norm_tl.linear import normalize_and_project
 
 
-def rms_norm_linear(x: Tensor,  norm_weight: Tensor, norm_bias: Tensor | None, linear_weight: Tensor, linear_bias: Tensor | None = None,  eps: float = 1e-6) -> Tensor:
+def rms_norm_linear(
+    x: Tensor,
+    norm_weight: Tensor,
+    norm_bias: Tensor | None,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None = None,
+    eps: float = 1e-6,
+) -> Tensor:
     return normalize_and_project(x, None, norm_weight, norm_bias, linear_weight, linear_bias, "rms", eps)

@@ -65,7 +65,9 @@ def _launch_held(
     x, (dweight, dbias) = inputs[0], gradients[2:]
     device, streams = x.get_device(), sum(one is not None for one in inputs[:4])
     sums = (dweight is not None) + (dbias is not None)
-    per_thread, warps, resident, stages, fresh = _held_settings(device, block_for(width), x.element_size(), streams, sums)
+    per_thread, warps, resident, stages, fresh = _held_settings(
+        device, block_for(width), x.element_size(), streams, sums
+    )
     tile = cut(width, per_thread, warps, _WIDEST_HELD)
     programs = spread(tokens, norm.groups, tile.rows, resident * multiprocessors(device) or 2**31)
     count = programs * tile.rows // norm.groups if norm.groups > 1 else programs

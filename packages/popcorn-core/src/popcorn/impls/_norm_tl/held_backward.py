@@ -59,7 +59,21 @@ def held_kernel(
     if DWeight is not None:
         if program >= programs:
             strides = x_stride, dy_stride, gate_stride
-            _sum_strip(X, DY, Gate, Stats, DWeight, DBias, program - programs, tokens, strides, ACTIVATION, WIDTH, GROUPS, STRIP)
+            _sum_strip(
+                X,
+                DY,
+                Gate,
+                Stats,
+                DWeight,
+                DBias,
+                program - programs,
+                tokens,
+                strides,
+                ACTIVATION,
+                WIDTH,
+                GROUPS,
+                STRIP,
+            )
             return
     own, channel = locate(WIDTH, GROUPS, ROWS, BLOCK)
     first, step = program * ROWS // GROUPS, programs.to(tl.int64) * ROWS // GROUPS

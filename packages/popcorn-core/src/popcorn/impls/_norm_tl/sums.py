@@ -23,7 +23,9 @@ def _sum_block(Shares, Out, block, shares, length, BLOCK: tl.constexpr):
             total = tl.zeros((DEPTH, BLOCK), tl.float32)
             for first in range(0, shares, DEPTH):
                 share = first + tl.arange(0, DEPTH)[:, None].to(tl.int64)
-                total += tl.load(Shares + share * length + col[None, :], (share < shares) & (col < length)[None, :], 0.0)
+                total += tl.load(
+                    Shares + share * length + col[None, :], (share < shares) & (col < length)[None, :], 0.0
+                )
             tl.store(Out + col, tl.sum(total, 0), col < length)
         Shares += shares.to(tl.int64) * length
         block -= blocks

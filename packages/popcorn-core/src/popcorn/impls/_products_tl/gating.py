@@ -12,10 +12,10 @@ from popcorn.impls._products_tl import tilings
 from popcorn.impls._products_tl.operands import (
     Weights,
     add_product,
-    load_weight,
     columns,
     either,
     load_rows,
+    load_weight,
     ragged,
     rows_of,
     store_rows,
@@ -95,13 +95,17 @@ def _alternating_kernel(
         second = step >= count
         first, matrix = (step - second * count) * DEPTH, group * (1 + PACKED) + second * PACKED
         x = load_rows(X, span, sources, first, inputs, DEPTH)
-        weight = load_weight(either(second, Gate, Up), matrix, (first, first_col), (inputs, outputs), DEPTH, COLS, INPUT_FIRST)
+        weight = load_weight(
+            either(second, Gate, Up), matrix, (first, first_col), (inputs, outputs), DEPTH, COLS, INPUT_FIRST
+        )
         total = add_product(total, x, weight)
         if first == (count - 1) * DEPTH:
             b = total.to(dtype)
             if A is not None:
                 for part in tl.static_range(PARTS):
-                    store_rows(either(second, A, B), span, first_col + part * (COLS // PARTS), outputs, columns(b, part, PARTS))
+                    store_rows(
+                        either(second, A, B), span, first_col + part * (COLS // PARTS), outputs, columns(b, part, PARTS)
+                    )
             if second:
                 for part in tl.static_range(PARTS):
                     h = silu(_unpack(columns(a, part, PARTS), dtype).to(tl.float32))[0] * columns(b, part, PARTS)

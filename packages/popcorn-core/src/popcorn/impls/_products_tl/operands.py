@@ -37,13 +37,17 @@ class Weights(NamedTuple):
     def operands(self, depth: int, cols: int, tma: bool) -> tuple[Any, Any]:
         if not tma:
             return self.first, self.second
-        stored = (self.inputs, self.outputs, depth, cols) if self.input_first else (self.outputs, self.inputs, cols, depth)
+        stored = (
+            (self.inputs, self.outputs, depth, cols) if self.input_first else (self.outputs, self.inputs, cols, depth)
+        )
         return matrices(self.first, *stored), None if self.second is None else matrices(self.second, *stored)
 
 
 def matrices(x: Tensor, height: int, width: int, rows: int, cols: int) -> TensorDescriptor:
     """A stack of [height, width] matrices, in tiles of [rows, cols]."""
-    return TensorDescriptor(x, [x.numel() // (height * width), height, width], [height * width, width, 1], [1, rows, cols])
+    return TensorDescriptor(
+        x, [x.numel() // (height * width), height, width], [height * width, width, 1], [1, rows, cols]
+    )
 
 
 def ragged(x: Tensor | None, rows: int, cols: int, tma: bool) -> Any:

@@ -7,7 +7,16 @@ from torch import Tensor
 
 from popcorn._runtime.launch import Launcher
 from popcorn.impls._products_tl import tilings
-from popcorn.impls._products_tl.operands import Weights, add_product, load_weight, columns, load_rows, ragged, rows_of, store_rows
+from popcorn.impls._products_tl.operands import (
+    Weights,
+    add_product,
+    columns,
+    load_rows,
+    load_weight,
+    ragged,
+    rows_of,
+    store_rows,
+)
 from popcorn.impls._products_tl.schedule import Groups, locate, steps, survey, tile_position
 
 

@@ -19,7 +19,11 @@ _FEW_TOKENS = 64
 @tunable
 def _held_settings(block: int, itemsize: int, inputs: int, sums: int) -> list[tuple[int, ...]]:
     """Elements for each thread, the fewest warps, programs for each multiprocessor and stages."""
-    return [(32, 4, max(1, 8192 // max(block, 4096)), 3 if block * itemsize * inputs <= 98304 else 2, 0)]
+    resident, stages = max(1, 8192 // max(block, 4096)), 3 if block * itemsize * inputs <= 98304 else 2
+    found = [(32, 4, resident, stages, fresh) for fresh in (0, 1, 2)]
+    found += [(16, 4, resident, stages, 1), (16, 8, 1, stages + 1, 1), (32, 4, resident, stages + 1, 1)]
+    found += [(16, 4, 2 * resident, stages, 1), (16, 4, 2 * resident, 1, 1), (8, 4, 2 * resident, stages, 1), (32, 4, resident, stages - 1, 1)]
+    return found + [(16, 4, 0, 1, 1), (32, 4, 0, 1, 1)] * (not sums)
 
 
 @tunable
@@ -87,7 +91,7 @@ def _launch_held(
         min(255, 2048 // (resident * tile.warps) // 8 * 8) if 0 < resident * tile.warps <= 64 else None,
     )
     if shares is not None and count:
-        add_shares(shares, (dweight, count), (dbias, count))
+        add_shares(shares, (dweight, count), (dbias, count), early=fresh > 0)
 
 
 def _launch_wide(

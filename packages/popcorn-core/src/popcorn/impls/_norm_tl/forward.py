@@ -133,7 +133,8 @@ def _forward_kernel(
 @tunable
 def _forward_settings(block: int, itemsize: int, inputs: int) -> list[tuple[int, ...]]:
     """Elements for each thread, the fewest warps, and whether to load early."""
-    return [(32, 4, block <= 8192)]
+    early = block <= 8192
+    return [(32, 4, early), (32, 4, not early), (16, 4, early), (16, 8, not early), (64, 4, False), (8, 4, early)]
 
 
 def forward(

@@ -32,15 +32,19 @@ def _sum_block(Shares, Out, block, shares, length, BLOCK: tl.constexpr):
     return Shares, block
 
 
-@Launcher
 @triton.jit(do_not_specialize=["a_shares", "b_shares", "c_shares"])
 def _sum_kernel(
     Shares, A, B, C, a_shares, b_shares, c_shares, a_length, b_length, c_length,
-    A_BLOCK: tl.constexpr, B_BLOCK: tl.constexpr, C_BLOCK: tl.constexpr,
+    A_BLOCK: tl.constexpr, B_BLOCK: tl.constexpr, C_BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
     Shares, block = _sum_block(Shares, A, tl.program_id(0), a_shares, a_length, A_BLOCK)
     Shares, block = _sum_block(Shares, B, block, b_shares, b_length, B_BLOCK)
     _sum_block(Shares, C, block, c_shares, c_length, C_BLOCK)
+
+
+_LAUNCHERS = Launcher(_sum_kernel), Launcher(_sum_kernel, early=True)
 
 
 def empty_shares(like: Tensor, *sums: Sum) -> Tensor | None:
@@ -49,10 +53,10 @@ def empty_shares(like: Tensor, *sums: Sum) -> Tensor | None:
     return like.new_empty(sum(sizes), dtype=torch.float32) if sizes else None
 
 
-def add_shares(found: Tensor, a: Sum, b: Sum = (None, 0), c: Sum = (None, 0)) -> None:
+def add_shares(found: Tensor, a: Sum, b: Sum = (None, 0), c: Sum = (None, 0), early: bool = False) -> None:
     outs, shares = zip(a, b, c, strict=True)
     lengths = [0 if out is None else out.numel() for out in outs]
     # The shares are in L2, so latency is the cost: about a program for each multiprocessor, of a sector at least.
     blocks = [min(block_for(length), 64, max(8, block_for(length) // 128)) for length in lengths]
     programs = sum(-(-length // block) for length, block in zip(lengths, blocks, strict=True))
-    _sum_kernel(programs, 8, (found, *outs), (*shares, *lengths), (), tuple(blocks))
+    _LAUNCHERS[early](programs, 8, (found, *outs), (*shares, *lengths), (), (*blocks, early))

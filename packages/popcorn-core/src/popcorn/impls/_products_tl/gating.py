@@ -37,20 +37,12 @@ def _gate_kernel(
         tile_row, tile_col = tile_position(tile, height, width)
         group, span = locate(surveyed, tile_row, ROWS)
         sources, first_col, matrix = rows_of(span, inputs, ROWS, Slots, top_k), tile_col * COLS, group * (1 + PACKED)
-        if MODE:
-            both = tl.zeros((ROWS, 2 * COLS), tl.float32)
-            for step in range(count):
-                x = load_rows(X, span, sources, step * DEPTH, inputs, DEPTH)
-                w = Gate.load([matrix, first_col, step * DEPTH]).reshape(2 * COLS, DEPTH).T
-                both = add_product(both, x, w)
-            gate, up = columns(both, 0, 2), columns(both, 1, 2)
-        else:
-            gate, up = tl.zeros((ROWS, COLS), tl.float32), tl.zeros((ROWS, COLS), tl.float32)
-            for step in range(count):
-                x, corner = load_rows(X, span, sources, step * DEPTH, inputs, DEPTH), (step * DEPTH, first_col)
-                gate_weight = load_weight(Gate, matrix, corner, (inputs, outputs), DEPTH, COLS, INPUT_FIRST)
-                up_weight = load_weight(Up, matrix + PACKED, corner, (inputs, outputs), DEPTH, COLS, INPUT_FIRST)
-                gate, up = add_product(gate, x, gate_weight), add_product(up, x, up_weight)
+        gate, up = tl.zeros((ROWS, COLS), tl.float32), tl.zeros((ROWS, COLS), tl.float32)
+        for step in range(count):
+            x, corner = load_rows(X, span, sources, step * DEPTH, inputs, DEPTH), (step * DEPTH, first_col)
+            gate_weight = load_weight(Gate, matrix, corner, (inputs, outputs), DEPTH, COLS, INPUT_FIRST)
+            up_weight = load_weight(Up, matrix + PACKED, corner, (inputs, outputs), DEPTH, COLS, INPUT_FIRST)
+            gate, up = add_product(gate, x, gate_weight), add_product(up, x, up_weight)
         for part in tl.static_range(PARTS):
             a, b, col = columns(gate, part, PARTS), columns(up, part, PARTS), first_col + part * (COLS // PARTS)
             if A is not None:
@@ -124,9 +116,7 @@ def gate(
     warps, stages, rows, cols, depth, parts, _, tma, flatten, mode = tiling
     h = x.new_empty((groups.rows, outputs))
     a, b = (torch.empty_like(h), torch.empty_like(h)) if keep else (None, None)
-    operands = weights.operands(depth, cols, tma and mode != 1)
-    if mode == 2:
-        operands[0].block_shape[0] = 2
+    operands = weights.operands(depth, cols, tma)
     (_alternating_kernel if mode == 3 else _gate_kernel)(
         tiling.programs(groups.most_tiles(rows) * -(-outputs // cols), device),
         warps,

@@ -22,7 +22,12 @@ def _held_settings(block: int, itemsize: int, inputs: int, sums: int) -> list[tu
     resident, stages = max(1, 8192 // max(block, 4096)), 3 if block * itemsize * inputs <= 98304 else 2
     found = [(32, 4, resident, stages, fresh) for fresh in (0, 1, 2)]
     found += [(16, 4, resident, stages, 1), (16, 8, 1, stages + 1, 1), (32, 4, resident, stages + 1, 1)]
-    found += [(16, 4, 2 * resident, stages, 1), (16, 4, 2 * resident, 1, 1), (8, 4, 2 * resident, stages, 1), (32, 4, resident, stages - 1, 1)]
+    found += [
+        (16, 4, 2 * resident, stages, 1),
+        (16, 4, 2 * resident, 1, 1),
+        (8, 4, 2 * resident, stages, 1),
+        (32, 4, resident, stages - 1, 1),
+    ]
     return found + [(16, 4, 0, 1, 1), (32, 4, 0, 1, 1)] * (not sums)
 
 

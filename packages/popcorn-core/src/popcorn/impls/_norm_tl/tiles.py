@@ -87,8 +87,10 @@ def within(like, start, WIDTH: tl.constexpr):
 def load(X, at, live, start, WIDTH: tl.constexpr, EVICT: tl.constexpr = None):
     """A piece in its own dtype. It is zero outside the rows, and if there is no X."""
     if X is None:
-        return tl.zeros((1, 1), tl.float32)
-    return tl.load(X + at + start, within(at, start, WIDTH) & live, 0.0, eviction_policy=EVICT)
+        piece = tl.zeros((1, 1), tl.float32)
+    else:
+        piece = tl.load(X + at + start, within(at, start, WIDTH) & live, 0.0, eviction_policy=EVICT)
+    return piece
 
 
 @triton.jit

@@ -19,7 +19,8 @@ _WARPS, _BLOCK = 2, 512  # 3.0 TB/s on an H100
 @triton.jit
 def _activate(A, B, H, DA, DB, at, inside, share):
     """A and B are addresses, and `at` indexes the others. Returns dh · h, whose sum is the share's gradient."""
-    (gated, slope), b = silu(tl.load(A, inside, 0.0).to(tl.float32)), tl.load(B, inside, 0.0).to(tl.float32)
+    a, b = tl.load(A, inside, 0.0).to(tl.float32), tl.load(B, inside, 0.0).to(tl.float32)
+    gated, slope = silu(a)
     h, dh = gated * b, 0.0
     if DA is not None:
         dh = tl.load(H + at, inside, 0.0).to(tl.float32)

@@ -63,7 +63,11 @@ def product(kind: int, itemsize: int) -> list[Tiling]:
         [Tiling(4, 4, 64, 32, 128)],
         [Tiling(4, 4, 64, 64, 64)],
         [Tiling(4, 3, 128, 128, 64)],
-        [Tiling(8, 4, 128, 256, 64, 2, 1, True, True), Tiling(8, 3, 128, 256, 64, 1, 1, True, True), Tiling(4, 3, 128, 128, 64, 2, 2, True, True)],
+        [
+            Tiling(8, 4, 128, 256, 64, 2, 1, True, True),
+            Tiling(8, 3, 128, 256, 64, 1, 1, True, True),
+            Tiling(4, 3, 128, 128, 64, 2, 2, True, True),
+        ],
     ][kind]
 
 
@@ -76,7 +80,14 @@ def gate(kind: int, itemsize: int) -> list[Tiling]:
         [Tiling(4, 4, 64, 64, 64)],
         [Tiling(4, 4, 64, 64, 64)],
         [Tiling(4, 3, 128, 64, 64)],
-        [Tiling(8, 4, 128, 256, 64, 2, 1, True, True, 3), Tiling(8, 4, 128, 256, 64, 4, 1, True, True, 3), Tiling(8, 4, 128, 128, 64, 2, 1, True, True), Tiling(8, 4, 128, 128, 64, 2, 1, True, False), Tiling(8, 4, 128, 128, 64, 1, 0, True, False), Tiling(4, 3, 128, 64, 64, 1, 2, True, False)],
+        [
+            Tiling(8, 4, 128, 256, 64, 2, 1, True, True, 3),
+            Tiling(8, 4, 128, 256, 64, 4, 1, True, True, 3),
+            Tiling(8, 4, 128, 128, 64, 2, 1, True, True),
+            Tiling(8, 4, 128, 128, 64, 2, 1, True, False),
+            Tiling(8, 4, 128, 128, 64, 1, 0, True, False),
+            Tiling(4, 3, 128, 64, 64, 1, 2, True, False),
+        ],
     ][kind]
 
 
@@ -89,5 +100,9 @@ def weight_gradient(kind: int, itemsize: int) -> list[Tiling]:
         [Tiling(4, 2, 128, 128, 32)],
         [Tiling(4, 3, 64, 128, 32)],
         [Tiling(4, 3, 128, 128, 64)],
-        [Tiling(8, 4, 128, 256, 64, 2, 1, True, True), Tiling(8, 3, 128, 256, 64, 1, 1, True, True), Tiling(4, 3, 128, 128, 64, 2, 2, True, True)],
+        [
+            Tiling(8, 4, 128, 256, 64, 2, 1, True, True),
+            Tiling(8, 3, 128, 256, 64, 1, 1, True, True),
+            Tiling(4, 3, 128, 128, 64, 2, 2, True, True),
+        ],
     ][kind]

@@ -165,7 +165,11 @@ def _tiling(
         return [(16, True, 4, 2)]
     if key_block > 128:
         return [(32, False, 4, 2), (16, False, 4, 2)]
-    return [(32, False, 4, 3), (64, True, 4, 2)] if per_channel and delta else [(64, True, 4, 3), (32, False, 4, 3), (64, True, 4, 2)]
+    return (
+        [(32, False, 4, 3), (64, True, 4, 2)]
+        if per_channel and delta
+        else [(64, True, 4, 3), (32, False, 4, 3), (64, True, 4, 2)]
+    )
 
 
 def _settings(sizes: Sizes, prepared: Prepared, backward: bool) -> tuple[int, int, tuple[int, ...]]:

@@ -141,7 +141,10 @@ def _tiling(itemsize: int, per_channel: bool, delta: bool) -> list[tuple[int, in
     """Keys and the most values at a time, warps and pipeline stages."""
     if itemsize == 4:
         return [(32, 64, 4, 1, False)]
-    return [(64, 128, 4, 1, False), (32, 128, 4, 1, False), (32, 128, 4, 2, False)] + [(64, 128, 4, 1, True), (32, 128, 4, 2, True)] * (not per_channel)
+    return [(64, 128, 4, 1, False), (32, 128, 4, 1, False), (32, 128, 4, 2, False)] + [
+        (64, 128, 4, 1, True),
+        (32, 128, 4, 2, True),
+    ] * (not per_channel)
 
 
 def token_gradients(

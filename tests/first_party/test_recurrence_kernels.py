@@ -49,7 +49,7 @@ def test_decoding_passes_in_the_interpreter():
 
 def test_extreme_gates_and_keys_pass_in_the_interpreter():
     pytest.importorskip("triton")
-    command, environment = [sys.executable, "-m", __name__], {**os.environ, "TRITON_INTERPRET": "1"}
+    command, environment = [sys.executable, "-m", "first_party.test_recurrence_kernels"], {**os.environ, "TRITON_INTERPRET": "1"}
     done = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
     assert done.stdout.count("passes") == len(EXTREME_CASES) * len(EXTREMES)
@@ -67,7 +67,8 @@ def racing_buffers(ttgir):
 
 
 def test_kernels_compile_for_hopper_without_a_race(tmp_path):
-    run("compile", f"--dump={tmp_path}", "gated_delta_rule", "kda")
+    case = f"batch=1,seq=256,{SHARED},key_dim=128,value_dim=128,q+k+v+beta=bf16,g=fp32,grad"
+    run("compile", f"--dump={tmp_path}", f"gated_delta_rule@{case}", f"kda@{case}")
     kernels = {path.name: path.read_text() for path in tmp_path.glob("*.ttgir")}
     assert sum("warp_group_dot" in text for text in kernels.values()) >= 4
     assert {name: racing for name, text in kernels.items() if (racing := racing_buffers(text))} == {}

@@ -25,6 +25,8 @@ class Config(ctypes.Structure):
 
 
 def at(address, count, dtype=torch.float32):
+    if not address:  # as an empty tensor has
+        return torch.empty(0, dtype=dtype)
     return torch.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(address), dtype=dtype)
 
 

@@ -33,7 +33,8 @@ FIRST_PARTY = [
 @pytest.mark.parametrize("impl", FIRST_PARTY)
 def test_a_replay_gives_the_same_bits(impl):
     spec = popcorn.KERNELS[impl.op]._spec
-    sized = edge_cases(spec, template(spec, spec.options[0], torch.bfloat16), ("aligned", "odd"))
+    templates = [template(spec, options, torch.bfloat16) for options in spec.options]
+    sized = [case for base in templates for case in edge_cases(spec, base, ("aligned", "odd"))]
     for case in modes(spec, next(filter(Examiner(spec, impl, CUDA).accepts, sized))):
         try:
             compare(spec, impl, case, CUDA)

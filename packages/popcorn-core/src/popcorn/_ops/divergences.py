@@ -64,7 +64,12 @@ def _log_probabilities(x: Tensor, weight: Tensor, temperature: float = 1.0) -> T
     return (wide(F.linear(h, weight.to(h.dtype))) / temperature).log_softmax(-1)
 
 
-@declare(requires=[EPS], shapes=SHAPES, options=[{"reduction": "batchmean"}, {}])
+@declare(
+    requires=[EPS],
+    shapes=SHAPES,
+    options=[{"reduction": "batchmean"}, {}],
+    backward_elements=lambda tokens, vocab: 2 * tokens * vocab,
+)
 def kl_div(
     x: Float[Tensor, "tokens vocab", LOG_PROBABILITIES],
     target: Float[Tensor, "tokens vocab", TARGETS, constant],

@@ -1,5 +1,6 @@
 """Launching Triton kernels with little host time."""
 
+import functools
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
@@ -22,6 +23,11 @@ _SPECIAL_NEEDS = ("global_scratch_size", "profile_scratch_size", "instrumentatio
 def compiler_options(warps: int, stages: int, registers: int | None) -> dict[str, Any]:
     # Triton's default for fusion is changing.
     return {"num_warps": warps, "num_stages": stages, "maxnreg": registers, "enable_fp_fusion": True}
+
+
+@functools.cache
+def can_start_early(device: int) -> bool:
+    return device >= 0 and bool(torch.version.cuda) and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 def is_profiled() -> bool:
@@ -93,7 +99,7 @@ class Launcher:
     16-byte boundary, because the compiled code assumes so and the key doesn't say. A tensor may be None, or a
     host-side `TensorDescriptor`.
 
-    From Hopper on, an `early` kernel may start before the one ahead of it has ended, so it has to call `gdc_wait`.
+    Where `can_start_early`, an `early` kernel may start before the one ahead has ended, and has to call `gdc_wait`.
     """
 
     def __init__(self, fn: Any, early: bool = False) -> None:
@@ -148,7 +154,7 @@ class Launcher:
                 compiled.kernel[programs, 1, 1](*arguments, stream=torch._C._cuda_getCurrentRawStream(device))
                 return
             options = compiler_options(warps, stages, registers)
-            if self._early and device >= 0 and torch.version.cuda and torch.cuda.get_device_capability(device)[0] >= 9:
+            if self._early and can_start_early(device):
                 options["launch_pdl"] = True
             if kernel := self.fn[(programs,)](*arguments, **options):  # None in the interpreter
                 self._compiled[key] = _Compiled.of(kernel, device, len(tensors), len(integers) + len(floats))

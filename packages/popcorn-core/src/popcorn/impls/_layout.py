@@ -25,6 +25,10 @@ def as_rows(x: Tensor) -> tuple[Tensor, int]:
     return dense(x), width
 
 
+def dense_if_given(x: Tensor | None) -> Tensor | None:
+    return None if x is None else dense(x)
+
+
 def empty_rows(x: Tensor) -> Tensor:
     return torch.empty_like(x, memory_format=torch.contiguous_format)
 
@@ -41,3 +45,9 @@ def block_for(width: int) -> int:
 @functools.cache
 def multiprocessors(device: int) -> int:
     return 2 if device < 0 else torch.cuda.get_device_properties(device).multi_processor_count
+
+
+@functools.cache
+def shared_bytes(device: int) -> int:
+    """The most shared memory that a program may have."""
+    return 227 * 1024 if device < 0 else torch.cuda.get_device_properties(device).shared_memory_per_block_optin

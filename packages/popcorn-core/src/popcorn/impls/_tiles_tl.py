@@ -16,14 +16,9 @@ from torch import Tensor
 
 from popcorn._runtime.launch import Launcher
 from popcorn.impls._layout import block_for, empty_rows, multiprocessors
-from popcorn.plugin import dense
 
 SUM_TILE = 4096
 FEW_ROWS = 64  # up to here a second launch costs more than it saves
-
-
-def dense_if_given(x: Tensor | None) -> Tensor | None:
-    return None if x is None else dense(x)
 
 
 def unit_of(*sizes: int) -> int:

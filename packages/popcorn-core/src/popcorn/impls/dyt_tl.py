@@ -9,9 +9,9 @@ from torch import Tensor
 
 from popcorn._runtime.launch import Launcher
 from popcorn._runtime.tuning import tunable
-from popcorn.impls._layout import Needs, Tensors, block_for, count_rows, empty_rows, multiprocessors
+from popcorn.impls._layout import Needs, Tensors, block_for, count_rows, dense_if_given, empty_rows, multiprocessors
 from popcorn.impls._norm_tl.sums import add_shares, empty_shares
-from popcorn.impls._norm_tl.tiles import load, maybe_dense, offsets, read_as_rows, spread, store, wide
+from popcorn.impls._norm_tl.tiles import load, offsets, read_as_rows, spread, store, wide
 from popcorn.plugin import dense, differentiable
 
 
@@ -100,14 +100,14 @@ def _fwd(needs: Needs, x: Tensor, alpha: Tensor, gamma: Tensor, beta: Tensor | N
     warps, tile, widest = _forward_settings(x.get_device(), x.element_size())
     block = _block(width, widest)
     source, stride = read_as_rows(x, width)
-    tensors = source, dense(alpha), dense(gamma), maybe_dense(beta), y
+    tensors = source, dense(alpha), dense(gamma), dense_if_given(beta), y
     programs = -(-rows // (tile // block)) * -(-width // block)
     _forward_kernel(programs, warps, tensors, (rows, stride), (), (width, tile // block, block))
     return y, (x, alpha, gamma, beta)
 
 
 def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tensors:
-    x, alpha, gamma, beta = saved
+    x, alpha, gamma, _ = saved
     width, rows, device = x.shape[-1], count_rows(x), x.get_device()
     warps, tile, widest, resident, stages = _backward_settings(device, x.element_size())
     block = _block(width, widest)

@@ -10,12 +10,11 @@ from torch import Tensor
 
 from popcorn._runtime.launch import Launcher
 from popcorn._runtime.tuning import tunable
-from popcorn.impls._layout import Needs, Tensors, empty_rows
+from popcorn.impls._layout import Needs, Tensors, dense_if_given, empty_rows
 from popcorn.impls._nonlinear_tl import log_logistic, logistic
 from popcorn.impls._tiles_tl import (
     Sums,
     count_shares,
-    dense_if_given,
     put_share,
     tile_rows,
     tiles_for,

@@ -1,8 +1,9 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="assignment"
 """`poly_norm` in Triton. Given a row's moments, y and dx are polynomials in x."""
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -18,7 +19,6 @@ from popcorn.impls._norm_tl.tiles import (
     locate,
     offsets,
     read_as_rows,
-    row_sums,
     spread,
     store,
     wide,
@@ -37,6 +37,11 @@ def _absorb(sums, x, other):
 
 
 @triton.jit
+def _add_three(a0, a1, a2, b0, b1, b2):
+    return a0 + b0, a1 + b1, a2 + b2
+
+
+@triton.jit
 def _output(x, gains, bias):
     return ((gains[0] * wide(x) + gains[1]) * wide(x) + gains[2]) * wide(x) + bias
 
@@ -51,7 +56,7 @@ def _dx(x, dy, gains, pulls):
 @Launcher
 @triton.jit(do_not_specialize=["rows", "x_stride"])
 def _forward_kernel(
-    X, Weight, Bias, Y, rows, x_stride, eps,
+    X, Weight, Bias, Y, Scales, rows, x_stride, eps,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, HEAD: tl.constexpr,
 ):  # fmt: skip
     row, col = locate(WIDTH, 1, ROWS, BLOCK)
@@ -64,9 +69,12 @@ def _forward_kernel(
         squares = _absorb(squares, xs[i], None)
     for start in range(HEAD, WIDTH, BLOCK):
         squares = _absorb(squares, load(X, x_at, live, start, WIDTH), None)
-    gains = ()
+    squares, gains = tl.reduce(squares, 1, _add_three), ()
     for i in tl.static_range(3):
-        gains += (wide(weights[i]) * tl.rsqrt(row_sums(squares[i]) / WIDTH + eps),)
+        scale = tl.rsqrt(squares[i][:, None] / WIDTH + eps)
+        gains += (wide(weights[i]) * scale,)
+        if Scales is not None:
+            tl.store(Scales + 3 * row + i, scale, live)
     for i in tl.static_range(HEAD // BLOCK):
         store(Y, y_at, live, i * BLOCK, _output(xs[i], gains, bias), WIDTH)
     for start in range(HEAD, WIDTH, BLOCK):
@@ -76,33 +84,32 @@ def _forward_kernel(
 @Launcher
 @triton.jit(do_not_specialize=["rows", "x_stride", "dy_stride"])
 def _backward_kernel(
-    X, DY, Weight, DX, Shares, rows, x_stride, dy_stride, eps,
+    X, DY, Weight, Scales, DX, Shares, rows, x_stride, dy_stride,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, HEAD: tl.constexpr,
 ):  # fmt: skip
     own, col = locate(WIDTH, 1, ROWS, BLOCK)
     program, programs = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
     weights = tl.load(Weight), tl.load(Weight + 1), tl.load(Weight + 2)
-    zero, dbias = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, 1), tl.float32)
-    dweights = dbias, dbias, dbias
+    zero, column = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, 1), tl.float32)
+    dweights, dbias = (column, column, column), zero
     for passed in range(0, rows - program * ROWS, programs * ROWS):
         row = own + passed
         live, dx_at = row < rows, row * WIDTH + col
         x_at, dy_at = offsets(row, col, x_stride, WIDTH), offsets(row, col, dy_stride, WIDTH)
-        squares, products, total = (zero, zero, zero), (zero, zero, zero), zero
+        products, scales = (zero, zero, zero), ()
+        for i in tl.static_range(3):
+            scales += (tl.load(Scales + 3 * row + i, live, 0.0),)
         for start in tl.range(HEAD, WIDTH, BLOCK, loop_unroll_factor=2):  # first, as its sums take many registers
             x, dy = load(X, x_at, live, start, WIDTH), load(DY, dy_at, live, start, WIDTH)
-            squares, products, total = _absorb(squares, x, None), _absorb(products, x, dy), total + wide(dy)
+            products, dbias = _absorb(products, x, dy), dbias + wide(dy)
         xs, dys = load_head(X, x_at, live, WIDTH, HEAD), load_head(DY, dy_at, live, WIDTH, HEAD)
         for i in tl.static_range(HEAD // BLOCK):
-            squares, products = _absorb(squares, xs[i], None), _absorb(products, xs[i], dys[i])
-            total += wide(dys[i])
-        dbias += row_sums(total)
-        gains, pulls, weight_sums = (), (), ()
+            products, dbias = _absorb(products, xs[i], dys[i]), dbias + wide(dys[i])
+        sums, gains, pulls, weight_sums = tl.reduce(products, 1, _add_three), (), (), ()
         for i in tl.static_range(3):
-            scale = tl.where(live, tl.rsqrt(row_sums(squares[i]) / WIDTH + eps), 0.0)  # eps may be zero
-            along = row_sums(products[i]) * scale
-            gains += (wide(weights[i]) * scale,)
-            pulls += (along / WIDTH * scale * gains[i],)
+            along = sums[i][:, None] * scales[i]
+            gains += (wide(weights[i]) * scales[i],)
+            pulls += (along / WIDTH * scales[i] * gains[i],)
             weight_sums += (dweights[i] + along,)
         dweights = weight_sums
         for i in tl.static_range(HEAD // BLOCK):
@@ -129,13 +136,14 @@ def _fwd(needs: Needs, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> t
     width, rows, y = x.shape[-1], count_rows(x), empty_rows(x)
     tile = cut(width, *_settings(x.get_device(), block_for(width), x.element_size(), False))
     source, stride = read_as_rows(x, width)
-    tensors = source, dense(weight), dense(bias), y
+    scales = x.new_empty((rows, 3), dtype=torch.float32) if any(needs) else None
+    tensors = source, dense(weight), dense(bias), y, scales
     _forward_kernel(-(-rows // tile.rows), tile.warps, tensors, (rows, stride), (float(eps),), (width, *tile[1:]))
-    return y, (x, weight, bias)
+    return y, (x, weight, bias, scales)
 
 
 def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tensors:
-    (x, weight, bias), eps = saved, constants[3]
+    x, weight, bias, scales = saved
     width, rows, device = x.shape[-1], count_rows(x), x.get_device()
     tile = cut(width, *_settings(device, block_for(width), x.element_size(), True))
     # A share is four numbers, so there can be enough programs for the hardware to balance the load.
@@ -144,8 +152,8 @@ def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tenso
     dweight, dbias = (empty_rows(weight), empty_rows(bias)) if needs[1] or needs[2] else (None, None)
     shares = empty_shares(x, (dweight, programs), (dbias, programs))
     (x, x_stride), (dy, dy_stride) = read_as_rows(x, width), read_as_rows(grads[0], width)
-    tensors = x, dy, dense(weight), dx, shares
-    _backward_kernel(programs, tile.warps, tensors, (rows, x_stride, dy_stride), (float(eps),), (width, *tile[1:]), 1)
+    tensors = x, dy, dense(weight), scales, dx, shares
+    _backward_kernel(programs, tile.warps, tensors, (rows, x_stride, dy_stride), (), (width, *tile[1:]), 1)
     if shares is not None:
         add_shares(shares, (dweight, programs), (dbias, programs))
     return dx, dweight, dbias

@@ -10,11 +10,10 @@ from torch import Tensor
 
 from popcorn._runtime.launch import Launcher
 from popcorn._runtime.tuning import tunable
-from popcorn.impls._layout import Needs, Tensors, as_rows, count_rows
+from popcorn.impls._layout import Needs, Tensors, as_rows, count_rows, dense_if_given
 from popcorn.impls._tiles_tl import (
     Sums,
     count_shares,
-    dense_if_given,
     load_rows,
     put_share,
     store_rows,

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="assignment"
 """What gates for each channel do within a chunk of tokens.
 
 The decay between a key and a query is split at a pivot, so that their score is a product. Where gates are mild, one

@@ -21,9 +21,9 @@ from popcorn.impls._conv_tl.walk import (
     strip_for,
     token_at,
 )
-from popcorn.impls._layout import Needs, Tensors, as_rows, empty_rows
+from popcorn.impls._layout import Needs, Tensors, as_rows, dense_if_given, empty_rows
 from popcorn.impls._nonlinear_tl import silu
-from popcorn.impls._tiles_tl import Sums, aligned, count_shares, dense_if_given, put_share, strip, unit_of
+from popcorn.impls._tiles_tl import Sums, aligned, count_shares, put_share, strip, unit_of
 from popcorn.plugin import dense
 
 

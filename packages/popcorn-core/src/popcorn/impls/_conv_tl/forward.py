@@ -22,9 +22,9 @@ from popcorn.impls._conv_tl.walk import (
     strip_for,
     token_at,
 )
-from popcorn.impls._layout import Needs, Tensors, as_rows, empty_rows, multiprocessors
+from popcorn.impls._layout import Needs, Tensors, as_rows, dense_if_given, empty_rows, multiprocessors
 from popcorn.impls._nonlinear_tl import silu
-from popcorn.impls._tiles_tl import aligned, dense_if_given, strip, unit_of
+from popcorn.impls._tiles_tl import aligned, strip, unit_of
 
 
 @Launcher

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="assignment"
 """The forward pass of the RMS, layer and L2 norms, with an optional residual before and gate after."""
 
 from typing import NamedTuple
@@ -10,14 +10,13 @@ from torch import Tensor
 
 from popcorn._runtime.launch import Launcher
 from popcorn._runtime.tuning import tunable
-from popcorn.impls._layout import block_for, count_rows, empty_rows
+from popcorn.impls._layout import block_for, count_rows, dense_if_given, empty_rows
 from popcorn.impls._nonlinear_tl import logistic, silu
 from popcorn.impls._norm_tl.tiles import (
     cut,
     load,
     load_head,
     locate,
-    maybe_dense,
     offsets,
     read_as_rows,
     row_sums,
@@ -110,7 +109,7 @@ def _forward_kernel(
         xs += (_added(inputs[i], residuals[i], Residual is not None),)
         store(Total, y_at, live, i * BLOCK, xs[i], WIDTH)
     mean, scale = statistics(xs, X, Residual, x_at, residual_at, live, eps, WIDTH, KIND)
-    if Stats is not None:
+    if Stats is not None:  # noqa: SIM102
         if kept > 0:
             row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
             tl.store(Stats + 2 * row, mean, live)
@@ -134,7 +133,7 @@ def _forward_kernel(
 def _forward_settings(block: int, itemsize: int, inputs: int) -> list[tuple[int, ...]]:
     """Elements for each thread, the fewest warps, and whether to load early."""
     early = block <= 8192
-    return [(32, 4, early), (32, 4, not early), (16, 4, early), (16, 8, not early), (64, 4, False), (8, 4, early)]
+    return [(32, 4, early), (16, 4, early), (16, 8, not early), (8, 4, early)]
 
 
 def forward(
@@ -159,7 +158,7 @@ def forward(
     _forward_kernel(
         -(-tokens * norm.groups // tile.rows),
         tile.warps,
-        (*tensors, maybe_dense(weight), maybe_dense(bias), y, total, stats),
+        (*tensors, dense_if_given(weight), dense_if_given(bias), y, total, stats),
         (tokens, 0 if stats is None else len(stats), *strides),
         (float(norm.eps), float(norm.offset)),
         (norm.kind, norm.activation, width, norm.groups, *tile[1:], bool(early)),

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="assignment"
 """The backward kernel for rows that fit the registers, beside their share of the parameters' gradients.
 
 A program takes every n-th tile and reads it once. Without `Stats` it works the statistics out again, which costs less
@@ -51,29 +51,20 @@ def held_kernel(
     X, DY, Gate, DTotal, Weight, Bias, Stats, Y, DX, DGate, DWeight, DBias, Shares,
     tokens, programs, shares, x_stride, dy_stride, gate_stride, dtotal_stride, eps, offset,
     KIND: tl.constexpr, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, HEAD: tl.constexpr, STAGES: tl.constexpr, STRIP: tl.constexpr, RECOMPUTE: tl.constexpr, FRESH: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, HEAD: tl.constexpr, STAGES: tl.constexpr, STRIP: tl.constexpr,
+    RECOMPUTE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    """Programs past `programs` each sum a strip of columns, which for few tokens spares a second launch."""
     program = tl.program_id(0).to(tl.int64)
-    if FRESH == 1:
+    if OVERLAP:
         tl.extra.cuda.gdc_launch_dependents()
-    if DWeight is not None:
+    if DWeight is not None:  # noqa: SIM102
         if program >= programs:
             strides = x_stride, dy_stride, gate_stride
             _sum_strip(
-                X,
-                DY,
-                Gate,
-                Stats,
-                DWeight,
-                DBias,
-                program - programs,
-                tokens,
-                strides,
-                ACTIVATION,
-                WIDTH,
-                GROUPS,
-                STRIP,
-            )
+                X, DY, Gate, Stats, DWeight, DBias, program - programs, tokens, strides,
+                ACTIVATION, WIDTH, GROUPS, STRIP,
+            )  # fmt: skip
             return
     own, channel = locate(WIDTH, GROUPS, ROWS, BLOCK)
     first, step = program * ROWS // GROUPS, programs.to(tl.int64) * ROWS // GROUPS
@@ -98,7 +89,9 @@ def held_kernel(
         for i in tl.static_range(HEAD // BLOCK):
             piece = xs[i], dys[i], gates[i], weights[i], biases[i]
             unit, dunit, daffine, dgate = terms(piece, mean, scale, offset, ACTIVATION)
-            along, across, units, dunits = along + dunit * unit, across + dunit, units + (unit,), dunits + (dunit,)
+            along, across = along + dunit * unit, across + dunit
+            units += (unit,)
+            dunits += (dunit,)
             weight_sums += (dweights[i] + daffine * unit,)
             bias_sums += (dbiases[i] + daffine,)
             store(DGate, dx_at, live, i * BLOCK, dgate, WIDTH)
@@ -110,9 +103,7 @@ def held_kernel(
             dx = input_gradient(units[i], dunits[i], dtotals[i], along, across, scale, WIDTH, KIND)
             store(DX, dx_at, live, i * BLOCK, dx, WIDTH)
 
-    if FRESH == 2:
-        tl.extra.cuda.gdc_launch_dependents()
-    if Shares is not None:
+    if Shares is not None:  # noqa: SIM102
         if shares > 0:
             at = own * (GROUPS * WIDTH) + channel if GROUPS > 1 else program * WIDTH + tl.arange(0, BLOCK)[None, :]
             _store_share(Shares, at, dweights, WIDTH, GROUPS)

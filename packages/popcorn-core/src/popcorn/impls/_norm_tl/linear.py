@@ -1,4 +1,4 @@
-"""A norm and the linear layer after it. The normalized rows are not kept: the norm's backward kernel writes them again."""
+"""A norm and the linear layer after it. The normalized rows are not kept: the backward kernel writes them again."""
 
 from typing import Any
 

@@ -1,12 +1,14 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 """Adds up the programs' shares of the parameters' gradients, in a fixed order, so that they are deterministic."""
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from popcorn._runtime.launch import Launcher
+from popcorn._runtime.launch import Launcher, can_start_early
 from popcorn.impls._layout import block_for
 
 Sum = tuple[Tensor | None, int]  # a gradient, or None if it is not wanted, and how many shares it has
@@ -32,6 +34,7 @@ def _sum_block(Shares, Out, block, shares, length, BLOCK: tl.constexpr):
     return Shares, block
 
 
+@functools.partial(Launcher, early=True)
 @triton.jit(do_not_specialize=["a_shares", "b_shares", "c_shares"])
 def _sum_kernel(
     Shares, A, B, C, a_shares, b_shares, c_shares, a_length, b_length, c_length,
@@ -44,19 +47,17 @@ def _sum_kernel(
     _sum_block(Shares, C, block, c_shares, c_length, C_BLOCK)
 
 
-_LAUNCHERS = Launcher(_sum_kernel), Launcher(_sum_kernel, early=True)
-
-
 def empty_shares(like: Tensor, *sums: Sum) -> Tensor | None:
     """Room for [shares, length] of each wanted gradient, one after the other."""
     sizes = [shares * out.numel() for out, shares in sums if out is not None]
     return like.new_empty(sum(sizes), dtype=torch.float32) if sizes else None
 
 
-def add_shares(found: Tensor, a: Sum, b: Sum = (None, 0), c: Sum = (None, 0), early: bool = False) -> None:
-    outs, shares = zip(a, b, c, strict=True)
+def add_shares(found: Tensor, a: Sum, b: Sum = (None, 0), c: Sum = (None, 0)) -> None:
+    outs, shares = (a[0], b[0], c[0]), (a[1], b[1], c[1])
     lengths = [0 if out is None else out.numel() for out in outs]
     # The shares are in L2, so latency is the cost: about a program for each multiprocessor, of a sector at least.
     blocks = [min(block_for(length), 64, max(8, block_for(length) // 128)) for length in lengths]
     programs = sum(-(-length // block) for length, block in zip(lengths, blocks, strict=True))
-    _LAUNCHERS[early](programs, 8, (found, *outs), (*shares, *lengths), (), (*blocks, early))
+    early = can_start_early(found.get_device())  # 1 to 4% of a backward pass on an H100
+    _sum_kernel(programs, 8, (found, *outs), (*shares, *lengths), (), (*blocks, early))

@@ -1,9 +1,9 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="assignment"
 """How rows are cut up, addressed, read and written.
 
 A token's channels form GROUPS rows of WIDTH, and a program takes ROWS neighbouring rows at once. Triton's tiles are
 powers of two, so it takes them as a tuple of pieces, each BLOCK wide: 5,120 channels are five pieces of 1,024. The
-pieces that fit the registers are the row's head, HEAD wide. A wider row has a tail too, which is read again at each use.
+pieces that fit the registers are the row's head, HEAD wide. A wider row has a tail, which is read again at each use.
 """
 
 import functools
@@ -52,10 +52,6 @@ def read_as_rows(x: Tensor | None, width: int) -> tuple[Tensor | None, int]:
     return (dense(x), x.shape[-1] // unit) if stride % unit else (x, stride // unit)
 
 
-def maybe_dense(x: Tensor | None) -> Tensor | None:
-    return x if x is None else dense(x)
-
-
 def spread(tokens: int, groups: int, tile_rows: int, most: int) -> int:
     """How many programs share the tiles out evenly, at most about `most`, with each lane keeping to one group."""
     period = groups // math.gcd(groups, tile_rows)
@@ -80,7 +76,7 @@ def offsets(token, channel, stride, WIDTH: tl.constexpr):
 @triton.jit
 def within(like, start, WIDTH: tl.constexpr):
     """Which columns of the piece at `start` are in the row."""
-    return start + tl.arange(0, like.shape[1])[None, :] < WIDTH
+    return tl.arange(0, like.shape[1])[None, :] + start < WIDTH
 
 
 @triton.jit

@@ -32,7 +32,7 @@ def row_kernel(
     along, across = tl.zeros((1, BLOCK), tl.float32), tl.zeros((1, BLOCK), tl.float32)
     for start in range(0, WIDTH, BLOCK):
         piece = _read(X, DY, Gate, Weight, Bias, token, channel, start, (x_stride, dy_stride, gate_stride), WIDTH)
-        unit, dunit, daffine, dgate = terms(piece, mean, scale, offset, ACTIVATION)
+        unit, dunit, _daffine, _dgate = terms(piece, mean, scale, offset, ACTIVATION)
         along, across = along + dunit * unit, across + dunit
     along, across = projections(along, across, WIDTH, KIND)
     tl.store(Projections + 2 * row, tl.sum(along))

@@ -55,7 +55,7 @@ def backward(
         rows, halves = spread(x, places), (0, 1) if inward.packed else (None, None)
         if wanted.gate:
             dgate = weight_gradient(torch.empty_like(inward.first), rows, da, groups, inward.input_first, halves[0])
-        if wanted.up:
-            dup = dgate if inward.packed else torch.empty_like(inward.second)
+        if wanted.up and inward.second is not None:
+            dup = dgate if inward.packed and dgate is not None else torch.empty_like(inward.second)
             weight_gradient(dup, rows, db, groups, inward.input_first, halves[1])
     return dx, dgate, dup, ddown, dshares

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""The products on either side of SwiGLU, with the activation or its gradient as their epilogue."""
+"""The two products before SwiGLU, with the activation as their epilogue."""
 
 import torch
 import triton
@@ -28,12 +28,11 @@ from popcorn.impls._products_tl.schedule import Groups, locate, steps, survey, t
 def _gate_kernel(
     X, Slots, Gate, Up, Offsets, A, B, H, rows, groups, top_k, inputs, outputs,
     INPUT_FIRST: tl.constexpr, PACKED: tl.constexpr, GROUPS: tl.constexpr,
-    ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr, PARTS: tl.constexpr, FLATTEN: tl.constexpr, MODE: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
-    dtype: tl.constexpr = H.dtype.element_ty if isinstance(H, tl.tensor) else H.dtype
     surveyed, height, _ = survey(Offsets, groups, rows, ROWS, GROUPS, False)
     width, count = tl.cdiv(outputs, COLS), steps(inputs, DEPTH)
-    for tile in tl.range(tl.program_id(0), height * width, tl.num_programs(0), flatten=FLATTEN):
+    for tile in range(tl.program_id(0), height * width, tl.num_programs(0)):
         tile_row, tile_col = tile_position(tile, height, width)
         group, span = locate(surveyed, tile_row, ROWS)
         sources, first_col, matrix = rows_of(span, inputs, ROWS, Slots, top_k), tile_col * COLS, group * (1 + PACKED)
@@ -69,9 +68,10 @@ def _unpack(pairs, dtype: tl.constexpr):
 def _alternating_kernel(
     X, Slots, Gate, Up, Offsets, A, B, H, rows, groups, top_k, inputs, outputs,
     INPUT_FIRST: tl.constexpr, PACKED: tl.constexpr, GROUPS: tl.constexpr,
-    ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr, PARTS: tl.constexpr, FLATTEN: tl.constexpr, MODE: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
-    dtype: tl.constexpr = H.dtype.element_ty if isinstance(H, tl.tensor) else H.dtype
+    """One loop takes a tile's two products in turn, so the tile can be twice as wide and its loads never pause."""
+    dtype: tl.constexpr = H.dtype
     surveyed, height, _ = survey(Offsets, groups, rows, ROWS, GROUPS, False)
     width, count = tl.cdiv(outputs, COLS), steps(inputs, DEPTH)
     a, total = _pack(tl.zeros((ROWS, COLS), dtype)), tl.zeros((ROWS, COLS), tl.float32)
@@ -112,12 +112,12 @@ def gate(
     """h = silu(a) · b, and if `keep` the projections a and b. With `slots`, row i is x[slots[i] // top_k]."""
     device, inputs, outputs = x.get_device(), weights.inputs, weights.outputs
     weights, kind, itemsize = tilings.classify(x, weights, groups)
-    tiling = tilings.gate(device, kind, itemsize)
-    warps, stages, rows, cols, depth, parts, _, tma, flatten, mode = tiling
+    tiling = tilings.gate(kind, itemsize)
+    warps, stages, rows, cols, depth, parts, tma = tiling
     h = x.new_empty((groups.rows, outputs))
     a, b = (torch.empty_like(h), torch.empty_like(h)) if keep else (None, None)
     operands = weights.operands(depth, cols, tma)
-    (_alternating_kernel if mode == 3 else _gate_kernel)(
+    (_alternating_kernel if tma else _gate_kernel)(
         tiling.programs(groups.most_tiles(rows) * -(-outputs // cols), device),
         warps,
         (
@@ -127,9 +127,9 @@ def gate(
             groups.offsets,
             *[ragged(out, rows, cols // parts, tma) for out in (a, b, h)],
         ),
-        (groups.rows, groups.count, top_k, inputs, outputs),
+        (groups.rows, groups.number, top_k, inputs, outputs),
         (),
-        (weights.input_first, int(weights.packed), groups.block, rows, cols, depth, parts, flatten, mode),
+        (weights.input_first, int(weights.packed), groups.block, rows, cols, depth, parts),
         stages,
     )
     return h, a, b

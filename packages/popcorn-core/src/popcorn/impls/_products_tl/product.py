@@ -39,7 +39,7 @@ def _product_kernel(
         for step in range(every):
             # One product in the loop, because Triton waits between two that share a sum.
             left, right, which, first = X, W, matrix, step * DEPTH
-            if X2 is not None:
+            if X2 is not None:  # noqa: SIM102
                 if step >= count:
                     left, right, which, first = X2, W2, matrix + PACKED, (step - count) * DEPTH
             x = load_rows(left, span, own, first, inputs, DEPTH)
@@ -66,8 +66,8 @@ def multiply(
     """Fills `out` with x · weights.first + x2 · weights.second + bias. With `check`, bad offsets give NaN."""
     device, inputs, outputs = x.get_device(), weights.inputs, weights.outputs
     weights, kind, itemsize = tilings.classify(x, weights, groups)
-    tiling = tilings.product(device, kind, itemsize)
-    warps, stages, rows, cols, depth, parts, _, tma, flatten, mode = tiling
+    tiling = tilings.product(kind, itemsize)
+    warps, stages, rows, cols, depth, parts, tma = tiling
     _product_kernel(
         tiling.programs(groups.most_tiles(rows) * -(-outputs // cols), device),
         warps,
@@ -79,9 +79,9 @@ def multiply(
             groups.offsets,
             ragged(out, rows, cols // parts, tma),
         ),
-        (groups.rows, groups.count, inputs, outputs),
+        (groups.rows, groups.number, inputs, outputs),
         (),
-        (weights.input_first, int(weights.packed), check, groups.block, rows, cols, depth, parts, flatten),
+        (weights.input_first, int(weights.packed), check, groups.block, rows, cols, depth, parts, tma),
         stages,
     )
     return out

@@ -16,16 +16,16 @@ class Groups(NamedTuple):
     """Consecutive runs of at most `rows` rows in all. Without offsets there is one run, of all the rows."""
 
     rows: int
-    count: int = 1
+    number: int = 1
     offsets: Tensor | None = None
 
     @property
     def block(self) -> int:
-        return max(64, block_for(self.count))
+        return max(64, block_for(self.number))
 
     def most_tiles(self, height: int) -> int:
         """Each group that has a row may end in a partial tile."""
-        busy = min(self.count, self.rows)
+        busy = min(self.number, self.rows)
         return busy + (self.rows - busy) // height
 
 

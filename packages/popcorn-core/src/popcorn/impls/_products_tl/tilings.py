@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from popcorn._runtime.tuning import architecture, tunable
+from popcorn._runtime.tuning import architecture
 from popcorn.impls._layout import multiprocessors
 from popcorn.impls._products_tl.operands import MOST_ROWS, Weights
 from popcorn.impls._products_tl.schedule import Groups
@@ -24,13 +24,10 @@ class Tiling(NamedTuple):
     cols: int
     depth: int
     parts: int = 1  # of the epilogue
-    resident: int = 0  # programs for each multiprocessor, which loop over the tiles; or 0 for a program to a tile
-    tma: bool = False
-    flatten: bool = False
-    mode: int = 0
+    tma: bool = False  # each multiprocessor then has one program, which loops over its tiles
 
     def programs(self, tiles: int, device: int) -> int:
-        return min(tiles, self.resident * multiprocessors(device) or tiles)
+        return min(tiles, multiprocessors(device)) if self.tma else tiles
 
 
 @functools.cache
@@ -39,8 +36,8 @@ def _has_descriptors(device: int) -> bool:
 
 
 def kind(x: Tensor, groups: Groups, inputs: int, outputs: int) -> int:
-    if groups.rows <= SKINNY * groups.count:
-        return SMALL_GROUPS if groups.count > 1 else SOME_ROWS if groups.rows > 16 else FEW_ROWS
+    if groups.rows <= SKINNY * groups.number:
+        return SMALL_GROUPS if groups.number > 1 else SOME_ROWS if groups.rows > 16 else FEW_ROWS
     fits = x.element_size() == 2 and not (inputs % 8 or outputs % 8) and groups.rows <= MOST_ROWS
     worthwhile = groups.rows * inputs * outputs >= LEAST_WORK_FOR_DESCRIPTORS
     return DESCRIPTORS if fits and worthwhile and _has_descriptors(x.get_device()) else LARGE
@@ -54,55 +51,24 @@ def classify(x: Tensor, weights: Weights, groups: Groups) -> tuple[Weights, int,
     return weights, found, max(x.element_size(), weights.first.element_size())
 
 
-@tunable
-def product(kind: int, itemsize: int) -> list[Tiling]:
+# By kind, for 16-bit items. On an H100, no other tile for descriptors that was tried did better on average.
+_DESCRIBED = Tiling(8, 4, 128, 256, 64, 2, True)
+_PRODUCT = Tiling(2, 6, 16, 16, 256), Tiling(4, 4, 64, 32, 128), Tiling(4, 4, 64, 64, 64), Tiling(4, 3, 128, 128, 64)
+_GATE = Tiling(2, 3, 16, 16, 128), Tiling(4, 4, 64, 64, 64), Tiling(4, 4, 64, 64, 64), Tiling(4, 3, 128, 64, 64)
+_OUTER = Tiling(4, 1, 64, 128, 16), Tiling(4, 2, 128, 128, 32), Tiling(4, 3, 64, 128, 32), Tiling(4, 3, 128, 128, 64)
+
+
+def product(kind: int, itemsize: int) -> Tiling:
     if itemsize > 2:
-        return [Tiling(4, 3, 16, 32, 64)] if kind == FEW_ROWS else [Tiling(4, 3, 64, 64, 32)]
-    return [
-        [Tiling(2, 6, 16, 16, 256)],
-        [Tiling(4, 4, 64, 32, 128)],
-        [Tiling(4, 4, 64, 64, 64)],
-        [Tiling(4, 3, 128, 128, 64)],
-        [
-            Tiling(8, 4, 128, 256, 64, 2, 1, True, True),
-            Tiling(8, 3, 128, 256, 64, 1, 1, True, True),
-            Tiling(4, 3, 128, 128, 64, 2, 2, True, True),
-        ],
-    ][kind]
+        return Tiling(4, 3, 16, 32, 64) if kind == FEW_ROWS else Tiling(4, 3, 64, 64, 32)
+    return (*_PRODUCT, _DESCRIBED)[kind]
 
 
-@tunable
-def gate(kind: int, itemsize: int) -> list[Tiling]:
+def gate(kind: int, itemsize: int) -> Tiling:
     if itemsize > 2:
-        return [Tiling(4, 3, 16, 32, 64)] if kind == FEW_ROWS else [Tiling(4, 3, 64, 32, 32)]
-    return [
-        [Tiling(2, 3, 16, 16, 128)],
-        [Tiling(4, 4, 64, 64, 64)],
-        [Tiling(4, 4, 64, 64, 64)],
-        [Tiling(4, 3, 128, 64, 64)],
-        [
-            Tiling(8, 4, 128, 256, 64, 2, 1, True, True, 3),
-            Tiling(8, 4, 128, 256, 64, 4, 1, True, True, 3),
-            Tiling(8, 4, 128, 128, 64, 2, 1, True, True),
-            Tiling(8, 4, 128, 128, 64, 2, 1, True, False),
-            Tiling(8, 4, 128, 128, 64, 1, 0, True, False),
-            Tiling(4, 3, 128, 64, 64, 1, 2, True, False),
-        ],
-    ][kind]
+        return Tiling(4, 3, 16, 32, 64) if kind == FEW_ROWS else Tiling(4, 3, 64, 32, 32)
+    return (*_GATE, _DESCRIBED)[kind]
 
 
-@tunable
-def weight_gradient(kind: int, itemsize: int) -> list[Tiling]:
-    if itemsize > 2:
-        return [Tiling(4, 3, 64, 64, 32)]
-    return [
-        [Tiling(4, 1, 64, 128, 16)],
-        [Tiling(4, 2, 128, 128, 32)],
-        [Tiling(4, 3, 64, 128, 32)],
-        [Tiling(4, 3, 128, 128, 64)],
-        [
-            Tiling(8, 4, 128, 256, 64, 2, 1, True, True),
-            Tiling(8, 3, 128, 256, 64, 1, 1, True, True),
-            Tiling(4, 3, 128, 128, 64, 2, 2, True, True),
-        ],
-    ][kind]
+def weight_gradient(kind: int, itemsize: int) -> Tiling:
+    return Tiling(4, 3, 64, 64, 32) if itemsize > 2 else (*_OUTER, _DESCRIBED)[kind]

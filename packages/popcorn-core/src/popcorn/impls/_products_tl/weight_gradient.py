@@ -54,11 +54,11 @@ def weight_gradient(
     """Fills `out` with xᵀ · dy for each group, or its transpose; with `half`, only that half of each matrix."""
     left, right = (x, dy) if input_first else (dy, x)
     device, height, width = x.get_device(), left.shape[-1], right.shape[-1]
-    tiling = tilings.weight_gradient(device, tilings.kind(x, groups, height, width), x.element_size())
-    warps, stages, rows, cols, depth, parts, _, tma, flatten, mode = tiling
+    tiling = tilings.weight_gradient(tilings.kind(x, groups, height, width), x.element_size())
+    warps, stages, rows, cols, depth, parts, tma = tiling
     parts *= out.element_size() // 2 if tma else 1  # each goes through shared memory
     _weight_gradient_kernel(
-        tiling.programs(groups.count * -(-height // rows) * -(-width // cols), device),
+        tiling.programs(groups.number * -(-height // rows) * -(-width // cols), device),
         warps,
         (
             ragged(left, depth, rows, tma),
@@ -66,9 +66,9 @@ def weight_gradient(
             groups.offsets,
             matrices(out, height, width, rows, cols // parts) if tma else out,
         ),
-        (groups.rows, groups.count, half or 0, 1 if half is None else 2, height, width),
+        (groups.rows, groups.number, half or 0, 1 if half is None else 2, height, width),
         (),
-        (rows, cols, depth, parts, flatten),
+        (rows, cols, depth, parts, tma),
         stages,
     )
     return out

@@ -135,8 +135,8 @@ def _forward_kernel(
 @Launcher
 @triton.jit(do_not_specialize=["seq", "each_way"])
 def _backward_kernel(
-    Queries, Reads, Writes, Scores, Solved, Decays, Rates, Offsets, V, First, States, Y, DOut, DLast, DFirst, DStates, DU,
-    seq, each_way, scale,
+    Queries, Reads, Writes, Scores, Solved, Decays, Rates, Offsets, V, First, States, Y,
+    DOut, DLast, DFirst, DStates, DU, seq, each_way, scale,
     HEADS: tl.constexpr, V_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     PER_CHANNEL: tl.constexpr, CHUNK: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, FLIP: tl.constexpr,
     STAGES: tl.constexpr,
@@ -165,11 +165,7 @@ def _tiling(
         return [(16, True, 4, 2)]
     if key_block > 128:
         return [(32, False, 4, 2), (16, False, 4, 2)]
-    return (
-        [(32, False, 4, 3), (64, True, 4, 2)]
-        if per_channel and delta
-        else [(64, True, 4, 3), (32, False, 4, 3), (64, True, 4, 2)]
-    )
+    return [(32, False, 4, 3)] if per_channel and delta else [(64, True, 4, 3), (32, False, 4, 3)]
 
 
 def _settings(sizes: Sizes, prepared: Prepared, backward: bool) -> tuple[int, int, tuple[int, ...]]:

@@ -7,7 +7,6 @@ import triton.language as tl
 from torch import Tensor
 
 from popcorn._runtime.launch import Launcher
-from popcorn._runtime.tuning import tunable
 from popcorn.impls._layout import block_for
 from popcorn.impls._recurrence_tl._decay import HEAD_ROWS, channel_gates, is_mild, pair_decays, sums_from
 from popcorn.impls._recurrence_tl._key_gradients import with_head_gates, with_mild_gates, with_steep_gates
@@ -34,8 +33,7 @@ def _gradients_kernel(
     Q, K, G, Beta, Offsets, Decays, States, DStates, Y, DOut, Pairs, DQ, DK, DV, DG, DBeta,
     seq, sequences, scale,
     HEADS: tl.constexpr, V_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    PER_CHANNEL: tl.constexpr, CHUNK: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, STAGES: tl.constexpr,
-    DIRECT: tl.constexpr,
+    PER_CHANNEL: tl.constexpr, CHUNK: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
 ):  # fmt: skip
     """DV comes with dU, the gradient of U = β Y, and is left with β dU.
 
@@ -53,10 +51,10 @@ def _gradients_kernel(
         return
     token, first_key = tl.arange(0, CHUNK), start * HEADS + tl.program_id(0) % HEADS
     row, col = token[:, None], token[None, :]
-    not_last = tl.where(row < count - 1, 1.0, 0.0)
-    # These two tiles go through memory, which frees their registers.
-    ByQuery = Pairs + program * ((1 + DELTA) * CHUNK * CHUNK) + col + row.to(tl.int64) * CHUNK
-    ByRead = ByQuery + CHUNK * CHUNK if DELTA else None
+    not_last = tl.where((row if PER_CHANNEL else token) < count - 1, 1.0, 0.0)
+    if PER_CHANNEL:  # these two tiles go through memory, which frees their registers
+        ByQuery = Pairs + program * ((1 + DELTA) * CHUNK * CHUNK) + col + row.to(tl.int64) * CHUNK
+        ByRead = ByQuery + CHUNK * CHUNK if DELTA else None
 
     for share in tl.range(GROUP * BLOCKS, disable_licm=True):
         first, place = first_key * GROUP + share // BLOCKS, program * GROUP + share // BLOCKS
@@ -70,7 +68,8 @@ def _gradients_kernel(
             Own = Decays + place * HEAD_ROWS * CHUNK
             from_start, to_end, across = tl.load(Own + row), tl.load(Own + CHUNK + row), tl.load(Own + 4 * CHUNK)
             coarse, fine = tl.load(Own + 2 * CHUNK + token), tl.load(Own + 3 * CHUNK + token)
-            nets, all_ends, all_kept = tl.zeros_like(to_end), tl.zeros_like(to_end), tl.zeros((KEYS,), tl.float32)
+            # Vectors: as columns, Triton 3.6 summed these wrongly on Hopper.
+            nets, all_ends, all_kept = tl.zeros_like(fine), tl.zeros_like(fine), tl.zeros((KEYS,), tl.float32)
         d_out = load_tile(DOut, first, count, row, value, V_HEADS, VALUE_DIM)
         y = load_tile(Y, first, count, row, value, V_HEADS, VALUE_DIM)
         du = load_tile(DV, first, count, row, value, V_HEADS, VALUE_DIM)
@@ -85,15 +84,13 @@ def _gradients_kernel(
             _add_tile(DBeta, first, count, token, 0, V_HEADS, 1, _diagonal(by_read), later_block)
             by_read = tl.where(row > col, -beta * weights * by_read, 0.0).to(dtype)
         by_query = tl.where(row > col, scale * weights * by_query, 0.0).to(dtype)
-        if not DIRECT:
+        if PER_CHANNEL:
             tl.store(ByQuery, by_query)
             if DELTA:
                 tl.store(ByRead, by_read)
             tl.debug_barrier()
-            if not PER_CHANNEL:
-                by_query, by_read = tl.load(ByQuery), tl.load(ByRead) if DELTA else None
 
-        for block in tl.range(0, KEY_DIM, KEYS, num_stages=STAGES, disable_licm=True):
+        for block in tl.range(0, KEY_DIM, KEYS, num_stages=1, disable_licm=True):
             key = block + tl.arange(0, KEYS)
             state = load_tile(States, place * KEY_DIM, KEY_DIM, key[:, None], value, 1, VALUE_DIM)
             d_state = load_tile(DStates, place * KEY_DIM, KEY_DIM, key[:, None], value, 1, VALUE_DIM)
@@ -131,20 +128,9 @@ def _gradients_kernel(
                 _add_tile(DG, first, count, row, key[None, :], V_HEADS, KEY_DIM, d_gates, later_block)
 
         if PER_HEAD and DG is not None:
-            d_gate = tl.cumsum(nets.reshape(CHUNK), 0, reverse=True) + (tl.sum(all_ends) + across * tl.sum(all_kept))
+            d_gate = tl.cumsum(nets, 0, reverse=True) + (tl.sum(all_ends) + across * tl.sum(all_kept))
             _add_tile(DG, first, count, token, 0, V_HEADS, 1, d_gate, later_block)
         tl.debug_barrier()
-
-
-@tunable
-def _tiling(itemsize: int, per_channel: bool, delta: bool) -> list[tuple[int, int, int, int, bool]]:
-    """Keys and the most values at a time, warps and pipeline stages."""
-    if itemsize == 4:
-        return [(32, 64, 4, 1, False)]
-    return [(64, 128, 4, 1, False), (32, 128, 4, 1, False), (32, 128, 4, 2, False)] + [
-        (64, 128, 4, 1, True),
-        (32, 128, 4, 2, True),
-    ] * (not per_channel)
 
 
 def token_gradients(
@@ -157,14 +143,15 @@ def token_gradients(
     dq, dk = empty(q), empty(k)
     dg, d_beta = empty(g) if g is not None and needs_g else None, None if beta is None else empty(beta)
     programs, delta = sizes.slots * sizes.heads if y.numel() else 0, beta is not None
-    pairs = q.new_empty((programs, 1 + delta, sizes.chunk, sizes.chunk))
-    keys, values, warps, stages, direct = _tiling(sizes.device, sizes.itemsize, sizes.per_channel, delta)
+    pairs = q.new_empty((programs, 1 + delta, sizes.chunk, sizes.chunk)) if sizes.per_channel else None
+    # Narrower 16-bit tiles were no faster on an H100, where Triton 3.6 made some of them read out of bounds.
+    keys, values = (32, 64) if sizes.itemsize == 4 else (64, 128)
     _gradients_kernel(
         programs,
-        warps,
+        4,
         (q, k, g, beta, offsets, decays, states, d_states, y, d_out, pairs, dq, dk, du, dg, d_beta),
         (sizes.seq, sizes.sequences),
         (scale,),
-        (*sizes.model, sizes.chunk, keys, min(values, max(keys, block_for(sizes.value_dim))), stages, direct),
+        (*sizes.model, sizes.chunk, keys, min(values, max(keys, block_for(sizes.value_dim)))),
     )
     return dq, dk, du, dg, d_beta

@@ -29,12 +29,12 @@ def with_head_gates(q, k, values, states, by_query, by_read, own, beta, scale, n
     dk = product(tl.trans(by_query), q, dk)
     if by_read is not None:
         dk = product(tl.trans(by_read), k, dk)
-    net = -tl.sum(k * dk, 1)[:, None] * not_last
+    net = -tl.sum(k * dk, 1) * not_last
     if by_read is not None:
         d_read = product(by_read, k, product(du, state) * (-beta * from_start))
-        dk, net = dk + d_read, net + tl.sum(k * d_read, 1)[:, None]
+        dk, net = dk + d_read, net + tl.sum(k * d_read, 1)
     dq = product(by_query, k, product(d_out, state) * (scale * from_start))
-    return dq + own * k, dk + own * q, net + tl.sum(q * dq, 1)[:, None], ends[:, None] * not_last
+    return dq + own * k, dk + own * q, net + tl.sum(q * dq, 1), ends * not_last
 
 
 @triton.jit

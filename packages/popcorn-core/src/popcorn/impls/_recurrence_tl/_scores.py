@@ -9,7 +9,6 @@ import triton.language as tl
 from torch import Tensor
 
 from popcorn._runtime.launch import Launcher
-from popcorn._runtime.tuning import tunable
 from popcorn.impls._recurrence_tl._decay import (
     HEAD_ROWS,
     channel_decays,
@@ -129,14 +128,6 @@ def _scores_kernel(
         store_tile(Solved, first, count, row, col, V_HEADS, CHUNK, solved)
 
 
-@tunable
-def _tiling(itemsize: int, per_channel: bool, delta: bool) -> list[tuple[int, int, int]]:
-    """Keys at a time, pipeline stages and the most registers."""
-    if itemsize == 4:
-        return [(32, 1, 255)]
-    return [(64, 1, 255), (32, 1, 168), (64, 1, 168)] if per_channel else [(64, 2, 168), (64, 2, 128), (64, 2, 255)]
-
-
 def prepare(
     sizes: Sizes, q: Tensor, k: Tensor, g: Tensor | None, beta: Tensor | None, offsets: Tensor | None, scale: float
 ) -> Prepared:
@@ -152,14 +143,15 @@ def prepare(
     if sizes.per_channel:
         queries = q.new_empty((*tokens, sizes.key_dim))
         reads, writes = torch.empty_like(queries) if delta else None, torch.empty_like(queries)
-    keys, stages, registers = _tiling(sizes.device, sizes.itemsize, sizes.per_channel, delta)
+    # On an H100, no other setting that was tried gained 2%.
+    stages, registers = (1, 255) if sizes.per_channel or sizes.itemsize == 4 else (2, 168)
     _scores_kernel(
         programs,
         4,
         (q, k, g, beta, offsets, queries, reads, writes, scores, solved, decays, rates),
         (sizes.seq, sizes.sequences),
         (scale,),
-        (*sizes.model, sizes.chunk, keys),
+        (*sizes.model, sizes.chunk, 128 // sizes.itemsize),
         stages,
         registers,
     )

@@ -148,11 +148,14 @@ def report(rows: list[Row]) -> None:
     body = []
     for row in rows:
         sizes = ",".join(word for word in row["case"].split(",") if word.partition("=")[2].isdecimal())
-        shares = (f"{limit / time:.0%}" if time else "-" for limit, time in zip(row["ms"], row["ours"], strict=True))
+        passes = [*zip(row["ms"], row["ours"], strict=True), (sum(row["ms"]), sum(row["ours"]))]
+        shares = [f"{limit / time:.0%}" if time else "-" for limit, time in passes]
+        if popcorn.KERNELS[row["op"]]._spec.flops:  # a fused loss does its backward's products in its forward pass
+            shares[:2] = "-", "-"
         times = (duration(sum(row["peers"][peer])) if peer in row["peers"] else "-" for peer in peers)
         lead = f"{_lead(row):.2f}" if row["peers"] else "-"
         body.append((row["op"], sizes, duration(sum(row["ours"])), *shares, lead, *times))
-    print(table([("op", "sizes", "ours", "forward/limit", "backward/limit", "best peer/ours", *peers), *body]))
+    print(table([("op", "sizes", "ours", "limit/forward", "/backward", "/both", "best peer/ours", *peers), *body]))
     if leads := [lead for row in rows if (lead := _lead(row))]:
         losses = sum(lead < 1 / 1.03 for lead in leads)
         print(f"\nOver the best peer: {statistics.geometric_mean(leads):.3f} times, and {min(leads):.2f} at worst.")

@@ -49,7 +49,10 @@ def test_decoding_passes_in_the_interpreter():
 
 def test_extreme_gates_and_keys_pass_in_the_interpreter():
     pytest.importorskip("triton")
-    command, environment = [sys.executable, "-m", "first_party.test_recurrence_kernels"], {**os.environ, "TRITON_INTERPRET": "1"}
+    command, environment = (
+        [sys.executable, "-m", "first_party.test_recurrence_kernels"],
+        {**os.environ, "TRITON_INTERPRET": "1"},
+    )
     done = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
     assert done.stdout.count("passes") == len(EXTREME_CASES) * len(EXTREMES)

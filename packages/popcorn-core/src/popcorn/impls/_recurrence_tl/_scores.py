@@ -55,6 +55,15 @@ def _solve(overlaps, beta, dtype: tl.constexpr, CHUNK: tl.constexpr):
     return solved
 
 
+@triton.jit
+def _fine_product(a, b, onto, dtype: tl.constexpr):
+    """With keys that are alike, the solve magnifies the operands' roundings, and float16 has no bits to spare."""
+    rounded_a, rounded_b = a.to(dtype), b.to(dtype)
+    if dtype == tl.float16:
+        onto = product(rounded_a, (b - rounded_b).to(dtype), product((a - rounded_a).to(dtype), rounded_b, onto))
+    return product(rounded_a, rounded_b, onto)
+
+
 @Launcher
 @triton.jit(do_not_specialize=["seq", "sequences"])
 def _scores_kernel(
@@ -96,7 +105,7 @@ def _scores_kernel(
                 written = tl.trans(writes.to(dtype))
                 scores = product((q * late).to(dtype), written, scores)
                 if Beta is not None:
-                    overlaps = product((k * late).to(dtype), written, overlaps)
+                    overlaps = _fine_product(k * late, tl.trans(writes), overlaps, dtype)
                 from_start, writes = late * tl.exp2(first_half)[None, :], writes * tl.exp2(second_half)[None, :]
             else:
                 scores += tl.where(row == col, product(q, tl.trans(k)), 0.0)

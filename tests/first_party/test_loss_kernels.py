@@ -25,6 +25,8 @@ WIDE = [
     "linear_cross_entropy@tokens=3, hidden=5, vocab=40003, x+weight=fp32, labels=int64, grad",
     f"linear_jsd@tokens=2, hidden=3, vocab=20001, {PAIR}, temperature=2.0, grad",
 ]
+# With one class the label is certain, and the z-loss alone is left of the loss and its gradient.
+CERTAIN = "cross_entropy@tokens=64, vocab=1, logits=fp32, labels=int64, label_smoothing=0.1, z_loss=0.0001, grad"
 LINEAR = "linear_cross_entropy@tokens=131, hidden=5, vocab=11, labels=int64"
 CHUNKED = [
     f"{LINEAR}, x+weight+bias=fp16, grad",
@@ -41,7 +43,7 @@ without_gpu.main()
 
 
 def test_kernels_pass_in_the_interpreter():
-    run("interpret", *OPS, *WIDE)
+    run("interpret", *OPS, *WIDE, CERTAIN)
 
 
 def test_linear_losses_add_up_their_chunks():

@@ -69,12 +69,20 @@ def racing_buffers(ttgir):
     return racing
 
 
+def shared_sums(ttgir):
+    """The tiles that a matrix product adds onto, and that something else reads too."""
+    text = re.sub(r" loc\(.*", "", ttgir)
+    sums = re.findall(r"warp_group_dot %[\w#]+, %[\w#]+, (%(?!cst)[\w#]+)", text)
+    return [name for name in sums if len(re.findall(re.escape(name) + r"(?![\w#]|:\d| =)", text)) > 1]
+
+
 def test_kernels_compile_for_hopper_without_a_race(tmp_path):
     case = f"batch=1,seq=256,{SHARED},key_dim=128,value_dim=128,q+k+v+beta=bf16,g=fp32,grad"
     run("compile", f"--dump={tmp_path}", f"gated_delta_rule@{case}", f"kda@{case}")
-    kernels = {path.name: path.read_text() for path in tmp_path.glob("*.ttgir")}
+    kernels = {str(path): path.read_text() for path in tmp_path.glob("*/*.ttgir")}
     assert sum("warp_group_dot" in text for text in kernels.values()) >= 4
     assert {name: racing for name, text in kernels.items() if (racing := racing_buffers(text))} == {}
+    assert [shared_sums(text) for name, text in kernels.items() if "_gradients_kernel" in name] == [[], []]
 
 
 def _resets(arguments):

@@ -131,8 +131,8 @@ def _build(built, dump, launcher, programs, warps, tensors, integers, floats, co
 def compile_for_hopper(examiner, case, given):
     from popcorn._runtime.launch import Launcher
 
-    spec, built = examiner.spec, set()
-    Launcher.__call__ = functools.partialmethod(lambda *args, **options: _build(built, given.dump, *args, **options))
+    spec, built, dump = examiner.spec, set(), given.dump and given.dump / examiner.spec.name
+    Launcher.__call__ = functools.partialmethod(lambda *args, **options: _build(built, dump, *args, **options))
     if not case:
         usual = modes(spec, template(spec, spec.options[0], torch.bfloat16))[0]
         real = max(filter(examiner.accepts, real_cases(spec, usual, "cuda")), key=lambda c: spec.work(spec.facts(c)))

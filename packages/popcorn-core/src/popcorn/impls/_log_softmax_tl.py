@@ -42,16 +42,17 @@ def coefficients(live, weight, peak, log_total, width, scale, smoothing, z_loss,
     """The terms of `gradient` for rows whose loss has this weight. Those that are not `live` give zeros."""
     weight = tl.where(live, weight if CAPPED else weight * scale, 0.0)
     peak, log_total = tl.where(live, peak, 0.0), tl.where(live, log_total, 0.0)
-    gain = weight * (1 + 2 * z_loss * scale * peak + 2 * z_loss * log_total)
-    spread = weight * (smoothing / width)
-    return peak, log_total * LOG2_E, gain, spread, spread + weight * (1 - smoothing)
+    growth, spread = weight * (2 * z_loss * (scale * peak + log_total)), smoothing / width
+    return peak, log_total * LOG2_E, weight, growth, spread, 1 - (smoothing - spread)
 
 
 @triton.jit
 def gradient(x, at_label, terms, scale, CAPPED: tl.constexpr):
-    peak, log2_total, gain, spread, pull = terms
+    peak, log2_total, weight, growth, spread, target = terms
     u = squash(x, scale, CAPPED)
-    dx = gain * tl.exp2((u - peak) * (scale * LOG2_E) - log2_total) - tl.where(at_label, pull, spread)
+    p = tl.exp2((u - peak) * (scale * LOG2_E) - log2_total)
+    # The z-loss's term stays apart, as it is all that is left for a label that is certain.
+    dx = weight * (p - tl.where(at_label, target, spread)) + growth * p
     return dx * (1 - u * u) if CAPPED else dx
 
 

@@ -14,6 +14,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra import libdevice
 
 from popcorn._runtime.tuning import tunable
 from popcorn.impls._layout import multiprocessors
@@ -31,6 +32,8 @@ def squash(x, scale, CAPPED: tl.constexpr):
     u = x.to(tl.float32)
     if CAPPED and x.dtype == tl.bfloat16:  # the hardware's tanh is sure of only 11 bits
         u = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [u * (1 / scale)], tl.float32, True, 1)
+    elif CAPPED and x.dtype == tl.float32:
+        u = libdevice.tanh(u * (1 / scale))
     elif CAPPED:
         u = 1 - 2 / (1 + tl.exp2(u * (2 * LOG2_E / scale)))
     return u

@@ -6,9 +6,10 @@
 #include "piece.cuh"
 #include "powers.cuh"
 
+// The product is rounded, never fused, so that a logit has the same value wherever it is used.
 template <bool CAPPED, int N> Floats<N> capped(Floats<N> logits, float softcap) {
     if (CAPPED) {
-        UNROLLED (int j = 0; j < N; ++j) logits[j] = softcap * tanhf(logits[j] * (1 / softcap));
+        UNROLLED (int j = 0; j < N; ++j) logits[j] = __fmul_rn(softcap, tanhf(logits[j] * (1 / softcap)));
     }
     return logits;
 }
@@ -73,12 +74,13 @@ __global__ void cross_entropy_backward(
     auto loaded = piece.read(logits, stride);
     float peak = stats[2 * token], log_sum = stats[2 * token + 1];
     float upstream = reduced ? *dloss * fast_inverse(stats[2 * tokens]) : dloss[token];
-    float scale = fast_exp(-log_sum) * (1 + 2 * z_loss * (peak + log_sum)), even = smoothing * fast_inverse(vocab);
+    float scale = fast_exp(-log_sum), growth = 2 * z_loss * (peak + log_sum), even = smoothing * fast_inverse(vocab);
     piece.each_pack([&](int i, int col) {
         Values<T> z = capped<CAPPED>(loaded[i], softcap), dz;
         int target = label - piece.start - col;
         UNROLLED (int j = 0; j < PER_PACK<T>; ++j) {
-            dz[j] = (fast_exp(z[j] - peak) * scale - (j == target ? even + (1 - smoothing) : even)) * upstream;
+            float p = fast_exp(z[j] - peak) * scale;
+            dz[j] = (p - (j == target ? 1 - (smoothing - even) : even) + growth * p) * upstream;
             if (CAPPED) dz[j] *= (1 - z[j] * (1 / softcap)) * (1 + z[j] * (1 / softcap));
         }
         piece.write(dlogits, vocab, col, dz);

@@ -11,7 +11,6 @@ import triton.language as tl
 from torch import Tensor
 
 from popcorn._runtime.launch import Launcher
-from popcorn._runtime.tuning import tunable
 from popcorn.impls._recurrence_tl._decay import HEAD_ROWS
 from popcorn.impls._recurrence_tl._scores import Prepared
 from popcorn.impls._recurrence_tl._sizes import Sizes
@@ -156,32 +155,31 @@ def _backward_kernel(
         )  # fmt: skip
 
 
-@tunable
-def _tiling(
-    itemsize: int, key_block: int, per_channel: bool, delta: bool, backward: bool
-) -> list[tuple[int, bool, int, int]]:
-    """Values for each program, whether to flip, warps and pipeline stages."""
-    if itemsize == 4:
-        return [(16, True, 4, 2)]
-    if key_block > 128:
-        return [(32, False, 4, 2), (16, False, 4, 2)]
-    return [(32, False, 4, 3)] if per_channel and delta else [(64, True, 4, 3), (32, False, 4, 3)]
+def _tiling(sizes: Sizes, delta: bool) -> tuple[int, bool, int]:
+    """Values for each program, whether to flip, and pipeline stages.
+
+    On an H100, 32 values gain about a tenth for a lone sequence with few heads, and lose as much on a batch.
+    """
+    if sizes.itemsize == 4:
+        return 16, True, 2
+    if sizes.key_block > 128:
+        return 32, False, 2
+    return (32, False, 3) if sizes.per_channel and delta else (64, True, 3)
 
 
-def _settings(sizes: Sizes, prepared: Prepared, backward: bool) -> tuple[int, int, tuple[int, ...]]:
-    """Programs, warps and constants."""
-    key = sizes.itemsize, sizes.key_block, sizes.per_channel, prepared.solved is not None, backward
-    values, flip, warps, stages = _tiling(sizes.device, *key)
+def _settings(sizes: Sizes, prepared: Prepared) -> tuple[int, tuple[int, ...]]:
+    """Programs and constants."""
+    values, flip, stages = _tiling(sizes, prepared.solved is not None)
     programs = sizes.sequences * sizes.v_heads * -(-sizes.value_dim // values)
-    return programs, warps, (*sizes.model, sizes.chunk, sizes.key_block, values, flip, stages)
+    return programs, (*sizes.model, sizes.chunk, sizes.key_block, values, flip, stages)
 
 
 def carry_forward(
     sizes: Sizes, prepared: Prepared, offsets: Tensor | None, v: Tensor, first: Tensor | None, last: Tensor | None,
     out: Tensor, scale: float,
 ) -> None:  # fmt: skip
-    programs, warps, constants = _settings(sizes, prepared, False)
-    _forward_kernel(programs, warps, (*prepared, offsets, v, first, last, out), (sizes.seq,), (scale,), constants)
+    programs, constants = _settings(sizes, prepared)
+    _forward_kernel(programs, 4, (*prepared, offsets, v, first, last, out), (sizes.seq,), (scale,), constants)
 
 
 def carry_backward(
@@ -193,7 +191,7 @@ def carry_backward(
     d_states, du = torch.empty_like(states), torch.empty_like(v)
     y = None if prepared.solved is None else torch.empty_like(v)
     d_first = None if first is None else torch.empty_like(first)
-    programs, warps, constants = _settings(sizes, prepared, True)
+    programs, constants = _settings(sizes, prepared)
     tensors = *prepared, offsets, v, first, states, y, d_out, d_last, d_first, d_states, du
-    _backward_kernel(2 * programs, warps, tensors, (sizes.seq, programs), (scale,), constants)
+    _backward_kernel(2 * programs, 4, tensors, (sizes.seq, programs), (scale,), constants)
     return states, d_states, v if y is None else y, du, d_first

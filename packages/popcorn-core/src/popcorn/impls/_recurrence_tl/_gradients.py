@@ -68,7 +68,6 @@ def _gradients_kernel(
             Own = Decays + place * HEAD_ROWS * CHUNK
             from_start, to_end, across = tl.load(Own + row), tl.load(Own + CHUNK + row), tl.load(Own + 4 * CHUNK)
             coarse, fine = tl.load(Own + 2 * CHUNK + token), tl.load(Own + 3 * CHUNK + token)
-            # Vectors: as columns, Triton 3.6 summed these wrongly on Hopper.
             nets, all_ends, all_kept = tl.zeros_like(fine), tl.zeros_like(fine), tl.zeros((KEYS,), tl.float32)
         d_out = load_tile(DOut, first, count, row, value, V_HEADS, VALUE_DIM)
         y = load_tile(Y, first, count, row, value, V_HEADS, VALUE_DIM)

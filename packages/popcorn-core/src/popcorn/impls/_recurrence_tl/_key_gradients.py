@@ -9,7 +9,8 @@ A gate's gradient is the sum of all that passes it: from its token on, what each
 plus all that was written to the last state (`ends`). `own` and the last token's write pass no gate and may dwarf the
 other terms, so they are left out and not left to cancel. The terms that must cancel use the operands as rounded.
 
-Each function returns dq, dk, `net` and `ends`. Their steps come in an order that the registers can hold.
+Each function returns dq, dk, `net` and `ends`. Their steps come in an order that the registers can hold. No product
+adds onto a tile that is also read: on Hopper, Triton 3.6's assembler may move that read behind the product.
 """
 
 import triton
@@ -24,12 +25,12 @@ def with_head_gates(q, k, values, states, by_query, by_read, own, beta, scale, n
     """The decays between tokens are already in `by_query` and `by_read`."""
     d_out, y, du = values
     state, d_state = states
-    dk = product(y, d_state) * (beta * to_end)
-    ends = tl.sum(k * dk, 1)
-    dk = product(tl.trans(by_query), q, dk)
+    dk = product(tl.trans(by_query), q)
     if by_read is not None:
         dk = product(tl.trans(by_read), k, dk)
-    net = -tl.sum(k * dk, 1) * not_last
+    to_state = product(y, d_state) * (beta * to_end)
+    ends = tl.sum(k * to_state, 1)
+    dk, net = dk + to_state, -(tl.sum(k * dk, 1) + ends) * not_last
     if by_read is not None:
         d_read = product(by_read, k, product(du, state) * (-beta * from_start))
         dk, net = dk + d_read, net + tl.sum(k * d_read, 1)
@@ -49,11 +50,12 @@ def with_mild_gates(q, k, values, states, ByQuery, ByRead, own, beta, scale, not
     late, early = narrowed(tl.exp2(exponent), q.dtype), narrowed(tl.exp2(-exponent), q.dtype)
     queries, reads, writes = q * late, k * late, k * early
 
-    dk = product(y, d_state) * beta * tl.exp2(second_half)[None, :]
-    ends = tl.sum(widened(writes) * dk * not_last, 0)
-    dk = product(tl.trans(by_query), queries, dk)
+    dk = product(tl.trans(by_query), queries)
     if ByRead is not None:
         dk = product(tl.trans(by_read), reads, dk)
+    to_state = product(y, d_state) * beta * tl.exp2(second_half)[None, :]
+    ends = tl.sum(widened(writes) * to_state * not_last, 0)
+    dk = tl.fma(dk, 1.0, to_state)  # a plain sum would be folded into the product
     net, dk = widened(writes) * dk * -not_last, (dk + own * widened(queries)) * widened(early)
     if ByRead is not None:
         d_read = product(by_read, writes, product(du, state) * -beta * tl.exp2(first_half)[None, :])

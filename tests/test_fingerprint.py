@@ -99,3 +99,9 @@ def test_both_passes_of_an_autograd_function_count():
         return lambda x: apply(x)
 
     assert fingerprint(make(2)) == fingerprint(make(2)) != fingerprint(make(3))
+
+
+def test_a_registration_is_left_out_however_it_is_laid_out(edited):
+    declare = "def declare(rule):\n    return lambda fn: fn\n\n@declare({})\ndef kernel"
+    layouts = "lambda rows: rows", "\n    lambda rows: rows,\n", "lambda rows: 2 * rows"
+    assert {edited("def kernel", declare.format(layout)) for layout in layouts} == {edited()}

@@ -165,7 +165,9 @@ class _Walk:
         if not self._is_new(fn):
             return
         code, module = fn.__code__, fn.__globals__.get("__name__", "")
-        if nodes := _source(code.co_filename).functions.get(code.co_firstlineno):
+        # A lambda in a decorator may start on the same line as the function.
+        on_its_line = _source(code.co_filename).functions.get(code.co_firstlineno, [])
+        if nodes := [node for node in on_its_line if isinstance(node, ast.Lambda) == (code.co_name == "<lambda>")]:
             for node in nodes:
                 self._node(node, module, code.co_filename, set(code.co_freevars))
         else:

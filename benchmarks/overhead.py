@@ -15,7 +15,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from dispatch import OPS
 
 import popcorn
 from popcorn._dispatch.call import as_tuple
@@ -29,6 +28,7 @@ from popcorn.spec._binding import differentiable
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
 
+OPS = ("softmax", "rms_norm", "add_rms_norm", "swiglu", "rope", "linear_cross_entropy", "attn", "gated_delta_rule")
 OURS, PEERS = ("popcorn", "popcorn_cuda"), ("aten", "liger")
 _SMALL_ROW = 2**20  # elements; large weights take the device longer to read than the call takes the host
 _CHAIN = 16  # calls under one backward pass

@@ -1,6 +1,7 @@
 """Runs any function on one set of arguments, and holds it to the contract."""
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,13 +49,17 @@ def _whole_storage(x: Tensor) -> Tensor:
     return x.detach().as_strided((x.untyped_storage().nbytes() // x.element_size(),), (1,), 0)
 
 
+def poison(results: Sequence[tuple[Sequence[int], torch.dtype]], device: torch.device) -> None:
+    """Leave NaN in the free blocks that results of these shapes and dtypes are likely to be given."""
+    floats = [(shape, dtype) for shape, dtype in results if dtype.is_floating_point]
+    copies = 4 if sum(math.prod(shape) for shape, _ in floats) <= 2**24 else 1
+    blocks = [torch.full(shape, torch.nan, dtype=dtype, device=device) for shape, dtype in floats * copies]
+    del blocks
+
+
 class Problem(Solution):
     def poison_free_memory(self) -> None:
-        """Leave NaN in the blocks that the next results are likely to be given."""
-        floats = [a for a in self.answers.values() if a.dtype.is_floating_point]
-        copies = 4 if sum(a.shape.numel() for a in floats) <= 2**24 else 1
-        blocks = [torch.full(a.shape, torch.nan, dtype=a.dtype, device=self.device) for a in floats * copies]
-        del blocks
+        poison([(answer.shape, answer.dtype) for answer in self.answers.values()], self.device)
 
     def copies(
         self, layouts: Mapping[str, Layout] | None = None, trainable: Collection[str] | None = None

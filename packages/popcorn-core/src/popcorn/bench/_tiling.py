@@ -4,7 +4,6 @@ The inputs are many copies of a few rows. Every copy's results must then match t
 """
 
 import functools
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch import Tensor
 from popcorn._dispatch.call import as_tuple
 from popcorn._selection.space import INDEX_LIMIT
 from popcorn.bench._inputs import Arguments, draw, generator
-from popcorn.bench._problem import Problem, Ungradable, Wrong
+from popcorn.bench._problem import Problem, Ungradable, Wrong, poison
 from popcorn.bench._sizes import edge, is_valid, resize, settle, shrink
 from popcorn.bench._solution import Function, Key, Results, gradients
 from popcorn.spec._binding import differentiable
@@ -143,10 +142,7 @@ class TiledProblem:
         return tuple(n * self.copies if i == axis else n for i, n in enumerate(self._tile.answers[key].shape))
 
     def _poison_free_memory(self, keys: list[Any]) -> None:
-        answers, device = self._tile.answers, self._tile.device
-        floats = [key for key in keys if answers[key].dtype.is_floating_point]
-        blocks = [torch.full(self._shape(key), math.nan, dtype=answers[key].dtype, device=device) for key in floats]
-        del blocks
+        poison([(self._shape(key), self._tile.answers[key].dtype) for key in keys], self._tile.device)
 
     def attempt(self, fn: Function) -> float:
         tile = self._tile

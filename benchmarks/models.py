@@ -92,6 +92,8 @@ def build(job: Job) -> Any:
     workload = WORKLOADS[job.name]
     if not (job.has("fla") or job.has("popcorn")):
         sys.modules["fla"] = None  # type: ignore[assignment]  # or transformers would use it unasked
+    if not workload.trains:  # cuDNN plans anew for each length, which made stock decoding ten times slower
+        torch.backends.cuda.enable_cudnn_sdp(False)
     import transformers
 
     if job.has("liger"):

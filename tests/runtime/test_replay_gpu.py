@@ -50,7 +50,7 @@ def test_second_derivatives_of_a_replay_are_the_references(name):
 
     def penalty(backend):
         first = torch.autograd.grad(loss_of(op(**arguments, backend=backend)), leaves[0], create_graph=True)
-        return first, torch.autograd.grad(loss_of(first), leaves)
+        return first, torch.autograd.grad(loss_of(first), leaves, materialize_grads=True)
 
     expected = penalty("torch")
     for _ in range(_REPLAY_FROM + 2):

@@ -12,7 +12,7 @@ from torch import Tensor
 from popcorn._dispatch.call import as_tuple
 from popcorn._loop.channel import bytes_of
 from popcorn._loop.guard import require_plain, snapshot
-from popcorn.bench._problem import Wrong, same_bits
+from popcorn.bench._problem import Wrong, poison, same_bits
 from popcorn.bench._solution import Function, gradients
 from popcorn.bench._usage import _determinism_asked_for
 from popcorn.spec._case import dtype_name
@@ -124,9 +124,7 @@ class Calls:
 
     def _poison_free_memory(self, forms: list[tuple[torch.Size, torch.dtype]]) -> None:
         """No answer is ever here, but an earlier call's results were."""
-        floats = [(shape, dtype) for shape, dtype in forms + self._result_forms if dtype.is_floating_point]
-        blocks = [torch.full(shape, torch.nan, dtype=dtype, device=self._device) for shape, dtype in floats * 2]
-        del blocks
+        poison((forms + self._result_forms) * 2, self._device)
 
     def _check_kept(self) -> None:
         for run in self._runs.values():

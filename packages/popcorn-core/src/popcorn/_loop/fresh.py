@@ -45,8 +45,8 @@ class FreshStep(Step):
     def __init__(
         self, spec: Spec, fn: Function, case: Case, device: torch.device, seed: int, trained: Collection[int], keep: int
     ) -> None:
-        def noted(*args: Any) -> Any:
-            self._outputs = fn(*args)
+        def noted() -> Any:
+            self._outputs = forward()
             return self._outputs
 
         self._arguments = draw(spec, case, device)
@@ -55,8 +55,8 @@ class FreshStep(Step):
         self._calls = 0
         self._chance = random.SystemRandom()
         self.samples: list[tuple[int, list[Any], list[Any]]] = []
-        super().__init__(spec, noted, self._arguments, case.grad)
-        self._outputs = None
+        super().__init__(spec, fn, self._arguments, case.grad)
+        forward, self.forward, self._outputs = self.forward, noted, None
 
     def backward(self, result: Any) -> Any:
         self._gradients = super().backward(result)

@@ -8,7 +8,7 @@ from popcorn.spec._contract import Spec
 
 
 def sample(spec: Spec, kind: str, count: int, backward: bool) -> list[Case]:
-    """Real models' shapes, evenly spread over the larger half, where the kernel and not the host sets the time.
+    """Real models' shapes, evenly spread over the largest quarter, where the kernel and not the host sets the time.
 
     The grid's edges make up for an op with too few.
     """
@@ -18,7 +18,7 @@ def sample(spec: Spec, kind: str, count: int, backward: bool) -> list[Case]:
         sorted((c for c in tiers if tiers[c] == tier and c.grad == grad), key=lambda c: spec.work(spec.facts(c)))
         for tier in (0, 1)
     )
-    pool = (edges + real)[-max(count, len(real) // 2) :]
+    pool = (edges + real)[-max(count, len(real) // 4) :]
     count = min(count, len(pool))
     return [pool[len(pool) * (2 * i + 1) // (2 * count)] for i in range(count)]
 

@@ -24,6 +24,17 @@ def broadcast_axes(spec: Spec, case: Case) -> list[tuple[str, int]]:
     return [(name, i) for name, _ in case.dtypes for i, a in enumerate(spec.tensors[name].axes) if a.broadcasts]
 
 
+def shapes_of(spec: Spec, case: Case, broadcast: Collection[tuple[str, int]] | None = None) -> dict[str, list[int]]:
+    """Of the tensors that the case has. By default, axes broadcast unless they are among a tensor's last two."""
+    facts, shapes = spec.facts(case), {}
+    if broadcast is None:
+        broadcast = [(name, i) for name, i in broadcast_axes(spec, case) if i < len(spec.tensors[name].axes) - 2]
+    for name, _ in case.dtypes:
+        sizes = enumerate(spec.shape(name, facts), -spec.tensors[name].leading)
+        shapes[name] = [1 if (name, i) in broadcast else n for i, n in sizes]
+    return shapes
+
+
 def draw(
     spec: Spec,
     case: Case,
@@ -32,15 +43,11 @@ def draw(
     seed: int = 0,
     broadcast: Collection[tuple[str, int]] | None = None,
 ) -> Arguments:
-    """A value for every parameter. By default, axes broadcast unless they are among a tensor's last two."""
-    facts = spec.facts(case)
-    if broadcast is None:
-        broadcast = [(name, i) for name, i in broadcast_axes(spec, case) if i < len(spec.tensors[name].axes) - 2]
-    rng = generator(device, case.dims, hazard, seed)
+    """A value for every parameter."""
+    facts, rng = spec.facts(case), generator(device, case.dims, hazard, seed)
     arguments = {param.name: facts[param.name] for param in spec.params}
-    for name, _ in case.dtypes:
+    for name, shape in shapes_of(spec, case, broadcast).items():
         param = spec.tensors[name]
-        shape = [1 if (name, i - param.leading) in broadcast else n for i, n in enumerate(spec.shape(name, facts))]
         z = torch.randn(shape, generator=rng, device=device, dtype=torch.float32)
         how = param.type.values.hazards.get(hazard or "", param.type.values.draw)
         drawn = ask(how, {**facts, "z": z, "rng": rng, "into": facts[name], "facts": facts})

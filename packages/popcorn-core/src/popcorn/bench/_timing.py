@@ -35,7 +35,7 @@ class Step:
         own = {name: value.detach() if isinstance(value, Tensor) else value for name, value in arguments.items()}
         self._leaves = [x.requires_grad_() for x in differentiable(spec, own).values()] if grad else []
         self.device = next(value.device for value in own.values() if isinstance(value, Tensor))
-        self.forward = functools.partial(fn, *own.values())
+        self.forward: Callable[[], Any] = functools.partial(fn, *own.values())
         with torch.set_grad_enabled(grad):
             outputs = as_tuple(self.forward())
             if replay.is_first_party(fn) and (replayed := replay.specialise(fn, tuple(own.values()))):

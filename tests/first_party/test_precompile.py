@@ -1,0 +1,17 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TOOL = Path(__file__).parents[2] / "tools" / "precompile.py"
+
+
+def test_a_case_and_its_hazards_are_compiled_into_the_cache(tmp_path):
+    pytest.importorskip("triton")
+    command = [sys.executable, TOOL, "sigmoid", "--case=rows=64,hidden=512,x=bf16,grad"]
+    printed = subprocess.check_output(command, env={**os.environ, "TRITON_CACHE_DIR": str(tmp_path)}, text=True)
+    kernels = [path.stem for path in tmp_path.glob("*/*.cubin")]
+    assert set(kernels) == {"_dense_kernel", "_strided_kernel"}
+    assert printed == f"sigmoid popcorn: {len(kernels)} kernels\n"

@@ -1,0 +1,152 @@
+"""Compiles, without a GPU, the Triton kernels that `popcorn bench fill` would compile on an H100 or H200.
+
+    TRITON_CACHE_DIR=/tmp/kernels python tools/precompile.py OP... [--backend NAME] [--depth N] [--case CASE]
+
+Copy that folder to the same path on the GPU's machine, and set the variable there too. Both need the same version of
+Triton. The implementations' host code runs on tensors without data, so a call that reads values is skipped.
+"""
+
+import argparse
+import multiprocessing
+import os
+import sys
+import warnings
+from collections.abc import Collection, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+import popcorn
+from popcorn._dispatch.call import as_tuple
+from popcorn._errors import one_line
+from popcorn._records.record import Stack
+from popcorn._registry import IMPLEMENTATIONS
+from popcorn._runtime import launch, tuning
+from popcorn.bench import _probes
+from popcorn.bench._cases import parse_case
+from popcorn.bench._examiner import _PROBE_WORK, Examiner
+from popcorn.bench._grid import TIERS, grid
+from popcorn.bench._inputs import Arguments, Layout, shapes_of
+from popcorn.bench._problem import Problem
+from popcorn.bench._sizes import probe_case, racing_case, training_case
+from popcorn.bench._solution import Function
+from popcorn.bench._worker import _PRIMING_WORK
+from popcorn.impls import _layout
+from popcorn.spec._binding import differentiable
+from popcorn.spec._case import Case
+from popcorn.spec._contract import Spec
+
+META = torch.device("meta")
+HOPPER = Stack("cuda", "NVIDIA H100", "sm_90", "", "")
+KINDS = ("scalars", "autograd", "shapes", "layouts")  # the other hazards compile nothing new
+COMPILED: set[str] = set()
+
+
+def pretend_to_be_on_hopper(with_fla: bool) -> None:
+    """From here on, a launch only compiles, and an autotuner compiles each of its configurations."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import Autotuner, JITFunction
+
+    def compile_only(kernel: Any, *args: Any, warmup: bool, **options: Any) -> None:
+        COMPILED.add(run(kernel, *args, warmup=True, **options).hash)
+
+    def try_once(tuner: Any, *args: Any, config: Any, **options: Any) -> list[float]:
+        tuner.fn.run(*args, **options, **config.all_kwargs())
+        return [0.0, 0.0, 0.0]
+
+    warnings.simplefilter("ignore")
+    if with_fla:  # first, as it would go on to ask CUDA about a GPU that Triton claims
+        sys.path.append(str(Path(__file__).parents[1] / "tests"))
+        from backends.fla_on_hopper import import_as_on_hopper
+
+        import_as_on_hopper()
+    target = GPUTarget("cuda", 90, 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
+    )
+    run, JITFunction.run, Autotuner._bench = JITFunction.run, compile_only, try_once
+    Autotuner.check_disk_cache = lambda tuner, key, configs, tune: tune()  # these made-up times must not be saved
+    torch.is_autocast_enabled = lambda *_: False  # it refuses the meta device
+    _layout.multiprocessors, launch.can_start_early = lambda device: 132, lambda device: True
+    tuning.architecture = lambda device: HOPPER.arch
+    _probes.Problem, _probes.draw = Rehearsal, without_data
+
+
+def without_data(spec: Spec, case: Case, *_: object, broadcast: Any = None, **how: object) -> Arguments:
+    facts = spec.facts(case)
+    arguments = {param.name: facts[param.name] for param in spec.params}
+    for name, shape in shapes_of(spec, case, broadcast).items():
+        arguments[name] = torch.empty(shape, dtype=facts[name], device=META)
+    return arguments
+
+
+class Rehearsal:
+    """Stands in for a `Problem`: it makes the same call, and has no answers to compare with."""
+
+    copies = Problem.copies
+
+    def __init__(self, spec: Spec, arguments: Arguments, grad: bool, uniform: bool = False, **how: object) -> None:
+        self.arguments, self._uniform = arguments, uniform
+        self.tensors = [name for name in spec.tensors if arguments[name] is not None]
+        self.trainable = list(differentiable(spec, arguments)) if grad else []
+        self.upstream: Collection[int] = ()
+
+    def attempt(self, fn: Function, arguments: Any = None, upstream: Layout = torch.Tensor.contiguous) -> float:
+        arguments = arguments or self.copies()
+        with torch.set_grad_enabled(bool(self.trainable)):
+            outputs = [y for y in as_tuple(fn(*arguments.values())) if y is not None and y.requires_grad]
+        seeds = [upstream(y.new_empty(() if self._uniform else y.shape).expand(y.shape)) for y in outputs]
+        torch.autograd.backward(outputs, seeds)
+        return 0.0
+
+
+def precompile(job: tuple[str, str, Sequence[str], int]) -> str:
+    op, name, texts, depth = job
+    spec, before = popcorn.KERNELS[op]._spec, len(COMPILED)
+    examiner = Examiner(spec, IMPLEMENTATIONS[op][name], torch.device("cpu"))
+    examiner.stack, accepts = HOPPER, examiner.accepts
+    cases = [parse_case(spec, text) for text in texts] or [c for c, tier in grid(spec, "cuda").items() if tier < depth]
+    cases = [case for case in cases if accepts(case)]
+    small = dict.fromkeys(probe_case(spec, case, _PROBE_WORK["cuda"], accepts) for case in cases)
+    primers = [training_case(spec, case, _PRIMING_WORK) for case in cases]
+    plain = dict.fromkeys([*primers, *small, *cases, *(racing_case(spec, case, accepts) for case in small)])
+    trials = [Rehearsal(spec, without_data(spec, case), case.grad).attempt for case in plain if accepts(case)]
+    for case in small:
+        probes = _probes.probes(spec, case, META, KINDS, accepts)
+        trials += [probe.run for probe in probes if accepts(probe.case) and probe.name != "a second backward"]
+    skipped = {}
+    for trial in trials:
+        try:
+            trial(examiner._function)
+        except Exception as error:  # the GPU's run will meet it again, and record it
+            skipped[one_line(error)] = None
+    return "\n  skipped for ".join([f"{op} {name}: {len(COMPILED) - before} kernels", *skipped])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("ops", nargs="+", metavar="OP", choices=list(popcorn.KERNELS))
+    parser.add_argument("--backend", action="append", metavar="NAME", help="popcorn by default; may repeat")
+    parser.add_argument("--depth", type=int, default=TIERS, help="how many tiers of the grid")
+    parser.add_argument("--case", action="append", default=[], help="this case instead of the grid; may repeat")
+    parser.add_argument("--workers", type=int, default=os.cpu_count())
+    options = parser.parse_args()
+    wanted = set(options.backend or ["popcorn"])
+    impls = [i for op in options.ops for i in IMPLEMENTATIONS[op].values() if wanted & {i.name, i.backend.name}]
+    if not impls:
+        parser.error(f"{' and '.join(sorted(wanted))} has none of these ops; see `popcorn list`")
+    jobs = [(impl.op, impl.name, options.case, options.depth) for impl in impls]
+    with_fla, workers = any(impl.backend.name == "fla" for impl in impls), min(options.workers, len(jobs))
+    with ProcessPoolExecutor(
+        workers, multiprocessing.get_context("spawn"), pretend_to_be_on_hopper, [with_fla]
+    ) as pool:
+        for line in pool.map(precompile, jobs):
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

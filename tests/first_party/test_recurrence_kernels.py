@@ -60,8 +60,8 @@ def test_extreme_gates_and_keys_pass_in_the_interpreter():
 
 def racing_buffers(ttgir):
     """The pipelined buffers that have fewer copies than a loop's unfinished matrix products need."""
-    racing = []
-    for before, loop in re.findall(r"(.*?)(= scf\.for .*?scf\.yield)", ttgir, re.DOTALL):
+    racing, parts = [], re.split(r"(= scf\.for .*?scf\.yield)", ttgir, flags=re.DOTALL)
+    for before, loop in zip(parts[::2], parts[1::2], strict=False):
         if re.search(r"warp_group_dot_wait .* \{pendings = [1-9]", loop):
             buffers = re.findall(r"(%\w+) = ttg\.local_alloc : \(\) -> !ttg\.memdesc<(\d+)x\d+x\d+x", before)
             most = max((int(copies) for _, copies in buffers), default=0)

@@ -68,7 +68,7 @@ def test_a_bad_file_costs_one_warning_and_is_left_alone(tmp_path, how, recwarn):
         store.append(local, [record("k", rows)])
     assert rms_norm(torch.ones(2, 4), torch.ones(4), eps=0.0).sum() == 8
     store.compact(local, "rms_norm")
-    assert len(store.read(local, "rms_norm")) == 2
+    assert sum(r.impl == "k" for r in store.read(local, "rms_norm")) == 2  # the call may have added a first-call check
     assert bad.exists()
     assert sum(bad.name in str(warning.message) for warning in recwarn) == 1
 

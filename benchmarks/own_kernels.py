@@ -1,7 +1,7 @@
 """Times Popcorn's own kernels beside eager PyTorch, torch.compile and every installed library, on a GPU.
 
-    python benchmarks/kernels.py [OP ...] [--models N] [--without NAME] [--json FILE] [--plot FILE]
-    python benchmarks/kernels.py --load FILE --plot FILE
+    python benchmarks/own_kernels.py [OP ...] [--models N] [--without NAME] [--json FILE] [--plot FILE]
+    python benchmarks/own_kernels.py --load FILE --plot FILE
 
 Each op is timed in bfloat16, forward and backward, at real models' sizes. An op that memory bounds gets enough rows to
 move 256 MB forward. Times are the device's, with a cold L2 cache. The limit is the longer of two times that are

@@ -4,13 +4,14 @@ ACTIVATIONS = ["geglu", "gelu", "log_sigmoid", "sigmoid", "sqrelu", "swiglu", "s
 PER_CHANNEL = ["bias_gelu", "kda_gate", "rwkv7_addcmul", "rwkv7_k_update"]
 ROTARY = ["llama4_rope", "qwen2vl_mrope", "rope", "rotary_embedding"]
 FILTERS = ["causal_conv1d", "causal_conv1d_step", "token_shift"]
-OPS = [*ACTIVATIONS, *PER_CHANNEL, *ROTARY, *FILTERS]
+OPS = [*ACTIVATIONS, *PER_CHANNEL, *ROTARY, *FILTERS, "embedding"]
 
 STATES = "initial_state+x=fp32,output_final_state=true,grad"
 PACKED = "batch=1,cu_seqlens=int32"
 # Past one tile and past 64 rows, so that programs meet at edges and share the sums of the parameters' gradients.
 SEVERAL_PROGRAMS = [
     "swiglu@rows=5,hidden=1001,a+b=fp32,grad",
+    "embedding@batch=2,seq=9,vocab=2,hidden=520,weight=fp32,indices=int32,grad",
     "bias_gelu@rows=70,hidden=264,bias+x=fp32,grad",
     "kda_gate@batch=2,seq=35,heads=2,key_dim=260,A_log+dt_bias+g=fp32,lower_bound=-5.0,grad",
     "rwkv7_addcmul@batch=2,seq=35,hidden=37,delta+hidden_states+xa+xk+xr+xv+xw=fp32,grad",

@@ -1,6 +1,6 @@
 from first_party.without_gpu import run
 
-OPS = ["grouped_matmul", "hadamard_transform", "moe", "momoe", "swiglu_linear", "swiglu_mlp"]
+OPS = ["grouped_matmul", "hadamard_transform", "moe", "momoe", "rwkv7_channel_mixing", "swiglu_linear", "swiglu_mlp"]
 
 # Groups of several tiles with a ragged last one; and too many rows for the dense layers' own products.
 LARGE = [

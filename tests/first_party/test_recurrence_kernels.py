@@ -38,6 +38,21 @@ def test_several_chunks_and_blocks_pass_in_the_interpreter():
     )
 
 
+def test_the_selective_scan_and_the_triangular_solve_pass_in_the_interpreter():
+    scan = "selective_scan@seq=19,hidden=35,state_size=5,A+D+delta_bias=fp32,B+C+delta+x+z=fp16,delta_softplus=True"
+    run(
+        "interpret",
+        f"{scan},{PACKED},grad",
+        "selective_scan@batch=2,seq=9,hidden=3,state_size=16,A+B+C+delta+x=fp32,grad",
+        "solve_tril@batch=2,seq=70,heads=2,block_dim=64,A=fp32,grad",
+        "solve_tril@batch=1,seq=9,heads=1,block_dim=5,A=fp16,grad",
+    )
+
+
+def test_the_selective_scan_and_the_triangular_solve_compile_for_hopper():
+    run("compile", "selective_scan", "solve_tril")
+
+
 def test_decoding_passes_in_the_interpreter():
     run(
         "interpret",

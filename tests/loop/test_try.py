@@ -139,7 +139,7 @@ def test_hazards_reach_the_candidates_process(loop, hazard):
     ("words", "expected"),
     [
         (["try", "feint"], "did you mean 'faint'"),
-        (["try", "embedding"], "popcorn new kernel embedding"),
+        (["try", "addmm"], "popcorn new kernel addmm"),
         (["try", "faint", "--candidate", "missing.py"], "missing.py is not a file"),
         (["try", "faint", "--vs", "nobody"], "unknown backend for faint 'nobody'"),
         (["try", "faint", "--device", "moon"], "cannot measure on the device"),

@@ -8,6 +8,7 @@ _SHORT_FILTER = Rule(
 add("bias_gelu")
 add("causal_conv1d", _SHORT_FILTER)
 add("causal_conv1d_step", _SHORT_FILTER)
+add("embedding")
 add("geglu")
 add("gelu")
 add("kda_gate")

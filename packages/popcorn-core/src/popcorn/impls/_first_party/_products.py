@@ -12,5 +12,6 @@ add(
 add("hadamard_transform")
 add("moe", _EXPERTS, Rule(f"{_SLOTS} slots", lambda tokens, top_k: tokens * top_k <= 2**30))
 add("momoe", _EXPERTS, Rule(f"{_SLOTS} slots", lambda batch, seq, top_k: batch * seq * top_k <= 2**30))
+add("rwkv7_channel_mixing")
 add("swiglu_linear")
 add("swiglu_mlp")

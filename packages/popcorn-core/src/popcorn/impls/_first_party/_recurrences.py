@@ -14,3 +14,8 @@ add(
     "mamba2_scan",
     Rule("holds all of B in registers, so takes state_dim from 1 to 256", lambda state_dim: 0 < state_dim <= 256),
 )
+add(
+    "selective_scan",
+    Rule("holds a channel's state in one warp, so takes state_size up to 256", lambda state_size: state_size <= 256),
+)
+add("solve_tril", Rule("holds a chunk in registers, so takes block_dim up to 64", lambda block_dim: block_dim <= 64))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from backends.interpreter import complete_the_interpreter
 from popcorn.bench import _check, check
 
 # The op, the module, the text and what it becomes.
@@ -45,6 +46,7 @@ def mutated(op, module, old, new, folder):
 
 
 if __name__ == "__main__":
+    complete_the_interpreter()
     _check._MOST_FINDINGS = 1
     for number, (name, mutant) in enumerate(MUTANTS.items()):
         (folder := Path(sys.argv[1], str(number))).mkdir()

@@ -35,7 +35,8 @@ def two_pass_layer_norm(x, weight, bias=None, eps=1e-6):
 
 
 def base_two_softmax(x):
-    return F.normalize(((x.float() - x.detach().amax(-1, keepdim=True)) * 1.4426950408889634).exp2(), 1, -1).to(x.dtype)
+    powers = ((x.float() - x.detach().amax(-1, keepdim=True)) * 1.4426950408889634).exp2()
+    return (powers / powers.sum(-1, keepdim=True)).to(x.dtype)
 
 
 @pytest.mark.parametrize(

@@ -24,12 +24,13 @@ from popcorn.bench._devices import resolve_device
 from popcorn.bench._grid import dtypes_for, modes, real_cases, template
 from popcorn.bench._inputs import draw
 from popcorn.bench._sizes import edge, is_valid, resize
+from popcorn.impls import FIRST_PARTY
 from popcorn.spec._binding import differentiable
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
 
 OPS = ("softmax", "rms_norm", "add_rms_norm", "swiglu", "rope", "linear_cross_entropy", "attn", "gated_delta_rule")
-OURS, PEERS = ("popcorn", "popcorn_cuda"), ("aten", "liger")
+PEERS = ("aten", "liger")
 _SMALL_ROW = 2**20  # elements; large weights take the device longer to read than the call takes the host
 _CHAIN = 16  # calls under one backward pass
 _IMPORTS = (
@@ -122,10 +123,10 @@ def small_calls(names: Sequence[str], rows: int, device: torch.device) -> str:
     pair = {"a": x, "b": x.clone()}
     add = wall_microseconds(functools.partial(torch.add, x, x))
     product = training_microseconds(torch.mul, popcorn.KERNELS["swiglu"]._spec, pair)
-    lines = [("op", *OURS, *PEERS)]
+    lines = [("op", *FIRST_PARTY, *PEERS)]
     for name in names:
         if case := small_case(popcorn.KERNELS[name]._spec, rows):
-            lines.append((name, *(small_call(name, backend, case, device) for backend in (*OURS, *PEERS))))
+            lines.append((name, *(small_call(name, backend, case, device) for backend in (*FIRST_PARTY, *PEERS))))
     heading = f"Wall time in us for {rows} rows of bfloat16, dispatch included: forward / forward and backward"
     return f"{heading}\ntorch.add: {add:.1f}; torch.mul with its backward: {product:.0f}\n{table(lines)}"
 
@@ -149,7 +150,7 @@ def main() -> None:
     for_torch, for_popcorn = (min(float(run[i]) for run in runs) for i in (0, 1))
     print(f"import torch: {for_torch:.3f} s; then popcorn: {for_popcorn:.3f} s ({for_popcorn / for_torch:.1%})")
     if device.type == "cuda":
-        names = given.ops or sorted(name for name, impls in IMPLEMENTATIONS.items() if OURS[0] in impls)
+        names = given.ops or sorted(name for name, impls in IMPLEMENTATIONS.items() if FIRST_PARTY[0] in impls)
         with torch.cuda.device(device):
             print(small_calls(names, given.rows, device))
 

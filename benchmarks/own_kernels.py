@@ -35,10 +35,11 @@ from popcorn.bench._roofline import bytes_of_each_pass, flops
 from popcorn.bench._sizes import is_valid, resize
 from popcorn.bench._timing import Step, measure
 from popcorn.bench._turns import Lost, in_turns
+from popcorn.impls import FIRST_PARTY
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
 
-OURS, EAGER = ("popcorn", "popcorn_cuda"), "eager"
+EAGER = "eager"
 LEAST_TRAFFIC = 256e6
 Row = dict[str, Any]
 Job = tuple[str, Case, str]  # the op, the case and the contender
@@ -110,7 +111,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     device = resolve_device(options.device)
     if device.type != "cuda":
         raise SystemExit("Popcorn's own kernels need a GPU; --load shows an earlier run")
-    names = options.ops or sorted({impl.op for backend in OURS for impl in BACKENDS[backend]._implementations})
+    names = options.ops or sorted({impl.op for backend in FIRST_PARTY for impl in BACKENDS[backend]._implementations})
     specs = [popcorn.KERNELS[name]._spec for name in names]
     cases = [(spec, case) for spec in specs for case in cases_of(spec, options.models)]
     found: dict[str, Any] = {"device": stack_of(device).device, "times": []}
@@ -133,7 +134,7 @@ def by_case(found: dict[str, Any]) -> Iterator[Row]:
         best: dict[str, tuple[float, float]] = {}
         for row in (r for r in found["times"] if (r["op"], r["case"]) == (limit["op"], limit["case"])):
             library = row["contender"].partition(":")[0]
-            library, times = "ours" if library in OURS else library, (row["forward_ms"], row["backward_ms"])
+            library, times = "ours" if library in FIRST_PARTY else library, (row["forward_ms"], row["backward_ms"])
             best[library] = min(best.get(library, times), times, key=sum)
         if ours := best.pop("ours", None):
             yield {**limit, "ours": ours, "peers": best}

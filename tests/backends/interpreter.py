@@ -13,8 +13,6 @@ import gc
 import importlib.util
 import json
 import os
-import subprocess
-import sys
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -31,6 +29,7 @@ from popcorn.bench._examiner import Examiner
 from popcorn.bench._grid import modes, other_options, template
 from popcorn.bench._probes import probes
 from popcorn.bench._sizes import _by_role, settle
+from support.processes import run_python
 
 CPU = torch.device("cpu")
 # Every program costs milliseconds here, so there are few rows and heads, and no width is a power of two.
@@ -219,11 +218,8 @@ def require(suite):
 
 def results_of(script, *arguments, **environment):
     """The lines of JSON that the module at the path `script` prints, in a process of its own."""
-    command = [sys.executable, "-m", f"backends.{Path(script).stem}", *arguments]
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
-    run = subprocess.run(command, env=os.environ | environment | {"PYTHONPATH": path}, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    return [json.loads(line) for line in run.stdout.splitlines() if line.startswith("{")]
+    printed = run_python("-m", f"backends.{Path(script).stem}", *arguments, **environment)
+    return [json.loads(line) for line in printed.splitlines() if line.startswith("{")]
 
 
 def check(suite, script, *arguments):

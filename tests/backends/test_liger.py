@@ -1,11 +1,7 @@
 """The `liger` adapters, as far as a CPU can run them."""
 
 import importlib.util
-import os
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +13,7 @@ from popcorn._registry import BACKENDS, IMPLEMENTATIONS, limit_facts, runner, un
 from popcorn.bench._grid import template
 from popcorn.bench._inputs import draw
 from popcorn.bench._probes import probes
+from support.processes import run_python
 
 ADAPTERS = BACKENDS["liger"]._implementations if "liger" in BACKENDS else []
 CUTE = [impl for impl in ADAPTERS if impl.form.startswith("cute")]
@@ -84,17 +81,9 @@ def test_kernels_match_the_reference_in_the_interpreter():
     check(SUITE, __file__)
 
 
-def run_python(*arguments):
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
-    run = subprocess.run(
-        [sys.executable, *arguments], env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True
-    )
-    assert run.returncode == 0, run.stderr
-    return run.stdout.splitlines()
-
-
 def compiled(names):
-    return {line.split()[0] for line in run_python("-m", "backends.liger_compile", *names) if " 0 kernels" not in line}
+    lines = run_python("-m", "backends.liger_compile", *names).splitlines()
+    return {line.split()[0] for line in lines if " 0 kernels" not in line}
 
 
 def test_kernels_that_are_launched_here_compile_for_hopper():
@@ -190,7 +179,7 @@ def test_an_index_out_of_range_never_reaches_a_kernel(op, name, index):
 def test_loading_the_plugin_imports_no_library():
     require(SUITE)
     code = "import sys, popcorn, popcorn_liger; print(*{'liger_kernel', 'cutlass', 'tvm_ffi'} & {*sys.modules})"
-    assert run_python("-c", code) == [""]
+    assert run_python("-c", code) == "\n"
 
 
 if __name__ == "__main__":

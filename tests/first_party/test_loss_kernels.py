@@ -1,11 +1,7 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from first_party.without_gpu import run
+from support.processes import run_python
 
 ROWS = ["cross_entropy", "grpo", "grpo_offpolicy", "logsumexp", "selective_log_softmax", "softmax", "sparsemax"]
 OPS = [*ROWS, "jsd", "kl_div", "tvd", "linear_cross_entropy", "linear_jsd", "linear_kl_div"]
@@ -48,11 +44,8 @@ def test_kernels_pass_in_the_interpreter():
 
 def test_linear_losses_add_up_their_chunks():
     pytest.importorskip("triton")
-    command = [sys.executable, "-c", IN_SMALL_CHUNKS, "interpret", *CHUNKED]
-    environment = {**os.environ, "TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stdout.count(": 1 done") == len(CHUNKED)
+    printed = run_python("-c", IN_SMALL_CHUNKS, "interpret", *CHUNKED, TRITON_INTERPRET="1")
+    assert printed.count(": 1 done") == len(CHUNKED)
 
 
 def test_kernels_compile_for_hopper():

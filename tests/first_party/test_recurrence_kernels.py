@@ -1,11 +1,7 @@
 """As a script, this grades inputs that the harness does not draw, in Triton's interpreter."""
 
-import os
 import re
-import subprocess
-import sys
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +14,7 @@ from popcorn._registry import IMPLEMENTATIONS, runner
 from popcorn.bench._cases import parse_case
 from popcorn.bench._inputs import draw
 from popcorn.bench._problem import Problem
+from support.processes import run_python
 
 STATE = "initial_state=fp32,output_final_state=True"
 PACKED = f"batch=1,boundaries=5,cu_seqlens=int32,{STATE}"
@@ -64,13 +61,8 @@ def test_decoding_passes_in_the_interpreter():
 
 def test_extreme_gates_and_keys_pass_in_the_interpreter():
     pytest.importorskip("triton")
-    command, environment = (
-        [sys.executable, "-m", "first_party.test_recurrence_kernels"],
-        {**os.environ, "TRITON_INTERPRET": "1"},
-    )
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr[-3000:]
-    assert done.stdout.count("passes") == len(EXTREME_CASES) * len(EXTREMES)
+    printed = run_python("-m", "first_party.test_recurrence_kernels", TRITON_INTERPRET="1")
+    assert printed.count("passes") == len(EXTREME_CASES) * len(EXTREMES)
 
 
 def racing_buffers(ttgir):

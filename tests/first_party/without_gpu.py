@@ -15,7 +15,6 @@ import functools
 import os
 import re
 import subprocess
-import sys
 import tempfile
 import warnings
 from pathlib import Path
@@ -34,6 +33,7 @@ from popcorn.bench._inputs import draw
 from popcorn.bench._probes import probes
 from popcorn.bench._sizes import shrink
 from popcorn.bench._timing import Step
+from support.processes import run_python
 
 CPU = torch.device("cpu")
 QUICK = ("a transposed upstream", "a second backward", "views one element")
@@ -44,11 +44,8 @@ TYPES |= {torch.int8: "i8", torch.int16: "i16", torch.int32: "i32", torch.int64:
 def run(action, *targets):
     """What a family's test calls."""
     pytest.importorskip("triton")
-    command = [sys.executable, "-m", "first_party.without_gpu", action, *targets]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    counts = dict(re.findall(r"^(.*): (\d+) done$", done.stdout, re.MULTILINE))
+    printed = run_python("-m", "first_party.without_gpu", action, *targets)
+    counts = dict(re.findall(r"^(.*): (\d+) done$", printed, re.MULTILINE))
     assert list(counts) == [target for target in targets if not target.startswith("--")]
     assert all(map(int, counts.values()))
 

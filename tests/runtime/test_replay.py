@@ -1,12 +1,9 @@
 """Replay, through dispatch, of a kernel that the stand-in for the driver runs."""
 
 import gc
-import os
-import subprocess
 import sys
 import weakref
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import torch
@@ -27,6 +24,7 @@ from popcorn.bench._timing import Step
 from popcorn.plugin import dense, differentiable
 from popcorn.spec import Float
 from runtime.stand_in import Driver, at
+from support.processes import run_python
 
 WARM = _REPLAY_FROM + 1
 
@@ -313,6 +311,4 @@ def test_a_kernel_that_is_called_directly_refuses_forward_mode(product, grad):
 def test_replayed_triton_kernels_give_the_same_bits():
     pytest.importorskip("triton")
     ops = ["add_rms_norm", "cross_entropy", "rope"]
-    command, environment = [sys.executable, "-m", "runtime.replays", *ops], {**os.environ, "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
-    assert done.stdout.splitlines() == [f"{op}: 4 replayed" for op in ops], done.stderr[-3000:]
+    assert run_python("-m", "runtime.replays", *ops).splitlines() == [f"{op}: 4 replayed" for op in ops]

@@ -14,6 +14,7 @@ from popcorn.bench._examiner import Examiner
 from popcorn.bench._grid import edge_cases, modes, template
 from popcorn.bench._inputs import draw
 from popcorn.bench._sizes import edge
+from popcorn.impls import FIRST_PARTY
 from popcorn.kernels import rms_norm
 from popcorn.spec._binding import differentiable
 from runtime.replays import compare
@@ -22,15 +23,15 @@ from support.sorts import loss_of
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 CUDA = torch.device("cuda", 0)
-FIRST_PARTY = [
+OWN_KERNELS = [
     pytest.param(impl, id=f"{op}-{name}")
     for op, impls in sorted(IMPLEMENTATIONS.items())
     for name, impl in impls.items()
-    if impl.backend.name in ("popcorn", "popcorn_cuda")
+    if impl.backend.name in FIRST_PARTY
 ]
 
 
-@pytest.mark.parametrize("impl", FIRST_PARTY)
+@pytest.mark.parametrize("impl", OWN_KERNELS)
 def test_a_replay_gives_the_same_bits(impl):
     spec = popcorn.KERNELS[impl.op]._spec
     templates = [template(spec, options, torch.bfloat16) for options in spec.options]

@@ -12,10 +12,9 @@ from popcorn._records.record import stack_of
 from popcorn._runtime import tuning
 from popcorn.bench import _tune
 from popcorn.bench._turns import Lost, in_turns
+from popcorn.impls import FIRST_PARTY
 
 GROUP = "bench"
-
-_FIRST_PARTY = ("popcorn", "popcorn_cuda")
 
 
 def add_to(commands: Any) -> None:
@@ -32,7 +31,7 @@ def tune(options: argparse.Namespace) -> int:
     The kernels whose settings change are new code, so run `popcorn bench fill` afterwards.
     """
     device = find_device(options.device)
-    series = _tune.series_for(find_ops(options.ops), _FIRST_PARTY, stack_of(device))
+    series = _tune.series_for(find_ops(options.ops), FIRST_PARTY, stack_of(device))
     if not series:
         raise UsageError(f"no kernel of Popcorn's own runs these ops on {device}; see `popcorn list`")
     arch = tuning.architecture(-1 if device.type == "cpu" else device.index)

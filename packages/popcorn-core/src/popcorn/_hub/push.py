@@ -3,18 +3,18 @@
 import hashlib
 import shutil
 import tempfile
-import uuid
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from popcorn._dispatch.op import KERNELS
+from popcorn._files import draft_in
 from popcorn._hub import client
 from popcorn._hub.privacy import Scrubber, public_backends
 from popcorn._hub.source import PREFIX, Source
 from popcorn._records import store
-from popcorn._records.parquet import PARTIAL, write_file
+from popcorn._records.parquet import write_file
 from popcorn._records.record import FAILURES, INCONCLUSIVE, PROBED, Record
 from popcorn._registry import IMPLEMENTATIONS
 from popcorn.bench._stores import is_stale
@@ -78,7 +78,7 @@ def send(records: Sequence[Record], target: Source) -> str | None:
             # A folder that is a plain store stays one.
             final = _store_in(target.folder) / name.removeprefix(f"{PREFIX}/")
             final.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, final.with_name(f".{uuid.uuid4().hex}{PARTIAL}")).replace(final)
+            shutil.copyfile(path, draft_in(final.parent)).replace(final)
         return target.name
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import uuid
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -12,6 +11,7 @@ import torch
 
 from popcorn._dispatch.router import ROUTERS
 from popcorn._errors import unknown, warn_once
+from popcorn._files import written_whole
 from popcorn._plans.format import Choice, Contents, Cost, dumps, loads
 from popcorn._records.record import REFERENCE, Stack, stack_of
 from popcorn._registry import code_of, load_failure, unavailable
@@ -44,14 +44,8 @@ class Plan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON. The file appears whole, so every rank of a job may save to one path."""
-        target = Path(path).expanduser().resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-        try:
-            draft.write_bytes(self._text.encode())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        with written_whole(Path(path).expanduser().resolve()) as file:
+            file.write(self._text.encode())
 
     def differences(self) -> list[str]:
         """How this machine and its code differ from those that the plan was tuned on. Empty if it fits."""

@@ -5,20 +5,18 @@ import dataclasses
 import functools
 import json
 import math
-import os
-import uuid
 import zlib
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from popcorn._files import written_whole
 from popcorn._records.catalogue import Index, arrange
 from popcorn._records.record import STATUSES, Code, Record, Stack, Timing
 from popcorn.spec._case import Case
 
 SCHEMA_VERSION = 1
-PARTIAL = ".partial"
 _VERSION_KEY, _INDEX_KEY, _SEAL_KEY = b"popcorn.schema", b"popcorn.index", b"popcorn.seal"
 _GROUP_ROWS = 4096
 _STACK = ("device_type", "device", "arch", "torch", "triton")
@@ -49,21 +47,12 @@ def write_file(path: Path, records: Sequence[Record]) -> None:
 
     ordered, index = arrange(records)
     text = json.dumps(index, separators=(",", ":")).encode()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
-    try:
-        with partial.open("wb") as file:
-            options = {"compression": "zstd", "write_statistics": False, "write_page_checksum": True}
-            with pq.ParquetWriter(file, _schema(), **options) as writer:
-                for start in range(0, len(ordered), _GROUP_ROWS):
-                    rows = [_row(record) for record in ordered[start : start + _GROUP_ROWS]]
-                    writer.write_table(pa.Table.from_pylist(rows, _schema()))
-                writer.add_key_value_metadata({_INDEX_KEY: text, _SEAL_KEY: _seal(text, len(ordered))})
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    options = {"compression": "zstd", "write_statistics": False, "write_page_checksum": True}
+    with written_whole(path) as file, pq.ParquetWriter(file, _schema(), **options) as writer:
+        for start in range(0, len(ordered), _GROUP_ROWS):
+            rows = [_row(record) for record in ordered[start : start + _GROUP_ROWS]]
+            writer.write_table(pa.Table.from_pylist(rows, _schema()))
+        writer.add_key_value_metadata({_INDEX_KEY: text, _SEAL_KEY: _seal(text, len(ordered))})
 
 
 def _seal(index: bytes, rows: int) -> bytes:

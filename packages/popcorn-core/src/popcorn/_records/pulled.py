@@ -7,11 +7,10 @@ import contextlib
 import hashlib
 import os
 import shutil
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from popcorn._records.parquet import PARTIAL
+from popcorn._files import PARTIAL, draft_in
 from popcorn._records.store import is_abandoned, local_store
 
 
@@ -28,7 +27,7 @@ def store_of(cache_dir: Path, source: str) -> Path | None:
 def replacing(cache_dir: Path, source: str) -> Iterator[Path]:
     """An empty store, which becomes the source's if the block ends without an exception."""
     home = _home(cache_dir, source)
-    staged = home / f".{uuid.uuid4().hex}{PARTIAL}"
+    staged = draft_in(home)
     staged.mkdir(parents=True)
     try:
         yield staged
@@ -44,7 +43,7 @@ def replacing(cache_dir: Path, source: str) -> Iterator[Path]:
 def forget(cache_dir: Path) -> None:
     root = _root(cache_dir)
     with contextlib.suppress(FileNotFoundError):
-        shutil.rmtree(root.rename(root.with_name(f".{uuid.uuid4().hex}{PARTIAL}")))
+        shutil.rmtree(root.rename(draft_in(root.parent)))
 
 
 def _root(cache_dir: Path) -> Path:

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from popcorn._errors import one_line, warn_once
+from popcorn._files import PARTIAL
 from popcorn._records.catalogue import Catalogue
-from popcorn._records.parquet import PARTIAL, SCHEMA_VERSION, RecordFile, write_file
+from popcorn._records.parquet import SCHEMA_VERSION, RecordFile, write_file
 from popcorn._records.record import FAILURES, INCONCLUSIVE, Record
 
 # Past this many files of one op and size class, a writer joins them. Larger ones would hold up a running job.

@@ -4,14 +4,13 @@ There are no locks. Processes that start together each compile, and each puts a 
 A file has a checksum, the kernel's symbol and the cubin, and counts as missing if they disagree.
 """
 
-import contextlib
 import hashlib
 import json
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
 from popcorn._errors import one_line, warn_once
+from popcorn._files import written_whole
 from popcorn._runtime import nvrtc
 from popcorn._runtime.nvrtc import Binary
 
@@ -32,14 +31,10 @@ def _read(path: Path) -> Binary | None:
 
 def _write(path: Path, binary: Binary) -> None:
     content = b"%s\n%s" % (binary.symbol.encode(), binary.cubin)
-    draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(b"%s\n%s" % (_checksum(path, content), content))
-        draft.replace(path)
+        with written_whole(path) as file:
+            file.write(b"%s\n%s" % (_checksum(path, content), content))
     except OSError as error:
-        with contextlib.suppress(OSError):
-            draft.unlink()
         problem = f"cannot save compiled kernels in {path.parent} ({one_line(error)})"
         warn_once(path.parent, f"{problem}, so each process compiles them again; set POPCORN_CACHE_DIR")
 

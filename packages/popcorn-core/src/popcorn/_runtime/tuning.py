@@ -2,12 +2,13 @@
 
 import functools
 import json
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
+
+from popcorn._files import written_whole
 
 Key = tuple[Any, ...]
 Setting = TypeVar("Setting", bound=tuple[Any, ...])
@@ -24,10 +25,8 @@ def tables() -> dict[str, Table]:
 def write(path: Path, table: Table) -> None:
     """An entry on each line, so that a change can be reviewed."""
     blocks = [f' "{name}": [\n  ' + ",\n  ".join(map(json.dumps, pairs)) + "\n ]" for name, pairs in table.items()]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.{os.getpid()}")
-    draft.write_text("{\n" + ",\n".join(blocks) + "\n}\n")
-    draft.replace(path)
+    with written_whole(path) as file:
+        file.write(("{\n" + ",\n".join(blocks) + "\n}\n").encode())
 
 
 def _name(module: str, function: str) -> str:

@@ -8,6 +8,8 @@ from popcorn.impls._flex import FLEX
 from popcorn.impls._inductor import INDUCTOR
 from popcorn.plugin import Backend, hookimpl
 
+FIRST_PARTY = (POPCORN.name, POPCORN_CUDA.name)
+
 
 @hookimpl
 def popcorn_backends() -> list[Backend]:

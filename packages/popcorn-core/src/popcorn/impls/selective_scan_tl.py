@@ -14,13 +14,13 @@ from torch import Tensor
 from popcorn._ops._sequences import Result
 from popcorn._runtime.launch import Launcher
 from popcorn.impls._layout import Needs, Tensors, block_for, dense_if_given, empty_rows
+from popcorn.impls._logsumexp_tl import LOG2_E
 from popcorn.impls._nonlinear_tl import log_logistic, silu
 from popcorn.impls._recurrence_tl._tiles import find_sequence
 from popcorn.plugin import differentiable
 
 _CHUNK = tl.constexpr(8)  # tokens whose states fit the registers
 _ENTRIES = 256  # of the state, for each warp
-_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -75,7 +75,7 @@ def _forward_kernel(
 ):  # fmt: skip
     sequence, _, row, col, entry, inside = _locate(HIDDEN, SIZE, ROWS, COLS)
     start, length, slot = find_sequence(Offsets, sequence, seq, _CHUNK)
-    rates, skip, bias = _read(A, entry, inside) * _LOG2_E, _read(D, col, col < HIDDEN), _read(Bias, col, col < HIDDEN)
+    rates, skip, bias = _read(A, entry, inside) * LOG2_E, _read(D, col, col < HIDDEN), _read(Bias, col, col < HIDDEN)
     h = _read(First, sequence * (HIDDEN * SIZE) + entry, inside)
     for chunk in range(tl.cdiv(length, _CHUNK)):
         first, count = start + chunk * _CHUNK, length - chunk * _CHUNK
@@ -114,7 +114,7 @@ def _backward_kernel(
         for i in tl.static_range(_CHUNK):
             step = _step(deltas[i], bias, i < count, SOFTPLUS)[0]
             b = _read(B, (first + i) * SIZE + row, (i < count) & (row < SIZE))
-            hs += (tl.exp2(step * (rates * _LOG2_E)) * hs[i] + step * xs[i] * b,)
+            hs += (tl.exp2(step * (rates * LOG2_E)) * hs[i] + step * xs[i] * b,)
         for i in tl.static_range(_CHUNK - 1, -1, -1):
             at, live = (first + i) * HIDDEN + col, (i < count) & (col < HIDDEN)
             state_at, state_live = (first + i) * SIZE + row, (i < count) & (row < SIZE)
@@ -129,7 +129,7 @@ def _backward_kernel(
             tl.store(DC + share_at, tl.sum(hs[i + 1] * dy, 1)[:, None], state_live)
             tl.store(DB + share_at, tl.sum(dh * (step * xs[i]), 1)[:, None], state_live)
             dwritten = tl.sum(dh * b, 0)[None, :]
-            dh *= tl.exp2(step * (rates * _LOG2_E))
+            dh *= tl.exp2(step * (rates * LOG2_E))
             dexponent = dh * hs[i]
             ddelta = (tl.sum(dexponent * rates, 0)[None, :] + dwritten * xs[i]) * slope
             tl.store(DX + at, dwritten * step + dy * skip, live)

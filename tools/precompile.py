@@ -14,7 +14,6 @@ import warnings
 from collections.abc import Collection, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -47,9 +46,10 @@ COMPILED: set[str] = set()
 
 def pretend_to_be_on_hopper(with_fla: bool) -> None:
     """From here on, a launch only compiles, and an autotuner compiles each of its configurations."""
-    import triton
-    from triton.backends.compiler import GPUTarget
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
     from triton.runtime import Autotuner, JITFunction
+
+    from backends.hopper import stand_in_for_the_driver
 
     def compile_only(kernel: Any, *args: Any, warmup: bool, **options: Any) -> None:
         COMPILED.add(run(kernel, *args, warmup=True, **options).hash)
@@ -60,14 +60,10 @@ def pretend_to_be_on_hopper(with_fla: bool) -> None:
 
     warnings.simplefilter("ignore")
     if with_fla:  # first, as it would go on to ask CUDA about a GPU that Triton claims
-        sys.path.append(str(Path(__file__).parents[1] / "tests"))
         from backends.fla_on_hopper import import_as_on_hopper
 
         import_as_on_hopper()
-    target = GPUTarget("cuda", 90, 32)
-    triton.runtime.driver.set_active(
-        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
-    )
+    stand_in_for_the_driver()
     run, JITFunction.run, Autotuner._bench = JITFunction.run, compile_only, try_once
     Autotuner.check_disk_cache = lambda tuner, key, configs, tune: tune()  # these made-up times must not be saved
     torch.is_autocast_enabled = lambda *_: False  # it refuses the meta device

@@ -10,18 +10,17 @@ From `tests/`, `python -m backends.fla_on_hopper ACTION [OP[:FORM]...]` prints a
 import json
 import sys
 import warnings
-from types import SimpleNamespace
 
 import torch
 
 import popcorn
+from backends.hopper import SHARED_MEMORY, stand_in_for_the_driver
 from backends.interpreter import label
 from backends.limits import H100
 from popcorn._registry import BACKENDS, limit_facts, runner, unsupported
 from popcorn.bench._grid import modes, other_options, real_cases, template
 from popcorn.bench._sizes import is_valid, resize
 
-SHARED_MEMORY = 232448
 GRID = (2**31 - 1, 65535, 65535)
 
 
@@ -142,13 +141,7 @@ def _fault_in(launches):
 
 
 def compile_for_hopper(spec, impl):
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    target = GPUTarget("cuda", 90, 32)
-    triton.runtime.driver.set_active(
-        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
-    )
+    stand_in_for_the_driver()
     case = usual_cases(spec, impl)[-1]
     faults = (_fault_in(launches) for _, launches in launches_of(spec, impl, case))
     return {"faults": sorted({f"{fault} at {case}" for fault in faults if fault})}

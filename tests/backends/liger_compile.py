@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 import torch
 
+from backends.hopper import SHARED_MEMORY, stand_in_for_the_driver
 from backends.interpreter import CPU, label
 from backends.limits import H100, spec_of
 from popcorn._dispatch.call import as_tuple
@@ -24,7 +25,6 @@ from popcorn.bench._sizes import resize
 from popcorn.spec._binding import differentiable
 from popcorn_liger._cute._dsl import import_dsl
 
-SHARED_MEMORY = 227 * 1024
 built = set()
 
 
@@ -40,7 +40,6 @@ def describe_an_h100():
 
 def compile_triton(all_configs):
     import triton
-    from triton.backends.compiler import GPUTarget
     from triton.runtime.autotuner import Autotuner
     from triton.runtime.jit import JITFunction
 
@@ -65,10 +64,8 @@ def compile_triton(all_configs):
         fitted[self] = False
         return run_tuned(self, *args, **kwargs)
 
-    target, fitted = GPUTarget("cuda", 90, 32), {}
-    triton.runtime.driver.set_active(
-        SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
-    )
+    fitted = {}
+    stand_in_for_the_driver()
     launch, JITFunction.run = JITFunction.run, build
     run_tuned, Autotuner.run, Autotuner._bench = Autotuner.run, tune, first_that_fits
     from liger_kernel.ops import dyt, kl_div

@@ -87,3 +87,11 @@ def test_declarations_fit_the_ops_and_admit_real_shapes(backend, backends):
 def test_limits_refuse_what_a_kernel_cannot_launch(op, name, fitting, excess, backends):
     assert refusal(op, name, **fitting) is None
     assert refusal(op, name, **fitting | excess)
+
+
+def test_transformer_engine_trains_attention_deterministically_on_hopper_only(backends):
+    spec, impl = spec_of("attn"), _registry.IMPLEMENTATIONS["attn"]["transformer_engine"]
+    case = template(spec, spec.options[0], torch.bfloat16).resized(head_dim=64, value_dim=64, seq=2, kv_seq=2)
+    facts = {**_registry.limit_facts(spec.facts(case), H100), "grad": True, "deterministic": True}
+    assert _registry.unsupported(spec, impl, facts) is None
+    assert "deterministic" in _registry.unsupported(spec, impl, facts | {"arch": "sm_100"})

@@ -27,6 +27,10 @@ _LIMITS = (
     ),
     Rule("needs a positive softmax_scale", lambda softmax_scale: softmax_scale is None or softmax_scale > 0),
     Rule("has only causal windows", lambda window, causal: window is None or causal),
+    Rule(
+        "has a deterministic backward on Hopper only",
+        lambda arch, grad, deterministic: arch == "sm_90" or not (grad and deterministic),
+    ),
 )
 
 

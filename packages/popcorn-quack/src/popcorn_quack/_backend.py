@@ -19,6 +19,7 @@ QUACK = Backend(
 
 HALF = Rule("multiplies matrices in bfloat16 or float16 only", lambda dtype: dtype.itemsize == 2)
 COUNTED_ROWS = Rule("needs fewer than 2³¹ rows", lambda rows: rows < 2**31)
+COUNTED_TOKENS = Rule("needs fewer than 2³¹ tokens", lambda tokens: tokens < 2**31)
 
 
 def aligned(*dims: str) -> list[Rule]:

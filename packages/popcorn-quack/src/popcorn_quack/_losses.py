@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.cuda import device_of
 
 from popcorn.plugin import Rule, dense, differentiable
-from popcorn_quack._backend import HALF, QUACK, aligned
+from popcorn_quack._backend import COUNTED_TOKENS, HALF, QUACK, aligned
 from popcorn_quack._library import quack
 from popcorn_quack._matmuls import gemm
 from popcorn_quack._rows import matrix
@@ -17,7 +17,6 @@ from popcorn_quack._two_pass import cross_entropy_kernel
 
 _CHUNK = 4096  # tokens whose logits exist at one time; QuACK's default
 
-_COUNTED_TOKENS = Rule("needs fewer than 2³¹ tokens", lambda tokens: tokens < 2**31)
 _VOCAB = Rule("holds a row in shared memory, so needs vocab of at most 524288", lambda vocab: vocab <= 2**19)
 _ONE_UPSTREAM = Rule(
     'finds the gradients in the forward pass, so cannot train with reduction="none"',
@@ -50,7 +49,7 @@ _loss = differentiable(_loss_fwd, _loss_bwd)
 
 @QUACK.implements(
     "cross_entropy",
-    _COUNTED_TOKENS,
+    COUNTED_TOKENS,
     _VOCAB,
     Rule("needs rows of a multiple of 4 bytes", lambda vocab, dtype: vocab * dtype.itemsize % 4 == 0),
 )
@@ -102,7 +101,7 @@ _chunked = differentiable(_chunked_fwd, _chunked_bwd)
 
 
 @QUACK.implements(
-    "linear_cross_entropy", HALF, _COUNTED_TOKENS, _VOCAB, _ONE_UPSTREAM, *aligned("hidden", "vocab"), form="chunked"
+    "linear_cross_entropy", HALF, COUNTED_TOKENS, _VOCAB, _ONE_UPSTREAM, *aligned("hidden", "vocab"), form="chunked"
 )
 def chunked(x: Tensor, weight: Tensor, labels: Tensor, ignore_index: int, reduction: str) -> Tensor:
     loss = _chunked(x, weight, labels, ignore_index, reduction, weight.dtype)
@@ -133,7 +132,7 @@ _fused = differentiable(_fused_fwd, _fused_bwd)
 
 @QUACK.implements(
     "linear_cross_entropy",
-    _COUNTED_TOKENS,
+    COUNTED_TOKENS,
     _ONE_UPSTREAM,
     *aligned("hidden"),
     Rule("needs bfloat16 on Hopper", lambda dtype, arch: dtype == torch.bfloat16 and arch == "sm_90"),

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.cuda import device_of
 
 from popcorn.plugin import Rule, dense, differentiable
-from popcorn_quack._backend import COUNTED_ROWS, HALF, QUACK, aligned
+from popcorn_quack._backend import COUNTED_ROWS, COUNTED_TOKENS, HALF, QUACK, aligned
 from popcorn_quack._library import quack
 from popcorn_quack._rows import matrix
 
@@ -94,11 +94,6 @@ def _grouped_bwd(needs: Sequence[bool], grads: Sequence[Tensor], saved: Sequence
 _grouped = differentiable(_grouped_fwd, _grouped_bwd)
 
 
-@QUACK.implements(
-    "grouped_matmul",
-    HALF,
-    Rule("needs fewer than 2³¹ tokens", lambda tokens: tokens < 2**31),
-    *aligned("inner", "cols"),
-)
+@QUACK.implements("grouped_matmul", HALF, COUNTED_TOKENS, *aligned("inner", "cols"))
 def grouped_matmul(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     return _grouped(x, weight.to(x.dtype), offsets)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.cuda import device_of
 
 from popcorn.plugin import Rule, dense, differentiable
-from popcorn_quack._backend import COUNTED_ROWS, QUACK
+from popcorn_quack._backend import COUNTED_ROWS, COUNTED_TOKENS, QUACK
 from popcorn_quack._library import cute_dtype, quack
 
 _WORDS = Rule("needs rows of a multiple of 4 bytes", lambda hidden, dtype: hidden * dtype.itemsize % 4 == 0)
@@ -102,7 +102,7 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, offse
 @QUACK.implements(
     "group_norm",
     _WIDTH,
-    Rule("needs fewer than 2³¹ tokens", lambda tokens: tokens < 2**31),
+    COUNTED_TOKENS,
     Rule("needs at most 65535 groups", lambda num_groups: num_groups <= 65535),
     Rule(
         "needs groups of a multiple of 4 bytes",

@@ -11,10 +11,10 @@ def test_profile_lists_what_a_call_runs(loop):
     assert code == 0
     assert "aten::tanh" in text
     assert "Limited by" in text
-    loop.write("def faint(x, gain): os._exit(3)")
+    loop.write("def faint(x, gain): print('last words', flush=True); os._exit(3)")
     code, text = loop.text("loop", "profile", "faint", "--device", "cpu")
     assert code == 1
-    assert "exit status 3" in text
+    assert "exit status 3\n    last words" in text
 
 
 KERNEL = {"kernel": "k", "launches": 1, "time_ms": 1.0, "spills": False}
@@ -36,6 +36,11 @@ FAR = {"bandwidth": 20, "compute": 10}
 def test_diagnosis(host_ms, kernel, shares, flops_per_byte, limit):
     time = Time(1.0, 0, 1.0, 0, host_ms, 1, False)
     assert diagnose(time, [KERNEL | kernel], shares, flops_per_byte)[0] == limit
+
+
+def test_nsight_is_spared_a_call_of_very_many_launches():
+    with pytest.raises(nsight.Unavailable, match="5000 launches"):
+        nsight.counters(None, None, 5000)
 
 
 def test_nsight_reports_are_summed_by_kernel():

@@ -1,4 +1,6 @@
+import contextlib
 import json
+import multiprocessing
 import socket
 import threading
 from pathlib import Path
@@ -7,10 +9,15 @@ import pytest
 import torch
 
 import popcorn
-from popcorn._loop import channel
+from popcorn._loop import channel, process, promotion
+from popcorn._loop.child import Job
 from popcorn._loop.sample import sample
 from popcorn._records.parquet import SCHEMA_VERSION
+from popcorn._records.record import Record, stack_of
+from popcorn._registry import code_of
 from popcorn.bench._inputs import misaligned, reversed_axes, sliced
+from popcorn.spec._case import Case
+from support.processes import run_python
 
 SLOW = """
 def faint(x, gain):
@@ -93,6 +100,66 @@ def test_each_case_has_a_new_process_and_its_output_is_shown(loop):
     first, second = (case["output"] for case in loop.attempt(source, "--cases", "2")[1]["cases"])
     assert first.startswith("process")
     assert first != second
+
+
+FIRST_PARTY = "faint.__module__ = 'popcorn.impls.faint_tl'"
+
+
+def test_first_party_kernels_compile_side_by_side_and_others_tune_alone(loop, monkeypatch):
+    monkeypatch.setattr(process, "default_workers", lambda: 2)
+    source = """
+    def faint(x, gain):
+        with open("calls", "a") as calls:
+            print(os.getpid(), file=calls)
+        return right(x, gain)
+    """
+    for last_line, changes_of_process in (("", {1}), (FIRST_PARTY, range(2, 999))):
+        assert loop.attempt(source + last_line, "--cases", "2", "--forward-only")[1]["total_ms"]
+        calls = Path("calls").read_text().split()
+        assert sum(map(str.__ne__, calls, calls[1:])) in changes_of_process
+        Path("calls").unlink()
+
+
+def test_a_process_that_hangs_as_it_starts_is_ended_before_another_is_timed(loop, monkeypatch):
+    monkeypatch.setattr(process, "default_workers", lambda: 2)
+    loop.write(f"def faint(x, gain): time.sleep(600 * (len(x) == 48))\n{FIRST_PARTY}")
+    cases = [Case.of({"rows": rows, "hidden": 40}, {"x": "float32", "gain": "float32"}, {}, False) for rows in (24, 48)]
+    job = Job("faint", loop.candidate.resolve(), torch.device("cpu"), ["loop.own_op"], timeout=2)
+    with contextlib.closing(process.children(job, cases)) as started:
+        first = next(started)
+        assert set(multiprocessing.active_children()) <= {first._process}
+        with pytest.raises(process.Lost, match="no answer"):
+            next(started).ask("sample")
+
+
+def test_the_childrens_server_leaves_cuda_alone():
+    """Even asking whether there is a GPU makes CUDA unusable after a fork."""
+    trap = "import os, torch; torch._C._cuda_getDeviceCount = torch._C._cuda_init = lambda: os._exit(1)"
+    run_python("-c", f"{trap}; import {', '.join(process._PRELOADED)}")
+
+
+def test_a_rival_is_not_timed_on_a_case_that_it_declines(loop, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("shy_rival.py").write_text(
+        "from loop.own_op import faint\nfrom popcorn.plugin import Rule\n"
+        "faint.register('shy', Rule('takes no call', lambda: False))(lambda x, gain: x * 1)\n"
+    )
+    code, entry = loop.attempt("", "--forward-only", "--vs", "shy", "--import", "shy_rival")
+    assert (code, entry["vs_total_ms"]) == (0, None)
+    assert "takes no call" in entry["cases"][0]["detail"]
+
+
+def test_an_interrupted_case_at_a_limit_bars_promotion_only_until_it_passes(monkeypatch):
+    op, cpu = popcorn.KERNELS["rms_norm"], torch.device("cpu")
+    impl = op._router.implementations()["aten"]
+    monkeypatch.setattr(promotion, "fill", lambda *_: [])
+    for rows, promoted in ((2**25, True), (8, False)):  # a smaller one must be timed too
+        case = Case.of({"rows": rows, "hidden": 64}, {"x": "float32", "weight": "float32"}, {}, False)
+        subject = "rms_norm", "aten", code_of(op._spec, impl), stack_of(cpu), case
+        records = [Record(*subject, "bench_error"), Record(*subject, "pass")]
+        monkeypatch.setattr(promotion, "known_records", lambda *_, records=records: records)
+        found = promotion.whole_grid(Job("rms_norm", Path(), cpu, (), 1), impl, None, 1, None)
+        assert promotion.is_promoted(found) == promoted
 
 
 HAZARDS = {

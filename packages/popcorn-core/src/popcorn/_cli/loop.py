@@ -152,13 +152,17 @@ def _result_row(result: Result, rival: str | None) -> list[str]:
     return [result.status, *map(duration, times), _percent(share), *[duration(result.vs_ms)] * bool(rival), result.case]
 
 
+def _quoted(output: str) -> str:
+    return textwrap.indent(table([[line] for line in output.splitlines()]), "    ")
+
+
 def _print_entry(entry: log.Entry) -> None:
     heading = ["status", "time", "forward", "backward", "host", "limit%", *[entry.vs] * bool(entry.vs), "case"]
     print(table([heading, *(_result_row(result, entry.vs) for result in entry.cases)]))
     for detail, result in {result.detail: result for result in reversed(entry.cases) if result.detail}.items():
         print(table([[f"{result.status} on {result.case}: {detail}"]]))
         if result.output:
-            print(textwrap.indent(table([[line] for line in result.output.splitlines()]), "    "))
+            print(_quoted(result.output))
     total = f"{duration(entry.total_ms)} in all; " * bool(entry.total_ms)
     if entry.total_ms and entry.vs_total_ms:
         total += f"{_times(entry.vs_total_ms / entry.total_ms)} the speed of {entry.vs}; "
@@ -213,6 +217,8 @@ def profile(options: argparse.Namespace) -> int:
     except (process.Lost, Exception) as error:  # the candidate's own
         reason = error.detail if isinstance(error, process.Lost) else one_line(error)
         print(f"popcorn: {job.op}: {job.path} failed on {case}: {reason}", file=sys.stderr)
+        for output in filter(None, getattr(error, "__notes__", ())):
+            print(_quoted(output), file=sys.stderr)
         return 1
     if options.json:
         print_json(found)

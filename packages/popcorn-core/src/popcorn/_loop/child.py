@@ -1,6 +1,7 @@
 """The candidate's process. It answers the judge's requests, and never sees an answer."""
 
 import contextlib
+import gc
 import importlib
 import multiprocessing
 import os
@@ -24,9 +25,13 @@ from popcorn._loop.channel import Channel
 from popcorn._loop.guard import Guard
 from popcorn._loop.kernels import launched_by
 from popcorn._registry import runner
+from popcorn._runtime.replay import is_first_party
 from popcorn.bench._devices import isolated
-from popcorn.bench._examiner import Examiner, status_of
+from popcorn.bench._examiner import Examiner, is_alive, status_of
 from popcorn.bench._problem import Wrong
+from popcorn.bench._solution import Function
+from popcorn.bench._timing import measure
+from popcorn.bench._worker import shorten_autotuning
 from popcorn.spec._case import Case
 
 
@@ -45,7 +50,7 @@ class _Requests:
     def __init__(self, job: Job) -> None:
         self._job, self._device = job, job.device
 
-    def load(self) -> str:
+    def load(self, case: Any) -> str:
         for module in self._job.modules:
             importlib.import_module(module)
         self._op = KERNELS[self._job.op]
@@ -53,7 +58,20 @@ class _Requests:
         self._spec, self._function = self._op._spec, runner(self._op._spec, impl)
         self._examiner = Examiner(self._spec, impl, self._device)
         self._calls = Calls(self._spec, self._function, self._device)
+        # Any other kernel may tune itself on its first call, and needs the device to itself for that.
+        if is_first_party(self._function) and self._examiner.accepts(Case(*case)):
+            self._rehearse(Case(*case))
         return impl.fingerprint
+
+    def _rehearse(self, case: Case) -> None:
+        """Compile and load the case's kernels while the other children do the same for theirs."""
+        try:
+            measure(fresh.FreshStep(self._spec, self._function, case, self._device, 0, (), 1))
+        except Exception:  # the trial will meet it again, unless it was for lack of memory that the others held
+            if not is_alive(self._device):
+                raise
+        gc.collect()
+        torch.cuda.empty_cache()
 
     def refusal(self, case: Any) -> str | None:
         return self._examiner.refusal(Case(*case))
@@ -66,12 +84,20 @@ class _Requests:
 
     def time(self, case: Any, reps: int, seed: int, trained: Sequence[int], keep: int, rival: str | None) -> Any:
         self._calls.forget()
-        function = runner(self._spec, self._op._router.implementations()[rival]) if rival else self._function
+        function = self._rival(rival, Case(*case)) if rival else self._function
         self._step = fresh.FreshStep(self._spec, function, Case(*case), self._device, seed, trained, keep)
         found = fresh.rounds(self._step, reps)
         if self._device.type == "cuda":
             fresh.require_one_stream(self._step)
         return found
+
+    def _rival(self, name: str, case: Case) -> Function:
+        impl = self._op._router.implementations()[name]
+        if refusal := Examiner(self._spec, impl, self._device).refusal(case):
+            raise ValueError(f"it {refusal}")
+        if self._device.type == "cuda":
+            shorten_autotuning()  # as for its records
+        return runner(self._spec, impl)
 
     def sample(self) -> Any:
         return self._step.samples.pop()
@@ -90,16 +116,23 @@ def _end_with_the_judge() -> None:
         os.killpg(0, signal.SIGKILL)
 
 
-def _start_the_gpu(device: torch.device) -> None:
-    """What every first launch would wait for, done while the other children do the same."""
-    torch.zeros(1, device=device)
+def _start_triton() -> None:
     with contextlib.suppress(ImportError):
         from triton.runtime.cache import triton_key
 
-        triton_key()
+        triton_key()  # hashes a library of several hundred megabytes
+
+
+def _start_the_gpu(device: torch.device) -> None:
+    """What every first launch would wait for, done while the other children do the same."""
+    triton = threading.Thread(target=_start_triton)
+    triton.start()
+    torch.zeros(1, device=device)
+    triton.join()
 
 
 def serve(link: socket.socket, job: Job, environment: Mapping[str, str]) -> NoReturn:
+    gc.freeze()  # a full collection would copy every page of objects that this process shares with its server
     os.setsid()
     threading.Thread(target=_end_with_the_judge, daemon=True).start()
     window, log = socket.recv_fds(link, 1, 2)[1]

@@ -7,7 +7,7 @@ from typing import Any
 from popcorn._dispatch.op import KERNELS
 from popcorn._loop import nsight
 from popcorn._loop.child import Job
-from popcorn._loop.process import Child
+from popcorn._loop.process import Child, Lost
 from popcorn._loop.trial import timed
 from popcorn._loop.verdict import Time
 from popcorn._records.record import stack_of
@@ -22,15 +22,19 @@ _RIDGE = 300  # FLOPs for each byte, from which a recent GPU is bound by compute
 
 
 def profile(job: Job, case: Case) -> dict[str, Any]:
-    """Raises what `Child.ask` does. Nothing is graded."""
+    """Raises what `Child.ask` does, with the end of the candidate's output as a note. Nothing is graded."""
     spec, stack = KERNELS[job.op]._spec, stack_of(job.device)
-    with contextlib.closing(Child(job)) as child:
+    with contextlib.closing(Child(job, case)) as child:
         child.await_loading()
-        time = timed(child, case, _REPS, 0, range(_MOST_OUTPUTS), 0, None)
-        kernels, profiler, note = child.ask("kernels"), "torch", ""
+        try:
+            time = timed(child, case, _REPS, 0, range(_MOST_OUTPUTS), 0, None)
+            kernels, profiler, note = child.ask("kernels"), "torch", ""
+        except (Lost, Exception) as error:
+            error.add_note(child.output().strip())
+            raise
     if job.device.type == "cuda":
         try:
-            kernels, profiler = nsight.counters(job, case), "ncu"
+            kernels, profiler = nsight.counters(job, case, sum(kernel["launches"] for kernel in kernels)), "ncu"
         except nsight.Unavailable as reason:
             note = str(reason)
     kernels.sort(key=lambda kernel: -kernel["time_ms"])

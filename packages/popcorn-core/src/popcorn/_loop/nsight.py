@@ -32,13 +32,16 @@ _COMPUTE = "sm__throughput.avg.pct_of_peak_sustained_elapsed"
 _REGISTERS = "launch__registers_per_thread"
 _LOCAL_STORES = "l1tex__t_sectors_pipe_lsu_mem_local_op_st.sum"
 _METRICS = (_NANOSECONDS, _BANDWIDTH, _COMPUTE, _REGISTERS, _LOCAL_STORES)
+_MOST_LAUNCHES = 200  # ncu runs each several times, and saves and restores the device's memory in between
 
 
 class Unavailable(Exception):
     """Why Nsight Compute gave no counters."""
 
 
-def counters(job: Job, case: Case) -> list[dict[str, Any]]:
+def counters(job: Job, case: Case, launches: int) -> list[dict[str, Any]]:
+    if launches > _MOST_LAUNCHES:
+        raise Unavailable(f"ncu would take too long over {launches} launches")
     if not (program := shutil.which("ncu")):
         raise Unavailable("ncu is not on the PATH")
     options = ["--clock-control", "none", "--profile-from-start", "off", "--csv", "--print-units", "base"]

@@ -8,7 +8,8 @@ import pickle
 import signal
 import socket
 import tempfile
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import astuple
 from typing import Any
 
 from popcorn._errors import one_line
@@ -16,6 +17,7 @@ from popcorn._loop.channel import Channel, new_window
 from popcorn._loop.child import Job, serve
 from popcorn.bench._problem import Wrong
 from popcorn.bench._run import default_workers
+from popcorn.spec._case import Case
 
 _MOST_AT_ONCE = 8  # each holds a CUDA context
 _OUTPUT_BYTES = 2000
@@ -38,7 +40,7 @@ def start_server() -> None:
 
 
 class Child:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, case: Case) -> None:
         start_server()
         self.job, self.fingerprint = job, ""
         self._lost: Lost | None = None
@@ -50,7 +52,7 @@ class Child:
             self._process.start()
             socket.send_fds(self._link, [b"."], [window.fileno(), self._log.fileno()])
             self._channel = Channel(self._link, window.fileno(), job.device, job.timeout)
-            self._channel.send(("load",))
+            self._channel.send(("load", astuple(case)))
 
     def await_loading(self) -> None:
         """A failure is raised by the first request."""
@@ -58,6 +60,7 @@ class Child:
             self.fingerprint = str(self._reply())
         except Lost as lost:
             self._lost = lost
+            self._kill()  # or a hang would keep the device busy while earlier cases are timed
         except Wrong as wrong:
             self._lost = Lost("fail", f"on import: {wrong}")
         except Exception as error:  # the candidate's own
@@ -103,9 +106,9 @@ class Child:
         size = os.fstat(self._log.fileno()).st_size
         return os.pread(self._log.fileno(), _OUTPUT_BYTES, max(0, size - _OUTPUT_BYTES)).decode(errors="replace")
 
-    def close(self) -> None:
+    def _kill(self) -> None:
         """End the process and any compiler that it started."""
-        if self._log.closed:
+        if self._link.fileno() < 0:
             return
         assert self._process.pid
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -113,15 +116,18 @@ class Child:
         self._process.kill()
         self._process.join()
         self._link.close()
+
+    def close(self) -> None:
+        self._kill()
         self._log.close()
 
 
-def children(job: Job, count: int) -> Generator[Child, None, None]:
-    """One at a time, each ended before the next is given. They start together, and are idle while one works."""
+def children(job: Job, cases: Sequence[Case]) -> Generator[Child, None, None]:
+    """One for each case, ended before the next is given. They start together, and are idle while one works."""
     at_once = min(default_workers(), _MOST_AT_ONCE)
-    for done in range(0, count, at_once):
+    for done in range(0, len(cases), at_once):
         with contextlib.ExitStack() as stack:
-            batch = [stack.enter_context(contextlib.closing(Child(job))) for _ in range(min(at_once, count - done))]
+            batch = [stack.enter_context(contextlib.closing(Child(job, case))) for case in cases[done : done + at_once]]
             for child in batch:
                 child.await_loading()
             for child in batch:

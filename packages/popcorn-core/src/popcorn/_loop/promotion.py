@@ -10,13 +10,14 @@ from pathlib import Path
 from popcorn._dispatch.op import KERNELS
 from popcorn._loop import candidate
 from popcorn._loop.child import Job
-from popcorn._records.record import FAILURES, PROBED, Record, stack_of
+from popcorn._records.record import FAILURES, INCONCLUSIVE, PROBED, Record, stack_of
 from popcorn._registry import IMPLEMENTATIONS, code_of, runner, unavailable
 from popcorn.bench._fill import Request, fill
 from popcorn.bench._grid import TIERS
 from popcorn.bench._plan import Plan
 from popcorn.bench._run import Settings
 from popcorn.bench._stores import known_records
+from popcorn.bench._tiling import is_at_a_limit
 from popcorn.plugin import Implementation
 
 BARRING = (*FAILURES, "bench_error")
@@ -60,7 +61,10 @@ def whole_grid(
         fill(Request([op], [impl.name], TIERS), settings, execute)
         records = known_records([job.op], [store])
     subject = impl.name, code_of(op._spec, impl), stack_of(job.device)
-    return [r for r in records if (r.impl, r.code, r.stack) == subject and (r.status != "pass" or r.depth == PROBED)]
+    own = [r for r in records if (r.impl, r.code, r.stack) == subject and (r.status != "pass" or r.depth == PROBED)]
+    # A store drops an inconclusive record once its case is timed, which a case at a limit never is.
+    settled = {r.case for r in own if r.status == "pass" and is_at_a_limit(op._spec, r.case)}
+    return [r for r in own if r.status not in INCONCLUSIVE or r.case not in settled]
 
 
 def is_promoted(records: list[Record]) -> bool:

@@ -5,7 +5,7 @@ import functools
 import math
 import secrets
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple, replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from popcorn._loop.verdict import Result, Time, summarize
 from popcorn._records.record import Timing
 from popcorn._text import duration
 from popcorn.bench._examiner import Outcome, status_of
-from popcorn.bench._inputs import Arguments, draw
+from popcorn.bench._inputs import draw
 from popcorn.bench._probes import VALUES
 from popcorn.bench._problem import Problem, Wrong
 from popcorn.bench._roofline import floor_ms, impossible_below_ms
@@ -41,7 +41,7 @@ def run(job: Job, cases: Sequence[Case], reps: int, rival: str | None) -> tuple[
     spec = KERNELS[job.op]._spec
     results, fingerprint, variants = [], "", set()
     _warm_up(spec, cases[0], job.device)
-    with contextlib.closing(children(job, len(cases))) as started:
+    with contextlib.closing(children(job, cases)) as started:
         for case, child in zip(cases, started, strict=True):
             results.append(_Trial(spec, case, child).result(spec.variant(case) not in variants, reps, rival))
             variants.add(spec.variant(case))
@@ -96,6 +96,7 @@ class _Trial:
             worst = max(worst, outcome.error or 0.0)
         large = sum(shape.numel() for shape in self._shapes.values()) > _LARGE_RESULTS
         keep = _FEWEST_AUDITS if large else _MOST_AUDITS
+        self._leave_room()
         found = timed(self._child, case, reps, self._seed, list(self._upstream), keep, None)
         worst = max(worst, *self._audits(keep))
         self._check_the_clock(found)
@@ -115,18 +116,18 @@ class _Trial:
 
     def _attempt(self, fn: Function) -> float:
         self._arguments = draw(self._spec, self._case, self._device)
-        problem = self._problem(self._arguments, None)
+        problem = Problem(self._spec, self._arguments, self._case.grad)
+        self._leave_room()
         self._upstream = problem.upstream
         self._shapes = {key: answer.shape for key, answer in problem.answers.items()}
         return problem.attempt(fn)
 
-    def _problem(self, arguments: Arguments, upstream: Mapping[int, torch.Tensor] | None) -> Problem:
-        problem = Problem(self._spec, arguments, self._case.grad, upstream=upstream)
+    def _leave_room(self) -> None:
+        """The child cannot use the memory that this process has cached."""
         if self._device.type == "cuda":
             free, total = torch.cuda.mem_get_info(self._device)
-            if free < total / 2:  # the child cannot use what this process has cached
+            if free < total / 2:
                 torch.cuda.empty_cache()
-        return problem
 
     def _audits(self, count: int) -> Iterator[float]:
         """Grade some of the timed calls."""
@@ -143,7 +144,8 @@ class _Trial:
         if seed <= self._seed:
             raise Wrong("the inputs were not the new ones")
         arguments = self._arguments | fresh_arguments(self._spec, self._case, self._device, seed)
-        problem = self._problem(arguments, {i: fresh_upstream(like, i, seed) for i, like in self._upstream.items()})
+        upstream = {i: fresh_upstream(like, i, seed) for i, like in self._upstream.items()}
+        problem = Problem(self._spec, arguments, self._case.grad, upstream=upstream)
         found: dict[Key, Any] = dict([*enumerate(outputs), *zip(problem.trainable, gradients, strict=False)])
         found |= {name: torch.zeros_like(arguments[name]) for name in problem.trainable if found.get(name) is None}
         for key, answer in problem.answers.items():
@@ -166,6 +168,7 @@ class _Trial:
 
     def _with_rival(self, found: Result, reps: int, rival: str) -> Result:
         """It runs last, so that the candidate cannot find its results, and has no bearing on the verdict."""
+        self._leave_room()
         try:
             other = timed(self._child, self._case, reps, self._seed, list(self._upstream), 0, rival)
         except (Lost, Exception) as error:

@@ -188,6 +188,9 @@ def test_a_version_1_plan_opens_says_what_differs_and_pins(tmp_path):
         ('"batch": 1, ', "", "attn: a choice lacks batch"),
         ('"q": "float32"', '"q": "float"', "attn: unknown dtype of q, 'float'"),
         ("causal", "casual", "attn: unknown option 'casual'"),
+        ('"causal": true', '"softcap": "30"', "attn: softcap must be "),
+        ('"causal": true', '"window": 8', 'attn: window is a size, so it belongs in "dims"'),
+        ('"attn"', '"nsa"', "nsa: a choice lacks block_size"),
         ("[]", '["striped"]', "attn: unknown trait 'striped'"),
     ],
 )

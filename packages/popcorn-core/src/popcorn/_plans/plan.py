@@ -16,6 +16,7 @@ from popcorn._plans.format import Choice, Contents, Cost, dumps, loads
 from popcorn._records.record import REFERENCE, Stack, stack_of
 from popcorn._registry import code_of, load_failure, unavailable
 from popcorn._text import duration, size, table
+from popcorn.spec._binding import checked_scalar
 from popcorn.spec._case import TRAITS, Case, dtype_name
 from popcorn.spec._contract import Spec
 
@@ -137,6 +138,7 @@ def _differences(choice: Choice, here: Stack | None) -> Iterator[str]:
         return
     router, name = ROUTERS[choice.op], choice.pinned.backend
     yield from (f"{choice.op}: {text}" for text in _unknown_names(router.spec, choice.case))
+    yield from _impossible_options(router.spec, _normal(choice))
     if (impl := router.implementations().get(name)) is None:
         yield f"{choice.op}: {unknown('backend', name, router.implementations())}"
     elif reason := unavailable(impl.backend, here.kind) or load_failure(router.spec, impl):
@@ -163,4 +165,17 @@ def _unknown_names(spec: Spec, case: Case) -> Iterator[str]:
             yield unknown(f"dtype of {name},", dtype, allowed)
     tensors = [name for name, param in spec.tensors.items() if not param.type.optional]
     given = dict(case.dims + case.dtypes)
-    yield from (f"a choice lacks {name}" for name in (*tensors, *spec.dims_of(tensors)) if name not in given)
+    sizes = [name for name, param in spec.scalars.items() if param.size and type(None) not in param.types]
+    yield from (f"a choice lacks {name}" for name in (*tensors, *spec.dims_of(tensors), *sizes) if name not in given)
+
+
+def _impossible_options(spec: Spec, case: Case) -> Iterator[str]:
+    """Those that no call can have, such as a number in quotes."""
+    for name, value in ((name, value) for name, value in case.scalars if name in spec.scalars):
+        if spec.scalars[name].size and value is not None:
+            yield f'{spec.name}: {name} is a size, so it belongs in "dims"'
+            continue
+        try:
+            checked_scalar(spec, spec.scalars[name], list(value) if isinstance(value, tuple) else value)
+        except (TypeError, ValueError) as error:
+            yield str(error)

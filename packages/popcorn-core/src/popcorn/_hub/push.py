@@ -1,7 +1,6 @@
 """Chooses the records that are fit to share, and sends them."""
 
 import hashlib
-import shutil
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from popcorn._dispatch.op import KERNELS
-from popcorn._files import draft_in
+from popcorn._files import written_whole
 from popcorn._hub import client
 from popcorn._hub.privacy import Scrubber, public_backends
 from popcorn._hub.source import PREFIX, Source
@@ -76,9 +75,8 @@ def send(records: Sequence[Record], target: Source) -> str | None:
             return client.propose(target, files, *_message(records))
         for name, path in files.items():
             # A folder that is a plain store stays one.
-            final = _store_in(target.folder) / name.removeprefix(f"{PREFIX}/")
-            final.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, draft_in(final.parent)).replace(final)
+            with written_whole(_store_in(target.folder) / name.removeprefix(f"{PREFIX}/")) as file:
+                file.write(path.read_bytes())
         return target.name
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import popcorn
+from popcorn import _registry
 from popcorn._cli import main
 from popcorn._records import store
 
@@ -57,10 +58,56 @@ def test_list_and_doctor_describe_this_machine(cli):
         ("bench status rms_norm --backend atne", "did you mean 'aten'"),
         ("bench merge /dev/null", "holds no records"),
         ("list --import no_such_module", "cannot import 'no_such_module'"),
+        ("list --import no_such_package.ops", "in this folder or on PYTHONPATH"),
+        ("list --import ./ops/mine.py", "a module's name, such as mine, got './ops/mine.py'"),
+        ("list --import mine.py", "a module's name, such as mine,"),
+        ("list --import ''", "a module's name, such as my_ops"),
+        ("bench fill my_own_op", "needs --import MODULE"),
+        ("bench run rms_norm --backend chunked", "chunked doesn't implement rms_norm; choose from aten"),
+        ("bench run rms_norm --backend absent", "packages to install"),
     ],
 )
 def test_a_mistake_exits_with_2_and_says_what_to_do(cli, command, message):
     assert message in cli(command, expect=2)
+
+
+@pytest.mark.parametrize(
+    ("command", "messages"),
+    [
+        ("", ["list the ops and their backends"]),
+        ("new", ["start a backend package"]),
+        ("bench fill softmax --budgt 5", ["usage: popcorn bench fill", "--budgt 5; did you mean --budget?"]),
+        ("bench fill --budget 5m", ["--budget: must be a number above 0, got '5m'"]),
+        ("bench fill --limit 0", ["--limit: must be a whole number above 0, got '0'"]),
+    ],
+)
+def test_a_command_that_does_not_parse_shows_the_choices(command, messages, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(command.split())
+    said = capsys.readouterr().err
+    assert all(message in said for message in messages), said
+
+
+def test_a_fault_in_an_imported_module_keeps_its_traceback(tmp_path, monkeypatch):
+    (tmp_path / "needy_ops.py").write_text("import an_absent_library")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ModuleNotFoundError, match="an_absent_library"):
+        main(["list", "--import", "needy_ops"])
+
+
+def test_a_broken_plugin_is_not_called_unknown(cli, monkeypatch):
+    monkeypatch.setitem(_registry.BROKEN_PLUGINS, "mine", "SyntaxError")
+    assert "'mine' failed to load: SyntaxError" in cli("bench run softmax --backend mine", expect=2)
+
+
+@pytest.mark.parametrize("command", ["status", "view"])
+def test_a_device_that_matches_none_lists_them(cli, command):
+    assert "'NVIDIA H100 80GB HBM3' (cuda)" in cli(f"bench {command} softmax --device gpu0")
+
+
+def test_a_spent_budget_is_not_taken_for_finished_work(cli, faulty):
+    said = cli(f"bench fill {faulty} --backend wrong --budget 0.001")
+    assert said == "Nothing was measured in 0.001 seconds; raise --budget.\n"
 
 
 def test_a_crash_or_hang_costs_one_case_and_every_outcome_stays_visible(cli, faulty):
@@ -85,14 +132,16 @@ def test_a_crash_or_hang_costs_one_case_and_every_outcome_stays_visible(cli, fau
     assert summary["picky"]["unmeasured"] > 0
 
     command = next(finding["reproduce"] for finding in report["findings"] if finding["backend"] == "wrong")
-    again = cli(f"{command.removeprefix('popcorn')} --import support.faulty_kernels", expect=1)
+    assert command.endswith(" --import support.faulty_kernels")
+    again = cli(command.removeprefix("popcorn"), expect=1)
     assert "is off by" in again
+    assert "`popcorn bench view --import support.faulty_kernels`" in again
 
 
 def test_fill_resumes_and_merged_records_steer_dispatch(cli, faulty, tmp_path):
     out = tmp_path / "elsewhere"
     fill = f"bench fill {faulty} --backend picky --depth 1 --out {out}"
-    cli(f"{fill} --limit 1")
+    assert f"`popcorn bench merge {out}`" in cli(f"{fill} --limit 1")
     assert len({record.case for record in store.read(out, "double")}) == 1
     untimed = [record for record in store.read(out, "double") if not record.timing]
     cli(fill)

@@ -1,14 +1,16 @@
 """The `popcorn` command."""
 
 import argparse
+import difflib
 import importlib
 import os
 import pkgutil
 import sys
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
 
 from popcorn._cli.common import UsageError
-from popcorn._errors import one_line
 from popcorn.bench._pool import WorkerError
 
 _GROUPS = {
@@ -16,11 +18,29 @@ _GROUPS = {
     "loop": "improve a kernel: try an edit, then keep or revert it",
     "new": "start a backend package or a kernel",
 }
+_WHERE = "the module must be installed, in this folder or on PYTHONPATH"
+
+
+class _Parser(argparse.ArgumentParser):
+    """Says what could have been typed instead."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Left to argparse, a command's unknown option is refused by the top parser, which knows none of them."""
+        options, rest = super().parse_known_args(args, namespace)
+        if rest:
+            near = difflib.get_close_matches(rest[0].partition("=")[0], self._option_string_actions, n=1, cutoff=0.75)
+            self.error(f"unrecognized arguments: {' '.join(rest)}" + (f"; did you mean {near[0]}?" if near else ""))
+        return options, rest
+
+    def error(self, message: str) -> NoReturn:
+        """A group's usage line doesn't name its commands, so it shows its whole help."""
+        shown = f"{self.format_help()}\n" if self._subparsers else self.format_usage()
+        self.exit(2, f"{shown}{self.prog}: error: {message}\n")
 
 
 def _parser() -> argparse.ArgumentParser:
     """Each module here that has an `add_to` adds its commands, under the `GROUP` that it names, if any."""
-    parser = argparse.ArgumentParser(prog="popcorn", description="Fast PyTorch kernels, chosen by measurement.")
+    parser = _Parser(prog="popcorn", description="Fast PyTorch kernels, chosen by measurement.")
     groups = {"": parser.add_subparsers(required=True, metavar="COMMAND")}
     modules = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
     for module in sorted((m for m in modules if hasattr(m, "add_to")), key=lambda m: getattr(m, "GROUP", "")):
@@ -35,10 +55,16 @@ def _parser() -> argparse.ArgumentParser:
 def _import(modules: Sequence[str]) -> None:
     sys.path.append(os.getcwd())
     for module in modules:
+        if not module or module.startswith(".") or module.endswith(".py") or os.sep in module:
+            name = Path(module).stem or "my_ops"
+            raise UsageError(f"--import takes a module's name, such as {name}, got {module!r}; {_WHERE}")
         try:
             importlib.import_module(module)
-        except ImportError as error:
-            raise UsageError(f"cannot import {module!r} ({one_line(error)}); give a name such as my_ops") from error
+        except ModuleNotFoundError as error:
+            # Any other fault is in the user's own code, where a traceback helps most.
+            if not f"{module}.".startswith(f"{error.name}."):
+                raise
+            raise UsageError(f"cannot import {module!r} ({error}); {_WHERE}") from None
 
 
 def main(argv: Sequence[str] | None = None) -> int:

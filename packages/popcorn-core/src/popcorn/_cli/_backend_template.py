@@ -32,7 +32,7 @@ _README = """\
 The `{name}` backend for Popcorn. Install it where Popcorn is installed:
 
 ```sh
-pip install -e .
+pip install -e . pytest
 popcorn doctor  # lists {name}
 pytest  # grades each kernel against its op's reference
 popcorn bench fill --backend {name}  # measures them, so that Popcorn may choose them
@@ -103,7 +103,8 @@ def _parameter(param: Param) -> str:
     return f"{param.name}: {' | '.join(kind.__name__.replace('NoneType', 'None') for kind in param.types)},"
 
 
-def _function(spec: Spec) -> str:
+def function_stub(spec: Spec) -> str:
+    """The source of a function with the op's signature, which calls the reference."""
     doc = (inspect.getdoc(spec.reference) or spec.name).replace("\\", "\\\\").replace('"""', '\\"\\"\\"')
     return _FUNCTION.format(
         op=spec.name,
@@ -123,6 +124,6 @@ def backend_files(name: str, specs: Sequence[Spec]) -> dict[str, str]:
         "README.md": _README.format(**names),
         f"src/{module}/__init__.py": f'"""The `{name}` backend for Popcorn."""\n',
         f"src/{module}/plugin.py": _PLUGIN.format(**names, api=API_VERSION, additions=additions),
-        f"src/{module}/kernels.py": _KERNELS + "".join(map(_function, specs)),
+        f"src/{module}/kernels.py": _KERNELS + "".join(map(function_stub, specs)),
         f"tests/test_{module}.py": _TEST.format(**names),
     }

@@ -1,8 +1,10 @@
 """What the commands share: options, lookups and output."""
 
 import argparse
+import contextlib
 import json
 import math
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +12,7 @@ import torch
 
 from popcorn._dispatch.op import KERNELS, Op
 from popcorn._errors import unknown
+from popcorn._registry import BACKENDS, BROKEN_PLUGINS
 from popcorn._text import table
 from popcorn.bench._devices import resolve_device
 
@@ -37,9 +40,10 @@ def command(commands: Any, name: str, run: Callable[[argparse.Namespace], int | 
 
 def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
     def positive_number(text: str) -> float:
-        if not 0 < (value := kind(text)) < math.inf:
-            raise ValueError(text)
-        return value
+        with contextlib.suppress(ValueError):
+            if 0 < (value := kind(text)) < math.inf:
+                return value
+        raise argparse.ArgumentTypeError(f"must be a {'whole ' * (kind is int)}number above 0, got {text!r}")
 
     return positive_number
 
@@ -49,15 +53,21 @@ def find_ops(names: Sequence[str]) -> list[Op[Any]]:
     try:
         return [KERNELS[name] for name in dict.fromkeys(names or KERNELS)]
     except KeyError as error:
-        raise UsageError(str(error)) from None
+        raise UsageError(f"{error} (an op of your own needs --import MODULE)") from None
 
 
 def check_backends(names: Sequence[str], ops: Sequence[Op[Any]]) -> None:
     known = {name for op in ops for i in op._router.implementations().values() for name in (i.name, i.backend.name)}
     for name in names:
-        if name not in known:
-            where = f" for {ops[0].__name__}" if len(ops) == 1 else ""
-            raise UsageError(unknown(f"backend{where}", name, known))
+        if name in known:
+            continue
+        if name in BROKEN_PLUGINS:
+            raise UsageError(f"the plugin {name!r} failed to load: {BROKEN_PLUGINS[name]}; see `popcorn doctor`")
+        if name in BACKENDS:
+            what = ops[0].__name__ if len(ops) == 1 else "these ops"
+            raise UsageError(f"{name} doesn't implement {what}; choose from {', '.join(sorted(known))}")
+        where = f" for {ops[0].__name__}" if len(ops) == 1 else ""
+        raise UsageError(f"{unknown(f'backend{where}', name, known)} (other backends come as packages to install)")
 
 
 def find_device(name: str | None) -> torch.device:
@@ -65,6 +75,11 @@ def find_device(name: str | None) -> torch.device:
         return resolve_device(name)
     except ValueError as error:
         raise UsageError(str(error)) from None
+
+
+def import_options(modules: Sequence[str]) -> str:
+    """What a suggested command must end with to know the same ops."""
+    return "".join(f" --import {shlex.quote(module)}" for module in modules)
 
 
 def print_json(data: object) -> None:

@@ -3,7 +3,9 @@
 import argparse
 import math
 import re
+import shlex
 import sys
+import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +20,7 @@ from popcorn._cli.common import (
     command,
     find_device,
     find_ops,
+    import_options,
     positive,
     print_json,
     print_rows,
@@ -78,8 +81,7 @@ def run(options: argparse.Namespace) -> int:
 
     It takes real models' shapes and the edges in the usual dtype. Exits with 1 if a kernel fails.
     """
-    records = measured(options, [find_device(options.device)], options.depth or 2, resume=False)
-    return report(records, target_of(options), options.json)
+    return _measure_and_report(options, [find_device(options.device)], options.depth or 2, resume=False)
 
 
 def fill(options: argparse.Namespace) -> int:
@@ -88,8 +90,17 @@ def fill(options: argparse.Namespace) -> int:
     The tiers are real models' shapes; edges; index limits and the crossovers between backends; other dtypes; other
     options; and both of those. Exits with 1 if a kernel fails.
     """
-    records = measured(options, every_device(options.device), options.depth or TIERS, resume=not options.force)
-    return report(records, target_of(options), options.json)
+    return _measure_and_report(options, every_device(options.device), options.depth or TIERS, resume=not options.force)
+
+
+def _measure_and_report(options: argparse.Namespace, devices: Sequence[torch.device], depth: int, resume: bool) -> int:
+    deadline = time.monotonic() + options.budget
+    records = measured(options, devices, depth, resume)
+    if not records and time.monotonic() > deadline:
+        print(f"Nothing was measured in {options.budget:g} seconds; raise --budget.", file=sys.stderr)
+        if not options.json:
+            return 0
+    return report(records, target_of(options), options.json, options.modules)
 
 
 def named_cases(ops: Sequence[Op[Any]], texts: Sequence[str]) -> list[Case]:
@@ -159,9 +170,9 @@ def measured(
     return _fill.fill_on(devices, request, settings, execute_with_progress)
 
 
-def report(records: Sequence[Record], target: Path, as_json: bool) -> int:
-    """Prints the outcome, and returns the exit status."""
-    _print(records, target, as_json)
+def report(records: Sequence[Record], target: Path, as_json: bool, modules: Sequence[str] = ()) -> int:
+    """Prints the outcome, and returns the exit status. The commands that it suggests import `modules`."""
+    _print(records, target, as_json, import_options(modules))
     return int(any(_is_a_fault(record) for record in records))
 
 
@@ -170,7 +181,7 @@ def _is_a_fault(record: Record) -> bool:
     return (record.status in FAILURES and DETERMINISTIC not in record.case.traits) or BUSY in record.detail
 
 
-def _print(records: Sequence[Record], target: Path, as_json: bool) -> None:
+def _print(records: Sequence[Record], target: Path, as_json: bool, imports: str) -> None:
     counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     findings: dict[tuple[str, ...], Record] = {}
     for record in records:
@@ -180,7 +191,7 @@ def _print(records: Sequence[Record], target: Path, as_json: bool) -> None:
     shown = [status for status in STATUSES if status in ("pass", "fail") or any(c[status] for c in counts.values())]
     rows = [{"op": op, "backend": impl, **{s: c[s] for s in (*shown, "timed")}} for (op, impl), c in counts.items()]
     examples = [
-        {"op": r.op, "backend": r.impl, "status": r.status, "detail": r.detail, "reproduce": reproduction(r)}
+        {"op": r.op, "backend": r.impl, "status": r.status, "detail": r.detail, "reproduce": reproduction(r) + imports}
         for r in findings.values()
     ]
     if as_json:
@@ -190,4 +201,8 @@ def _print(records: Sequence[Record], target: Path, as_json: bool) -> None:
     print_rows(rows)
     for example in examples[:_MOST_FINDINGS]:
         print(table([("{op} {backend} {status}: {detail}".format(**example),), (f"   {example['reproduce']}",)]))
-    return print(f"\n{len(records)} records are in {target}; `popcorn bench view` shows them.")
+    if target.absolute() == store.local_store(current_policy().cache_dir).absolute():
+        step = f"`popcorn bench view{imports}` shows them"
+    else:
+        step = f"`popcorn bench merge {shlex.quote(str(target))}` puts them to use"
+    return print(f"\n{len(records)} records are in {target}; {step}.")

@@ -42,7 +42,7 @@ def backend(options: argparse.Namespace) -> None:
     if options.json:
         return print_json({"backend": name, "files": [str(path) for path in paths]})
     where = shlex.quote(str(folder.resolve()))
-    steps = [f"pip install -e {where}", f"pytest {where}", f"popcorn bench fill --backend {name}"]
+    steps = [f"pip install -e {where} pytest", f"pytest {where}", f"popcorn bench fill --backend {name}"]
     return print("\n  ".join(["Wrote", *map(str, paths)]), "\n  ".join(["Next:", *steps]), sep="\n")
 
 

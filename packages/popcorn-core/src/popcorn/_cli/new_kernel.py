@@ -5,8 +5,8 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from popcorn._cli._backend_template import _function
-from popcorn._cli.common import command, find_ops, print_json
+from popcorn._cli._backend_template import function_stub
+from popcorn._cli.common import command, find_ops, import_options, print_json
 from popcorn._cli.new import write_new
 
 GROUP = "new"
@@ -43,9 +43,9 @@ def kernel(options: argparse.Namespace) -> None:
     """
     (op,) = find_ops([options.op])
     name = op.__name__
-    (path,) = write_new(options.dir, {f"{name}_tl.py": _HEAD.format(op=name) + _function(op._spec)})
+    (path,) = write_new(options.dir, {f"{name}_tl.py": _HEAD.format(op=name) + function_stub(op._spec)})
     if options.json:
         return print_json({"op": name, "files": [str(path)]})
     words = [name, *["--candidate", str(path)] * (options.dir != _FOLDER)]
-    words += [word for module in options.modules for word in ("--import", module)]
-    return print(f"Wrote {path}\nNext:\n  popcorn loop try {shlex.join(words)} --tag baseline")
+    step = f"popcorn loop try {shlex.join(words)}{import_options(options.modules)} --tag baseline"
+    return print(f"Wrote {path}\nNext:\n  {step}")

@@ -1,7 +1,8 @@
 """`popcorn bench status`, `popcorn bench view` and `popcorn bench merge`."""
 
 import argparse
-from collections.abc import Sequence
+import sys
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,9 @@ def add_to(commands: Any) -> None:
         parser.add_argument("ops", nargs="*", metavar="OP")
         parser.add_argument("--backend", metavar="NAME")
         parser.add_argument("--device", metavar="D", help="a device type or part of a name, such as cuda or H100")
-    parser.add_argument("--cases", action="store_true", help="a row for each record instead of a summary")
-    parser.add_argument("--status", choices=STATUSES, help="only these records, a row for each")
+        if handler is view:
+            parser.add_argument("--cases", action="store_true", help="a row for each record instead of a summary")
+            parser.add_argument("--status", choices=STATUSES, help="only these records, a row for each")
     parser = command(commands, "merge", merge)
     parser.add_argument("sources", nargs="+", type=Path, metavar="STORE")
     target = parser.add_mutually_exclusive_group()
@@ -40,7 +42,7 @@ def status(options: argparse.Namespace) -> None:
     """
     records = {op: _stores.known_records([op.__name__]) for op in find_ops(options.ops)}
     stacks = dict.fromkeys([stack_of(default_device()), *(r.stack for own in records.values() for r in own)])
-    devices = [stack for stack in stacks if _is_on(stack, options.device)]
+    devices = _on(options.device, stacks)
     _show([row for op, own in records.items() for row in coverage(op, own, devices)], options)
 
 
@@ -50,22 +52,27 @@ def view(options: argparse.Namespace) -> None:
     "fastest" counts the cases that a backend wins, and "speedup" is the geometric mean over the reference.
     """
     records = _stores.known_records([op.__name__ for op in find_ops(options.ops)])
-    records = [record for record in records if _is_on(record.stack, options.device)]
+    devices = set(_on(options.device, dict.fromkeys(record.stack for record in records)))
+    records = [record for record in records if record.stack in devices]
     if options.cases or options.status:
         return _show([_detail(r) for r in records if options.status in (None, r.status)], options)
     return _show(list(standings(records)), options)
 
 
-def _is_on(stack: Stack, device: str | None) -> bool:
+def _on(device: str | None, stacks: Collection[Stack]) -> list[Stack]:
     wanted = (device or "").lower().partition(":")[0]
-    return wanted == stack.kind or wanted in stack.device.lower()
+    found = [stack for stack in stacks if wanted == stack.kind or wanted in stack.device.lower()]
+    if stacks and not found:
+        known = sorted({f"{stack.device!r} ({stack.kind})" for stack in stacks})
+        print(f"No device matches {device!r}; choose from {', '.join(known)}.", file=sys.stderr)
+    return found
 
 
 def _show(rows: Sequence[dict[str, Any]], options: argparse.Namespace) -> None:
     impls = [*(row["backend"] for row in rows), *(name for op in find_ops([]) for name in op._router.implementations())]
     names = {name for impl in impls for name in (impl, impl.partition(":")[0])}
     if options.backend not in (None, *names):
-        raise UsageError(unknown("backend", options.backend, names))
+        raise UsageError(f"{unknown('backend', options.backend, names)} (other backends come as packages to install)")
     rows = [row for row in rows if options.backend in (None, row["backend"], row["backend"].partition(":")[0])]
     if options.json:
         print_json(rows)
@@ -102,4 +109,7 @@ def merge(options: argparse.Namespace) -> None:
     target = options.out or store.local_store(current_policy().cache_dir)
     count = _stores.ship(options.sources) if options.ship else _stores.merge(options.sources, target)
     where = "the backends' packages" if options.ship else str(target)
-    print_json({"records": count, "store": where}) if options.json else print(f"Merged {count} records into {where}.")
+    if options.json:
+        print_json({"records": count, "store": where})
+    else:
+        print(f"Merged {count} records into {where}.")

@@ -96,8 +96,9 @@ def test_an_op_is_packed_again_only_when_its_records_or_backends_change(tmp_path
     assert "mine" not in [row["backend"] for row in entry()["standings"]]
 
 
-def test_mistakes_name_the_fix(tmp_path, capsys):
+def test_mistakes_name_the_fix_before_any_work(tmp_path, capsys, monkeypatch):
     toy_op()
+    monkeypatch.setattr(packing, "pack", None)
     assert main(["explore", "rms_nrom"]) == 2
     assert "rms_norm" in capsys.readouterr().err
     assert main(["explore", "scaled_tanh", "--out", str(tmp_path)]) == 2

@@ -53,6 +53,13 @@ def test_the_map_and_the_charts_show_the_records(explorer, toy):
     assert "40 µs" in tab.locator('[aria-label="tip"] text').text_content()
 
 
+def test_the_overview_labels_every_tick(explorer):
+    op, times = toy_op(), {"torch": 1.0, "nimble": 0.005, "steady": 12.0}
+    tab = explorer.open({op: [record(op, name, case(8), ms) for name, ms in times.items()]})
+    labels = tab.locator('[aria-label="x-axis tick label"] text').all_text_contents()
+    assert labels == [f"{tick}×" for tick in (0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100)]
+
+
 def test_links_and_back_keep_the_view(explorer, toy):
     tab = explorer.open(toy)
     assert explorer.texts("h1") == ["Which kernel wins where"]

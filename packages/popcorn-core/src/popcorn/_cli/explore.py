@@ -7,6 +7,8 @@ import webbrowser
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from popcorn._cli.common import UsageError, command, find_ops, print_json
 from popcorn._config import current_policy
 from popcorn._explorer.packing import pack_known
@@ -24,21 +26,27 @@ def explore(options: argparse.Namespace) -> None:
 
     It is one HTML file that holds the shipped and local records, and works offline.
     """
-    from tqdm import tqdm
-
     names = [op.__name__ for op in find_ops(options.ops)]
     path = (options.out or current_policy().cache_dir / "explorer.html").absolute()
+    _require_writable(path)  # before the work, which can take a minute
     ops = list(tqdm(pack_known(names), "reading records", len(names), unit="op", leave=False, disable=None))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(page(ops, options.modules), "utf-8")
-    except OSError as error:
-        raise UsageError(f"cannot write {path} ({error.strerror}); name another file with --out") from None
+    path.write_text(page(ops, options.modules), "utf-8")
     opened = not options.out and _has_screen() and webbrowser.open(path.as_uri())
     if options.json:
         print_json({"page": str(path), "ops": len(names), "opened": opened})
     else:
         print(f"Opened {path}." if opened else f"Wrote {path}. Open it in a browser, on this machine or any other.")
+
+
+def _require_writable(path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        is_new = not os.path.lexists(path)
+        path.open("a").close()
+        if is_new:
+            path.unlink()
+    except OSError as error:
+        raise UsageError(f"cannot write {path} ({error.strerror}); name another file with --out") from None
 
 
 def _has_screen() -> bool:

@@ -68,18 +68,12 @@ function speedups(timed, rows) {
       marginTop: 28,
       marginLeft: marginFor(names, width),
       marginRight: isWide ? 130 : 12,
-      x: {
-        type: "log",
-        axis: "top",
-        label: null,
-        inset: 14,
-        tickSize: 0,
-        grid: true,
-        tickFormat: (n) => `${n}×`,
-        ticks: ticks(timed, isWide),
-      },
+      x: {type: "log", inset: 14},
       y: {domain: names, axis: null, grid: true},
       marks: [
+        // With `tickFormat`, a log scale would leave some of the ticks unlabelled.
+        Plot.axisX({anchor: "top", ticks: ticks(timed, isWide), text: (n) => `${n}×`, label: null, tickSize: 0}),
+        Plot.gridX({ticks: ticks(timed, isWide)}),
         Plot.ruleX([1], {stroke: "var(--muted)", strokeDasharray: "3 3"}),
         Plot.text(best, {...opLabels, href: addressOf}),
         families.map(dots),

@@ -101,6 +101,9 @@ def test_rotary_embedding():
         (lambda: nn.GatedMLP(4, 4, "silu"), "GatedMLP: unknown gate 'silu'"),
         (lambda: nn.RotaryEmbedding(3, 8), "head_dim must be even"),
         (lambda: nn.RotaryEmbedding(2, 8)(*torch.ones(2, 1, 3, 1, 2), 6), "positions 6 to 8"),
+        (lambda: nn.RotaryEmbedding(2, 8)(*torch.ones(2, 1, 3, 1, 2), -1), "start must be at least 0, got -1"),
+        (lambda: nn.RotaryEmbedding(2, 8)(*torch.ones(2, 3, 2)), r"q must have shape \[batch seq heads 2\]"),
+        (lambda: nn.RotaryEmbedding(2, 8)(*torch.ones(2, 1, 3, 1, 4)), r"heads 2\], got \(1, 3, 1, 4\)"),
         (lambda: nn.LinearCrossEntropy(4, 4)(torch.ones(2, 3, 4), torch.ones(3, 2).long()), r"\(2, 3\), got \(3, 2\)"),
     ],
 )

@@ -63,10 +63,18 @@ class RotaryEmbedding(torch.nn.Module):
 
     def forward(self, q: Tensor, k: Tensor, start: int = 0) -> tuple[Tensor, Tensor]:
         """The first token is at position `start`."""
+        positions, width = self.cos.shape
+        for name, x in (("q", q), ("k", k)):
+            if x.ndim != 4 or x.shape[-1] != width:
+                raise ValueError(
+                    f"RotaryEmbedding: {name} must have shape [batch seq heads {width}], got {tuple(x.shape)}"
+                )
+        if start < 0:
+            raise ValueError(f"RotaryEmbedding: start must be at least 0, got {start}")
         end = start + q.shape[1]
-        if start < 0 or end > len(self.cos):
+        if end > positions:
             raise ValueError(
-                f"RotaryEmbedding: positions {start} to {end - 1} must lie in [0, {len(self.cos)}); raise max_positions"
+                f"RotaryEmbedding: positions {start} to {end - 1} must lie in [0, {positions}); raise max_positions"
             )
         cos, sin = self.cos[start:end].to(q.dtype), self.sin[start:end].to(q.dtype)
         q, k = rope(q.transpose(1, 2), k.transpose(1, 2), cos, sin)

@@ -19,7 +19,7 @@ _LAYOUTS = {
     "gemma3": _SANDWICH,
     "phi3": ("resid_attn_dropout", "post_attention_layernorm", "resid_mlp_dropout"),
 }
-_WIDTH = 8
+WIDTH = 8  # of the stand-ins
 
 
 @dataclass
@@ -61,7 +61,7 @@ def _for_recurrence(position_embeddings: Any = None, position_ids: Any = None, *
 
 def norm_stand_in(probe: Probe, norm: Module) -> Module:
     """A narrow copy of a patched norm, patched likewise."""
-    twin = stand_in(norm, weight=probe.tensor(_WIDTH, mean=0.5))
+    twin = stand_in(norm, weight=probe.tensor(WIDTH, mean=0.5))
     install(twin, swap_of(norm))
     return twin
 
@@ -71,16 +71,16 @@ def swap_layer(layer: Any, stock: type[Module]) -> Swap:
     if not absorbs_add(getattr(layer, before_mlp)):
         raise Unfit(f"its {before_mlp} was not replaced by rms_norm")
     swap, probe = Layer(stock, after_mixer, before_mlp, after_mlp, "linear_attn" in layer._modules), Probe()
-    children = {name: probe.linear(_WIDTH, _WIDTH) for name in layer._modules}
+    children = {name: probe.linear(WIDTH, WIDTH) for name in layer._modules}
     children[before_mlp] = norm_stand_in(probe, getattr(layer, before_mlp))
-    mixer = probe.linear(_WIDTH, _WIDTH)
+    mixer = probe.linear(WIDTH, WIDTH)
 
     def mix(hidden_states: Tensor, attention_mask: Tensor, position_embeddings: Any = 1, **others: Any) -> Any:
         y = mixer(hidden_states * attention_mask) * position_embeddings
         return y if swap.recurrent else (y, None)
 
     twin = stand_in(layer, **children | {"linear_attn" if swap.recurrent else "self_attn": Fake(mix)})
-    x, mask, positions = (probe.tensor(2, 3, _WIDTH) for _ in range(3))
+    x, mask, positions = (probe.tensor(2, 3, WIDTH) for _ in range(3))
     if not probe.matches(swap, twin, x, attention_mask=mask, position_embeddings=positions):
         raise mismatch("add_rms_norm")
     return swap

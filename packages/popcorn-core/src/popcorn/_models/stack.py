@@ -13,7 +13,7 @@ from torch.nn import Module
 
 from popcorn._models.attention import Attention, Causal
 from popcorn._models.families import asks_for, family_of, source_of
-from popcorn._models.layers import Layer, norm_stand_in
+from popcorn._models.layers import WIDTH, Layer, norm_stand_in
 from popcorn._models.norms import Unsummed, absorbs_add
 from popcorn._models.probe import Fake, Probe, stand_in
 from popcorn._models.rebinding import rebound
@@ -104,7 +104,7 @@ def _stand_in(probe: Probe, model: Any) -> Any:
     config._attn_implementation, config.output_hidden_states, config.use_cache = "eager", False, False
     if getattr(config, "sliding_window", None):
         config.sliding_window = 3
-    norm = norm_stand_in(probe, model.norm) if absorbs_add(model.norm) else probe.linear(8, 8)
+    norm = norm_stand_in(probe, model.norm) if absorbs_add(model.norm) else probe.linear(WIDTH, WIDTH)
     layers = [Fake(layer) for _ in model.layers]
     return stand_in(model, config=config, layers=layers, norm=norm, rotary_emb=Fake(lambda *_, **__: None))
 
@@ -119,7 +119,7 @@ def swap_stack(model: Any, stock: type[Module]) -> Swap:
     if not (adds or masks):
         raise Unfit("neither its last norm nor all of its attention was replaced")
     swap, probe = Stack(stock, adds, masks), Probe()
-    twin, x = _stand_in(probe, model), probe.tensor(2, 5, 8)
+    twin, x = _stand_in(probe, model), probe.tensor(2, 5, WIDTH)
     run = swap.unmasked if masks else stock.forward
     got = run(twin, inputs_embeds=x, return_dict=True, **{"popcorn_unsummed": True} if adds else {})
     if not probe.agree(stock.forward(twin, inputs_embeds=x, return_dict=True)[0], got[0]):

@@ -79,6 +79,14 @@ def test_a_job_that_fails_is_reported_with_its_log(cli, tmp_path):
     assert "1 of 1 jobs did not finish" in message
 
 
+def test_the_command_that_repeats_a_failure_imports_the_op(cli):
+    sys.modules.pop("support.faulty_kernels", None)
+    imports = "--import support.faulty_kernels"
+    job = f"--backend wrong --case {case(8)} --cluster local --device cpu --shards 1 --workers 1"
+    [finding] = cli(f"submit double {imports} {job} --json", expect=1)["findings"]
+    assert finding["reproduce"].endswith(imports)
+
+
 def test_mistakes_are_found_before_anything_is_queued(cli, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert "use a login node" in cli("submit rms_norm", expect=2)

@@ -170,7 +170,7 @@ def measured(
     return _fill.fill_on(devices, request, settings, execute_with_progress)
 
 
-def report(records: Sequence[Record], target: Path, as_json: bool, modules: Sequence[str] = ()) -> int:
+def report(records: Sequence[Record], target: Path, as_json: bool, modules: Sequence[str]) -> int:
     """Prints the outcome, and returns the exit status. The commands that it suggests import `modules`."""
     _print(records, target, as_json, import_options(modules))
     return int(any(_is_a_fault(record) for record in records))

@@ -94,7 +94,7 @@ def submit(options: argparse.Namespace) -> int:
     finally:
         _stores.merge(shards, target)
     records = store.distinct(r for shard in shards for op in store.ops_in(shard) for r in store.read(shard, op))
-    status = measure.report(records, target, options.json) if records or not unfinished else 1
+    status = measure.report(records, target, options.json, options.modules) if records or not unfinished else 1
     if unfinished:
         raise OSError(f"{unfinished} of {len(works)} jobs did not finish; run the command again to do what is left")
     return status

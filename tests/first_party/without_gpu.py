@@ -23,6 +23,7 @@ import pytest
 import torch
 
 import popcorn
+from backends.hopper import SHARED_MEMORY
 from backends.interpreter import REPEATING, cases, complete_the_interpreter
 from popcorn._registry import IMPLEMENTATIONS, runner
 from popcorn._runtime.tuning import tunable
@@ -110,7 +111,7 @@ def _build(built, dump, launcher, programs, warps, tensors, integers, floats, co
             aligned[param.num,] = [["tt.divisibility", 16]]
     source = triton.compiler.ASTSource(launcher.fn, signature, fixed, aligned)
     kernel = triton.compile(source, GPUTarget("cuda", 90, 32), compiler_options(warps, stages, registers))
-    assert kernel.metadata.shared <= 227 * 1024, f"{kernel.name} needs {kernel.metadata.shared} shared bytes"
+    assert kernel.metadata.shared <= SHARED_MEMORY, f"{kernel.name} needs {kernel.metadata.shared} shared bytes"
     if kernel.hash in built:
         return
     built.add(kernel.hash)

@@ -5,13 +5,13 @@ import importlib.metadata
 import inspect
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import pluggy
 import torch
 
-from popcorn._errors import one_line, warn_once
+from popcorn._errors import one_line, unknown, warn_once
 from popcorn._records.record import REFERENCE, Code, Stack, installed_version
 from popcorn.plugin import API_VERSION, Backend, Implementation
 from popcorn.spec._case import dtype_name
@@ -210,3 +210,12 @@ def code_of(spec: Spec, impl: Implementation) -> Code:
     library = impl.backend.library
     in_stack = not library or _requirement(library).name in ("torch", "triton")
     return Code(impl.fingerprint, "" if in_stack else library_version(impl.backend) or "", spec.contract)
+
+
+def why_not_among(name: object, known: Iterable[str], ops: str = "this op", kind: str = "backend") -> str:
+    """Why a backend that was asked for is not one of those `known` to implement `ops`, and what to do."""
+    if isinstance(name, str) and name in BROKEN_PLUGINS:
+        return f"the plugin {name!r} failed to load: {BROKEN_PLUGINS[name]}; see `popcorn doctor`"
+    if isinstance(name, str) and name in BACKENDS:
+        return f"{name} doesn't implement {ops}; choose from {', '.join(sorted(known))}"
+    return f"{unknown(kind, name, known)} (other backends come as packages to install)"

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 from popcorn._dispatch.op import KERNELS, Op
-from popcorn._errors import unknown
-from popcorn._registry import BACKENDS, BROKEN_PLUGINS
+from popcorn._registry import why_not_among
 from popcorn._text import table
 from popcorn.bench._devices import resolve_device
 
@@ -59,15 +58,9 @@ def find_ops(names: Sequence[str]) -> list[Op[Any]]:
 def check_backends(names: Sequence[str], ops: Sequence[Op[Any]]) -> None:
     known = {name for op in ops for i in op._router.implementations().values() for name in (i.name, i.backend.name)}
     for name in names:
-        if name in known:
-            continue
-        if name in BROKEN_PLUGINS:
-            raise UsageError(f"the plugin {name!r} failed to load: {BROKEN_PLUGINS[name]}; see `popcorn doctor`")
-        if name in BACKENDS:
+        if name not in known:
             what = ops[0].__name__ if len(ops) == 1 else "these ops"
-            raise UsageError(f"{name} doesn't implement {what}; choose from {', '.join(sorted(known))}")
-        where = f" for {ops[0].__name__}" if len(ops) == 1 else ""
-        raise UsageError(f"{unknown(f'backend{where}', name, known)} (other backends come as packages to install)")
+            raise UsageError(why_not_among(name, known, what, f"backend for {what}" if len(ops) == 1 else "backend"))
 
 
 def find_device(name: str | None) -> torch.device:

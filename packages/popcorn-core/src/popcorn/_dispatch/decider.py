@@ -12,11 +12,9 @@ from popcorn._dispatch.call import Call, autocast_dtype
 from popcorn._dispatch.explanation import PEER, PLAN, Explanation
 from popcorn._dispatch.ledger import Ledger
 from popcorn._dispatch.sketch import Sketch, autocast, untraced
-from popcorn._errors import DispatchError, unknown, warn_once
+from popcorn._errors import DispatchError, warn_once
 from popcorn._records.record import INCONCLUSIVE, REFERENCE
 from popcorn._registry import (
-    BACKENDS,
-    BROKEN_PLUGINS,
     IMPLEMENTATIONS,
     code_of,
     load_failure,
@@ -24,6 +22,7 @@ from popcorn._registry import (
     reference_of,
     unavailable,
     unsupported,
+    why_not_among,
 )
 from popcorn._selection.evidence import CARRIED, FAILED, Candidate
 from popcorn._selection.ranking import NEEDS_CHECK, TRUSTED, UNAVAILABLE, UNSUPPORTED, Verdict, rank
@@ -56,13 +55,7 @@ class Decider:
         if found := [impl for impl in known if backend in (impl.name, impl.backend.name)]:
             return found
         names = {name for impl in known for name in (impl.name, impl.backend.name)}
-        if isinstance(backend, str) and backend in BROKEN_PLUGINS:
-            problem = f"the plugin {backend!r} failed to load: {BROKEN_PLUGINS[backend]}; see `popcorn doctor`"
-        elif isinstance(backend, str) and backend in BACKENDS:
-            problem = f"{backend} doesn't implement this op; choose from {', '.join(sorted(names))}"
-        else:
-            problem = f"{unknown('backend', backend, names)} (other backends come as packages to install)"
-        raise DispatchError(f"{self.spec.name}: {problem}")
+        raise DispatchError(f"{self.spec.name}: {why_not_among(backend, names)}")
 
     def bar(self, impl: Implementation, call: Call, reason: str | None) -> None:
         """Keep an implementation from calls like this one in this process, or with no reason, stop doing so."""

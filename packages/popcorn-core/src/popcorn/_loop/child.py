@@ -59,8 +59,8 @@ class _Requests:
         self._examiner = Examiner(self._spec, impl, self._device)
         self._calls = Calls(self._spec, self._function, self._device)
         # Any other kernel may tune itself on its first call, and needs the device to itself for that.
-        if is_first_party(self._function) and self._examiner.accepts(Case(*case)):
-            self._rehearse(Case(*case))
+        if is_first_party(self._function) and self._examiner.accepts(case := Case(*case)):
+            self._rehearse(case)
         return impl.fingerprint
 
     def _rehearse(self, case: Case) -> None:
@@ -84,8 +84,9 @@ class _Requests:
 
     def time(self, case: Any, reps: int, seed: int, trained: Sequence[int], keep: int, rival: str | None) -> Any:
         self._calls.forget()
-        function = self._rival(rival, Case(*case)) if rival else self._function
-        self._step = fresh.FreshStep(self._spec, function, Case(*case), self._device, seed, trained, keep)
+        case = Case(*case)
+        function = self._rival(rival, case) if rival else self._function
+        self._step = fresh.FreshStep(self._spec, function, case, self._device, seed, trained, keep)
         found = fresh.rounds(self._step, reps)
         if self._device.type == "cuda":
             fresh.require_one_stream(self._step)

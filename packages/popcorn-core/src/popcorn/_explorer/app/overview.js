@@ -61,6 +61,7 @@ function speedups(timed, rows) {
   };
   const options = (width) => {
     const isWide = width > 600;
+    const marked = ticks(timed, isWide);
     const labels = {...at, text: (row) => `${row.backend}  ${format.ratio(row.speedup)}`, textAnchor: "start", dx: 11};
     const opLabels = {y: "op", text: "op", frameAnchor: "left", textAnchor: "end", dx: -8, fill: "var(--accent)"};
     return {
@@ -72,8 +73,8 @@ function speedups(timed, rows) {
       y: {domain: names, axis: null, grid: true},
       marks: [
         // With `tickFormat`, a log scale would leave some of the ticks unlabelled.
-        Plot.axisX({anchor: "top", ticks: ticks(timed, isWide), text: (n) => `${n}×`, label: null, tickSize: 0}),
-        Plot.gridX({ticks: ticks(timed, isWide)}),
+        Plot.axisX({anchor: "top", ticks: marked, text: (n) => `${n}×`, label: null, tickSize: 0}),
+        Plot.gridX({ticks: marked}),
         Plot.ruleX([1], {stroke: "var(--muted)", strokeDasharray: "3 3"}),
         Plot.text(best, {...opLabels, href: addressOf}),
         families.map(dots),

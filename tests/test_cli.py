@@ -95,9 +95,10 @@ def test_a_fault_in_an_imported_module_keeps_its_traceback(tmp_path, monkeypatch
         main(["list", "--import", "needy_ops"])
 
 
-def test_a_broken_plugin_is_not_called_unknown(cli, monkeypatch):
+@pytest.mark.parametrize("command", ["run", "status", "view"])
+def test_a_broken_plugin_is_not_called_unknown(cli, monkeypatch, command):
     monkeypatch.setitem(_registry.BROKEN_PLUGINS, "mine", "SyntaxError")
-    assert "'mine' failed to load: SyntaxError" in cli("bench run softmax --backend mine", expect=2)
+    assert "'mine' failed to load: SyntaxError" in cli(f"bench {command} softmax --backend mine", expect=2)
 
 
 @pytest.mark.parametrize("command", ["status", "view"])

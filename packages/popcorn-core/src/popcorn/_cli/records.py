@@ -8,10 +8,9 @@ from typing import Any
 
 from popcorn._cli.common import UsageError, command, find_ops, print_json, print_rows
 from popcorn._config import current_policy
-from popcorn._errors import unknown
 from popcorn._records import store
 from popcorn._records.record import STATUSES, Record, Stack, stack_of
-from popcorn._registry import default_device
+from popcorn._registry import default_device, why_not_among
 from popcorn._text import duration, size
 from popcorn.bench import _stores
 from popcorn.bench._coverage import coverage, standings
@@ -72,7 +71,7 @@ def _show(rows: Sequence[dict[str, Any]], options: argparse.Namespace) -> None:
     impls = [*(row["backend"] for row in rows), *(name for op in find_ops([]) for name in op._router.implementations())]
     names = {name for impl in impls for name in (impl, impl.partition(":")[0])}
     if options.backend not in (None, *names):
-        raise UsageError(f"{unknown('backend', options.backend, names)} (other backends come as packages to install)")
+        raise UsageError(why_not_among(options.backend, names, "any op"))
     rows = [row for row in rows if options.backend in (None, row["backend"], row["backend"].partition(":")[0])]
     if options.json:
         print_json(rows)

@@ -1,4 +1,5 @@
 import copy
+import gc
 
 import pytest
 import torch
@@ -28,3 +29,7 @@ def fresh_popcorn(tmp_path, monkeypatch):
 def pytest_configure(config):
     # The tests are small, and run side by side under xdist.
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each garbage collection goes through everything that the tests import

@@ -12,6 +12,7 @@ that tuning could pick.
 
 import argparse
 import functools
+import gc
 import os
 import re
 import subprocess
@@ -153,6 +154,7 @@ def main():
     if given.action == "interpret":
         warnings.simplefilter("ignore")
         complete_the_interpreter()
+    gc.freeze()  # or each collection goes through all of PyTorch's objects
     for target in given.targets:
         name, _, text = target.partition("@")
         spec = popcorn.KERNELS[name]._spec

@@ -1,6 +1,7 @@
 """Qwen3-Next's gated delta layer, with its convolution."""
 
 import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,13 +44,7 @@ class GatedDelta(Swap):
         resumed = cache is not None and cache.has_previous_state(index)
 
         q, k, v, z, b, a = mixer.fix_query_key_value_ordering(mixer.in_proj_qkvz(x), mixer.in_proj_ba(x))
-        qkv = torch.cat([q.flatten(2), k.flatten(2), v.flatten(2)], -1)
-        seq, taps, before = x.shape[1], mixer.conv_kernel_size, None
-        if cache is not None:
-            seen = cache.update_conv_state(qkv.mT, index, conv_kernel_size=taps)
-            before = seen[..., -seq - taps + 1 : -seq].mT if resumed else None
-        qkv = causal_conv1d(qkv, mixer.conv1d.weight.squeeze(1), mixer.conv1d.bias, "silu", before, False, offsets)
-        parts = qkv.split([mixer.key_dim, mixer.key_dim, mixer.value_dim], -1)
+        parts = _convolve(mixer, [q.flatten(2), k.flatten(2), v.flatten(2)], cache, resumed, offsets)
         q, k, v = parts[0].view(q.shape), parts[1].view(k.shape), parts[2].view(v.shape)
 
         decay = -mixer.A_log.float().exp() * F.softplus(a.float() + mixer.dt_bias)
@@ -62,6 +57,17 @@ class GatedDelta(Swap):
             cache.update_recurrent_state(state, index)
         y = mixer.norm(y.reshape(-1, mixer.head_v_dim), z.reshape(-1, mixer.head_v_dim))
         return mixer.out_proj(y.reshape(*x.shape[:2], mixer.value_dim))
+
+
+def _convolve(mixer: Any, parts: list[Tensor], cache: Any, resumed: bool, offsets: Tensor | None) -> Sequence[Tensor]:
+    weight, bias, widths = mixer.conv1d.weight.squeeze(1), mixer.conv1d.bias, [x.shape[-1] for x in parts]
+    if cache is None:  # joining them and taking them apart again would move more bytes than the convolution does
+        filters = zip(parts, weight.split(widths), [None] * 3 if bias is None else bias.split(widths), strict=True)
+        return [causal_conv1d(x, own, shift, "silu", None, False, offsets) for x, own, shift in filters]
+    qkv, seq, taps = torch.cat(parts, -1), parts[0].shape[1], mixer.conv_kernel_size
+    seen = cache.update_conv_state(qkv.mT, mixer.layer_idx, conv_kernel_size=taps)
+    before = seen[..., -seq - taps + 1 : -seq].mT if resumed else None
+    return causal_conv1d(qkv, weight, bias, "silu", before).split(widths, -1)
 
 
 def _undecorated(fn: Any) -> Any:

@@ -27,7 +27,7 @@ from popcorn._errors import one_line
 from popcorn._records.record import REFERENCE
 from popcorn._text import duration, table
 from popcorn.bench._devices import resolve_device
-from popcorn.bench._grid import dtypes_for, modes, real_cases, template
+from popcorn.bench._grid import dtypes_for, grid, modes, real_cases, template
 from popcorn.bench._inputs import draw
 from popcorn.bench._problem import Problem, Wrong
 from popcorn.bench._sizes import is_valid, resize, shrink
@@ -48,7 +48,8 @@ Row = dict[str, Any]
 
 def unseen_cases(spec: Spec, kind: str, rng: random.Random) -> Iterator[Case]:
     """Real shapes with their lengths and widths moved at random, for training or for inference."""
-    recorded = {record.case.dims for record in known_records([spec.name])}
+    # With the whole grid left out, filling it changes none of these cases.
+    recorded = {case.dims for case in (*grid(spec, kind), *(record.case for record in known_records([spec.name])))}
     real = real_cases(spec, template(spec, spec.options[0], dtypes_for(kind)[0]), kind)
     for _ in range(1000 if real else 0):
         case = rng.choice(real)
@@ -66,10 +67,12 @@ def unseen_cases(spec: Spec, kind: str, rng: random.Random) -> Iterator[Case]:
 
 
 def draw_cases(names: Sequence[str], kind: str, count: int, seed: int) -> list[tuple[str, Case]]:
-    """The ops take turns."""
-    rng = random.Random(seed)
-    streams = [zip(itertools.repeat(name), unseen_cases(popcorn.KERNELS[name]._spec, kind, rng)) for name in names]
-    turns = itertools.chain.from_iterable(itertools.zip_longest(*rng.sample(streams, len(streams))))
+    """The ops take turns, and each has its own random numbers."""
+    streams = [
+        zip(itertools.repeat(name), unseen_cases(popcorn.KERNELS[name]._spec, kind, random.Random(f"{name} {seed}")))
+        for name in random.Random(seed).sample(names, len(names))
+    ]
+    turns = itertools.chain.from_iterable(itertools.zip_longest(*streams))
     return sorted(itertools.islice(filter(None, turns), count), key=lambda job: job[0])
 
 

@@ -1,4 +1,4 @@
-"""The pool's sharing of device memory, with stand-ins for the processes."""
+"""The pool's sharing of device memory, with stand-ins for the processes, and workers that cannot work."""
 
 import random
 
@@ -34,3 +34,9 @@ def test_every_task_runs_once_on_its_series_worker_within_the_devices_memory(see
         ran.clear()
         assert list(pool.run(pool.grouped(tasks), lambda: True, 0)) == []  # None would be an idle wait
         assert sorted(ran, key=tasks.index) == tasks
+
+
+def test_a_worker_that_dies_before_its_first_kernel_ends_the_run():
+    task = Task("no_such_op", Case((), ()), ("torch",))
+    with _pool.Pool(torch.device("cpu"), 1, timeout=60) as pool, pytest.raises(_pool.WorkerError, match="no_such_op"):
+        list(pool.run([task], lambda: True, 0))

@@ -54,6 +54,7 @@ class _Worker:
         self.task: Task | None = None
         self.started: str | None = None  # the implementation that is running
         self.ready = False
+        self.has_worked = False
         self.cached = 0.0  # the share of memory that it still holds from its last task
         self.since = time.monotonic()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -197,7 +198,7 @@ class Pool:
         if kind == READY:
             worker.ready = True
         elif kind == BEGIN:
-            worker.started = content
+            worker.started, worker.has_worked = content, True
         elif kind == RESULT and worker.task:
             task, worker.started = worker.task, None
             worker.task = _after_first(task)
@@ -209,7 +210,8 @@ class Pool:
 
     def _lose(self, pending: list[Task], worker: _Worker, silence: str | None) -> Iterator[Result]:
         ending, task = self._retire(worker), worker.task
-        if not worker.ready:
+        # One that fails before its first kernel would be replaced for ever.
+        if not worker.ready or (task and task.impls and not worker.has_worked):
             raise WorkerError(f"a worker could not start: {silence or ending}")
         if task and worker.started:
             status = "hang" if silence else next((s for sign, s in _BLAMELESS if ending.startswith(sign)), "crash")

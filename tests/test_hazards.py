@@ -12,6 +12,7 @@ import popcorn
 from popcorn import kernels
 from popcorn._dispatch.call import as_tuple
 from popcorn._records.record import REFERENCE
+from popcorn.impls import FIRST_PARTY
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -125,7 +126,13 @@ def test_second_backward(name):
     for backend in routes(op, *args):
         y = op(*args, backend=backend)
         first = [g.clone() for g in torch.autograd.grad(y, leaves(args), 3 * torch.ones_like(y), retain_graph=True)]
-        assert_close(torch.autograd.grad(y, leaves(args), 3 * torch.ones_like(y)), first, backend)
+        try:
+            second = torch.autograd.grad(y, leaves(args), 3 * torch.ones_like(y))
+        except RuntimeError as error:  # a library whose backward works in place may refuse, if it is asked for by name
+            if backend in (None, *FIRST_PARTY) or "modified by an inplace operation" not in str(error):
+                raise
+        else:
+            assert_close(second, first, backend)
 
 
 def test_uneven_upstream_gradient():

@@ -16,6 +16,7 @@ from popcorn._dispatch import fusion, outline
 from popcorn._dispatch.boundary import Options
 from popcorn._selection.estimate import Estimate
 from popcorn._selection.ranking import Verdict
+from popcorn.bench._grid import real_cases, template
 from popcorn.kernels import attn, gated_delta_rule, linear_cross_entropy, rms_norm
 from support.records import record
 from support.sorts import SORTS, Sorts, formula, inputs, loss_of, step
@@ -142,6 +143,16 @@ def test_a_kernel_must_beat_the_compiled_reference_clearly(kind, kernel_ms, comp
 
     kernel, compiled = verdict("kernel", kernel_ms), verdict("inductor", compiled_ms)
     assert fusion.kernel_wins(kind, [kernel, compiled], "kernel", compiled, False, False, "time") == wins
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("token_shift", outline.POINTWISE), ("rope", outline.POINTWISE), ("causal_conv1d", outline.MIXED)],
+)
+def test_a_convolution_is_not_taken_for_a_pointwise_op(name, kind):
+    spec = popcorn.KERNELS[name]._spec
+    case = real_cases(spec, template(spec, spec.options[0], torch.float32), "cpu")[0]
+    assert outline.outline_of(spec, case, torch.device("cpu"), None).kind == kind
 
 
 def test_forcing_works_by_keyword_and_by_scope_inside_and_outside(sorts):

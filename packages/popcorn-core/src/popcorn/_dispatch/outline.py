@@ -27,6 +27,7 @@ MIXED = 2  # has products, sorts, scans or convolutions, whose operands must exi
 UNTRACEABLE = 3  # loops over a length, or reads values on the host
 
 _MOST_OPS = 400  # beyond this a reference is a long loop over one of the model's own dimensions
+_MOST_SHIFTS = 2  # a reference that reads a sequence from more places than this is a convolution, written out
 _FAR = 1 + 2**10 * 3 * 5 * 7  # a size times this has the same remainder by any usual block
 _COUNTS = ("batch", "boundaries")  # of sequences; these stay small
 _SHORT, _LONG = (2, 3, 5, 7, 11, 13), (3, 5, 7, 2, 13, 11)
@@ -95,6 +96,7 @@ class _Watch(TorchDispatchMode):
     def __init__(self, shapes: ShapeEnv, far: Mapping[Any, int]) -> None:
         super().__init__()
         self.kind, self._shapes, self._far, self._ops, self._guards = POINTWISE, shapes, far, 0, 0
+        self._shifts: set[str] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.check_guards()
@@ -105,6 +107,10 @@ class _Watch(TorchDispatchMode):
                 raise _Untraceable
             if not (torch.Tag.pointwise in func.tags or func.is_view or _MOVES.fullmatch(name)):
                 self.kind = max(self.kind, ROWWISE if _REDUCES.fullmatch(name) else MIXED)
+            if name == "slice" and len(args) > 2 and isinstance(args[0].shape[args[1]], torch.SymInt):
+                self._shifts.add(str(args[2] or 0))
+                if len(self._shifts) > _MOST_SHIFTS:
+                    self.kind = MIXED
         return func(*args, **(kwargs or {}))
 
     def check_guards(self) -> None:

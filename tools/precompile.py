@@ -55,6 +55,8 @@ def pretend_to_be_on_hopper(with_fla: bool) -> None:
         COMPILED.add(run(kernel, *args, warmup=True, **options).hash)
 
     def try_once(tuner: Any, *args: Any, config: Any, **options: Any) -> list[float]:
+        if config.pre_hook:  # which may size tensor descriptors
+            config.pre_hook({**tuner.nargs, **options, **config.all_kwargs()})
         tuner.fn.run(*args, **options, **config.all_kwargs())
         return [0.0, 0.0, 0.0]
 

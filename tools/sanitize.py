@@ -1,0 +1,105 @@
+"""Runs Popcorn's own kernels under NVIDIA's compute-sanitizer, which finds reads and writes out of bounds.
+
+    python tools/sanitize.py [OP...] [--workers N]
+
+Each kernel runs forward and backward at odd sizes, with its usual options and with all at once, and on wide rows.
+A kernel that is wrong on purpose runs beside them, and has to be caught.
+"""
+
+import argparse
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+import popcorn
+from popcorn._errors import unknown
+from popcorn._records.record import Stack, stack_of
+from popcorn._registry import IMPLEMENTATIONS, limit_facts, runner, unsupported
+from popcorn.bench._grid import edge_cases, modes, other_options, template
+from popcorn.bench._inputs import draw
+from popcorn.bench._run import default_workers
+from popcorn.bench._timing import Step
+from popcorn.impls import FIRST_PARTY
+from popcorn.plugin import Implementation
+from popcorn.spec._case import Case
+
+CONTROL = "control"
+# PyTorch's own kernels are left out, as they would take most of the time.
+SANITIZER = "compute-sanitizer", "--kernel-name-exclude", "kns=2at6native", "--error-exitcode", "1"
+
+
+def calls(op: str, stack: Stack) -> Iterator[tuple[Implementation, Case]]:
+    spec = popcorn.KERNELS[op]._spec
+    usual, every = (
+        template(spec, o, torch.bfloat16) for o in (spec.options[0], [*spec.options, *other_options(spec)][-1])
+    )
+    cases = [*edge_cases(spec, usual, ["odd", "wide"]), *edge_cases(spec, every, ["odd"])]
+    for impl in IMPLEMENTATIONS[op].values():
+        for case in dict.fromkeys(modes(spec, case)[0] for case in cases) if impl.backend.name in FIRST_PARTY else ():
+            if not unsupported(spec, impl, limit_facts(spec.facts(case), stack)):
+                yield impl, case
+
+
+def overrun(device: torch.device) -> None:
+    """One element past the end of a tensor, by a kernel that is told its rows are wider than they are."""
+    from popcorn.impls._linear_loss_tl import _scale_kernel
+
+    x, factor = torch.ones(203, device=device), torch.ones((), device=device)
+    _scale_kernel(1, 4, (x, factor, torch.empty(204, device=device)), (1, 204, 0), (1.0,), (204, 1, 256))
+
+
+def run_inside(ops: Sequence[str]) -> None:
+    device = torch.device("cuda", 0)
+    if ops == [CONTROL]:
+        overrun(device)
+    for op in set(ops) - {CONTROL}:
+        spec = popcorn.KERNELS[op]._spec
+        for impl, case in calls(op, stack_of(device)):
+            print(f"call {op} {impl.name} {case}", flush=True)
+            Step(spec, runner(spec, impl), draw(spec, case, device), case.grad)()
+    torch.cuda.synchronize()
+
+
+def sanitize(ops: Sequence[str]) -> subprocess.CompletedProcess[str]:
+    """Without PyTorch's cache each tensor is an allocation of its own, so the sanitizer knows where it ends."""
+    command = *SANITIZER, sys.executable, __file__, "--inside", *ops
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    return subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def main() -> None:
+    own = [op for op, impls in IMPLEMENTATIONS.items() if impls.keys() & {*FIRST_PARTY}]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("ops", nargs="*", metavar="OP", help="by default all that have such a kernel")
+    parser.add_argument("--workers", type=int, default=default_workers())
+    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.inside:
+        return run_inside(options.ops)
+    for op in set(options.ops) - {*own}:
+        parser.error(unknown("op with a first-party kernel", op, own))
+    if options.workers < 1:
+        parser.error(f"--workers must be at least 1, got {options.workers}")
+    if not (shutil.which(SANITIZER[0]) and torch.cuda.is_available()):
+        parser.error("this needs a GPU, and the CUDA toolkit's compute-sanitizer on the PATH")
+    ops, faults = options.ops or own, 0
+    shards = [ops[i :: options.workers] for i in range(min(options.workers, len(ops)))]
+    with ThreadPoolExecutor(len(shards) + 1) as threads:
+        control, results = threads.submit(sanitize, [CONTROL]), threads.map(sanitize, shards)
+        if "Invalid __global__ read" not in control.result().stdout:
+            sys.exit(f"The sanitizer missed a read out of bounds, so it shows nothing here:\n{control.result().stdout}")
+        for shard, done in zip(shards, results, strict=True):
+            count = len(re.findall("^call ", done.stdout, re.MULTILINE))
+            print(done.stdout if done.returncode else f"{count} calls are clean: {' '.join(shard)}", flush=True)
+            faults += bool(done.returncode)
+    sys.exit(bool(faults))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,5 +1,7 @@
 """What a fill chooses to measure, with made-up timings in place of the workers."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -10,7 +12,10 @@ from popcorn.bench import _timing
 from popcorn.bench._cases import parse_case
 from popcorn.bench._fill import Request, fill
 from popcorn.bench._grid import TIERS, grid
+from popcorn.bench._plan import is_beyond
 from popcorn.bench._run import Settings
+from popcorn.spec._case import Case
+from support.records import record
 from support.toy import Spy, make_op
 
 CPU = torch.device("cpu")
@@ -95,3 +100,11 @@ def test_a_slow_reference_is_not_timed_on_larger_cases(machine):
     machine.fill(cases=[case(50), case(90_000)])
     timed = {(r.impl, dict(r.case.dims)["rows"]) for r in store.read(machine.settings.store, "scaled_tanh")}
     assert timed == {("torch", 50), ("torch", 60_000), ("flat", 50), ("flat", 60_000), ("flat", 90_000)}
+
+
+@pytest.mark.parametrize(
+    ("batch", "seq", "beyond"), [(1, 4096, True), (8, 512, True), (1, 512, False), (64, 64, False)]
+)
+def test_fewer_longer_sequences_count_as_larger(batch, seq, beyond):
+    slow = replace(record("torch", 8, ms=100.0), case=Case.of({"batch": 4, "seq": 512}, {}, {}, False))
+    assert is_beyond(slow.case.resized(batch=batch, seq=seq), [slow]) == beyond

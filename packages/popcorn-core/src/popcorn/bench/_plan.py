@@ -1,6 +1,7 @@
 """Works out what a measuring run has to do, most valuable first."""
 
 import itertools
+import math
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -47,10 +48,17 @@ def is_slow_reference(record: Record) -> bool:
 
 
 def is_beyond(case: Case, slow: Iterable[Record]) -> bool:
-    """Whether the reference was slow on a smaller case. A loop over tokens would take most of a run's time."""
+    """Whether the reference was slow on a smaller case. A loop over tokens would take most of a run's time.
+
+    Fewer, longer sequences count as larger.
+    """
     sizes = dict(case.dims)
     alike = (r.case for r in slow if replace(r.case, dims=case.dims) == case)
-    return any(all(size <= sizes.get(name, 0) for name, size in other.dims) for other in alike)
+    return any(
+        all(size <= sizes.get(name, 0) for name, size in other.dims if name != "batch")
+        and math.prod(size for _, size in other.dims) <= math.prod(sizes.values())
+        for other in alike
+    )
 
 
 def runnable(op: Op[object], kind: str, backends: Sequence[str]) -> list[Implementation]:

@@ -30,6 +30,7 @@ from popcorn.bench._devices import resolve_device
 from popcorn.bench._grid import dtypes_for, grid, modes, real_cases, template
 from popcorn.bench._inputs import draw
 from popcorn.bench._problem import Problem, Wrong
+from popcorn.bench._run import TIMEOUT
 from popcorn.bench._sizes import is_valid, resize, shrink
 from popcorn.bench._stores import known_records
 from popcorn.bench._timing import Step, measure
@@ -143,7 +144,7 @@ def report(rows: list[Row]) -> None:
 def run(options: argparse.Namespace) -> Iterator[Row]:
     device = resolve_device(options.device)
     jobs = draw_cases(options.ops or list(popcorn.KERNELS), device.type, options.cases, options.seed)
-    for found in in_turns(jobs, functools.partial(prepare, options.compile), device):
+    for found in in_turns(jobs, functools.partial(prepare, options.compile), device, timeout=options.timeout):
         if isinstance(found, Lost):
             print(f"{found.job[0]} on {found.job[1]} was not timed: {found.reason}", file=sys.stderr)
         else:
@@ -157,6 +158,7 @@ def main() -> None:
     parser.add_argument("--compile", action="store_true", help="also time torch.compile of the reference")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device")
+    parser.add_argument("--timeout", type=float, default=TIMEOUT, help="seconds for one job to compile and tune")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every time here")
     parser.add_argument("--load", type=Path, metavar="FILE", help="show what --json wrote, and time nothing")
     options = parser.parse_args()

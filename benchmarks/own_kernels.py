@@ -32,6 +32,7 @@ from popcorn.bench._grid import modes, real_cases, template
 from popcorn.bench._inputs import draw
 from popcorn.bench._plan import runnable
 from popcorn.bench._roofline import bytes_of_each_pass, flops
+from popcorn.bench._run import TIMEOUT
 from popcorn.bench._sizes import is_valid, resize
 from popcorn.bench._timing import Step, measure
 from popcorn.bench._turns import Lost, in_turns
@@ -118,7 +119,9 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     found["limits"] = [{"op": s.name, "case": str(c), "ms": limits_ms(s, c, device)} for s, c in cases]
     torch.cuda.empty_cache()
     jobs = [(s.name, case, label) for s, case in cases for label in contenders(s.name, case, device, options.without)]
-    for row in in_turns(sorted(jobs, key=lambda job: not job[2].startswith("fla")), prepare, device):
+    for row in in_turns(
+        sorted(jobs, key=lambda job: not job[2].startswith("fla")), prepare, device, timeout=options.timeout
+    ):
         if isinstance(row, Lost):
             print(f"{row.job[0]} {row.job[2]} on {row.job[1]}: {row.reason}", file=sys.stderr)
             continue
@@ -193,6 +196,7 @@ def main() -> None:
     parser.add_argument("--models", type=int, default=3, help="how many models' sizes for each op")
     parser.add_argument("--without", action="append", default=[], metavar="NAME", help="leave a contender out")
     parser.add_argument("--device")
+    parser.add_argument("--timeout", type=float, default=TIMEOUT, help="seconds for one job to compile and tune")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every time here")
     parser.add_argument("--load", type=Path, metavar="FILE", help="show what --json wrote, and time nothing")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="needs matplotlib")

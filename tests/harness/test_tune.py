@@ -28,9 +28,14 @@ def tables(tmp_path, monkeypatch):
 
 
 def test_jobs_take_turns_and_a_lost_one_costs_no_other():
-    found = list(in_turns(["a", "dies preparing", "raises", "b", "c"], tuned_kernels.prepare, CPU, workers=2))
+    jobs = ["hangs", "a", "dies preparing", "raises", "b", "c"]
+    found = list(in_turns(jobs, tuned_kernels.prepare, CPU, workers=2, timeout=3))
     lost = {one.job: one.reason for one in found if isinstance(one, Lost)}
-    assert lost == {"dies preparing": "its process died", "raises": "ValueError: no such job"}
+    assert lost == {
+        "dies preparing": "its process died",
+        "raises": "ValueError: no such job",
+        "hangs": "it was not ready within 3 s",
+    }
     turns = [one for one in found if not isinstance(one, Lost)]
     assert sorted(job for job, _, _ in turns) == ["a", "b", "c"]
     assert all(before[2] <= after[1] for before, after in itertools.pairwise(turns))

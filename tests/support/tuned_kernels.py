@@ -12,6 +12,8 @@ def pause(width):
 
 
 def prepare(job, device):
+    if job == "hangs":
+        time.sleep(600)
     if job == "dies preparing":
         os._exit(1)
     if job == "raises":

@@ -1,12 +1,15 @@
 """Processes prepare jobs side by side, which is mostly compiling; then each in turn has the device to itself."""
 
 import contextlib
+import math
 import multiprocessing
 import os
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -14,7 +17,7 @@ import torch
 from popcorn._errors import one_line
 from popcorn.bench._devices import isolated
 from popcorn.bench._examiner import is_alive
-from popcorn.bench._run import default_workers
+from popcorn.bench._run import TIMEOUT, default_workers
 from popcorn.bench._worker import shorten_autotuning
 
 Job = TypeVar("Job")
@@ -31,17 +34,25 @@ class Lost(Generic[Job]):
 
 
 def in_turns(
-    jobs: Sequence[Job], prepare: Prepare[Job, Found], device: torch.device, workers: int | None = None
+    jobs: Sequence[Job],
+    prepare: Prepare[Job, Found],
+    device: torch.device,
+    workers: int | None = None,
+    timeout: float = TIMEOUT,
 ) -> Iterator[Found | Lost[Job]]:
-    """Yields what the jobs find, as they find it. Other processes must be able to import `prepare`."""
+    """Yields what the jobs find, as they find it. Other processes must be able to import `prepare`.
+
+    A job that takes more than `timeout` seconds to prepare is lost.
+    """
     context, pending = multiprocessing.get_context("spawn"), list(jobs)
     held: dict[Connection, list[Job]] = {}
-    processes = []
+    processes: dict[Connection, BaseProcess] = {}
+    deadlines: dict[Connection, float] = {}
 
     def start() -> Connection:
         ours, theirs = context.Pipe()
-        processes.append(context.Process(target=_serve, args=(theirs, prepare, device), daemon=True))
-        processes[-1].start()
+        processes[ours] = context.Process(target=_serve, args=(theirs, prepare, device), daemon=True)
+        processes[ours].start()
         theirs.close()
         held[ours] = []
         return ours
@@ -49,27 +60,34 @@ def in_turns(
     try:
         busy = [start() for _ in range(min(workers or default_workers(), len(jobs)))]
         while busy:
-            ready = wait(busy)
-            for pipe in [pipe for pipe in held if pipe in ready]:
+            ready = wait(busy, 0.5)
+            for pipe in [pipe for pipe in busy if pipe in ready or deadlines.get(pipe, math.inf) < time.monotonic()]:
                 busy.remove(pipe)
-                try:
-                    pipe.recv()
-                except (EOFError, ConnectionError):
+                if reason := _silence(pipe) if pipe in ready else f"it was not ready within {timeout:g} s":
+                    processes[pipe].kill()
                     if not (lost := held.pop(pipe)):
-                        raise RuntimeError("a worker could not start; its error is above") from None
-                    yield Lost(lost.pop(), "its process died")
+                        raise RuntimeError("a worker could not start; its error is above")
+                    yield Lost(lost.pop(), reason)
                     pending += lost
                     busy += [start()] if pending else []
-                    continue
-                if pending:
+                elif pending:
                     held[pipe].append(pending.pop(0))
                     pipe.send((held[pipe][-1],))
+                    deadlines[pipe] = time.monotonic() + timeout
                     busy.append(pipe)
         for pipe, own in held.items():
             yield from _take_turn(pipe, own)
     finally:
-        for process in processes:
+        for process in processes.values():
             process.kill()
+
+
+def _silence(pipe: Connection) -> str | None:
+    try:
+        pipe.recv()
+    except (EOFError, ConnectionError):
+        return "its process died"
+    return None
 
 
 def _take_turn(pipe: Connection, jobs: Sequence[Job]) -> Iterator[Any]:

@@ -45,3 +45,9 @@ def test_real_kernels_come_near_the_floor_and_never_to_the_impossible(op):
     timed = [r for r in known_records([op]) if r.timing and r.stack.device == H100.device and r.impl != REFERENCE]
     assert all(r.timing.device_ms > impossible_below_ms(spec, r.case, r.stack) for r in timed)
     assert 0.05 < max(floor_ms(spec, r.case, r.stack) / r.timing.device_ms for r in timed) < 1.25
+
+
+def test_a_teacher_has_no_backward_products():
+    spec = popcorn.KERNELS["linear_kl_div"]._spec
+    case = parse_case(spec, "tokens=2,vocab=3,hidden=5,target_hidden=7,x+target_x+weight+target_weight=bf16,grad")
+    assert flops(spec, case) == 2 * 2 * 3 * (3 * 5 + 7)

@@ -58,11 +58,14 @@ def bytes_of_each_pass(spec: Spec, case: Case) -> tuple[float, float]:
 
 
 def flops(spec: Spec, case: Case) -> float:
-    """Matrix FLOPs, with two backward products for each forward one. 0 for an op that memory bounds."""
+    """Matrix FLOPs, with two backward products for each forward one but a teacher's. 0 if memory bounds the op."""
     if not spec.flops:
         return 0.0
     facts = spec.facts(case)
-    return ask(spec.flops, facts) * _visible_share(facts, wanted(spec.flops)) * (3 if case.grad else 1)
+    trained = [name for name, dtype in case.dtypes if "float" not in dtype or not spec.tensors[name].type.constant]
+    untrained = dict.fromkeys({*spec.dims_of([name for name, _ in case.dtypes])} - {*spec.dims_of(trained)}, 0)
+    backward = 2 * ask(spec.flops, facts | untrained) if case.grad else 0
+    return (ask(spec.flops, facts) + backward) * _visible_share(facts, wanted(spec.flops))
 
 
 def floor_ms(spec: Spec, case: Case, stack: Stack) -> float | None:

@@ -4,7 +4,8 @@
     python benchmarks/own_kernels.py --load FILE --plot FILE
 
 Each op is timed in bfloat16, forward and backward, at real models' sizes. An op that memory bounds gets enough rows to
-move 256 MB forward. Times are the device's, with a cold L2 cache. The limit is the longer of two times that are
+move 256 MB forward. A fused loss is also timed at Llama 3.2 1B's training step, and a recurrence on packed sequences
+and on a decoding step. Times are the device's, with a cold L2 cache. The limit is the longer of two times that are
 measured in the same run: a copy of the bytes that must move, and a large matrix product's time for the FLOPs.
 """
 
@@ -27,6 +28,7 @@ import popcorn
 from popcorn._records.record import REFERENCE, stack_of
 from popcorn._registry import BACKENDS, limit_facts, runner, unsupported
 from popcorn._text import duration, table
+from popcorn.bench._cases import parse_case
 from popcorn.bench._devices import resolve_device
 from popcorn.bench._grid import modes, real_cases, template
 from popcorn.bench._inputs import draw
@@ -40,8 +42,11 @@ from popcorn.impls import FIRST_PARTY
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
 
-EAGER = "eager"
+EAGER, BARE = "eager", "bare products"
 LEAST_TRAFFIC = 256e6
+LLAMA_STEP = {"tokens": 8192, "vocab": 128256, "hidden": 2048, "target_hidden": 2048, "teacher_hidden": 2048}
+# The factors of each fused loss's logits, by position.
+PRODUCTS = {"linear_cross_entropy": [(0, 1)], "linear_kl_div": [(0, 2), (1, 3)], "linear_jsd": [(0, 2), (1, 3)]}
 Row = dict[str, Any]
 Job = tuple[str, Case, str]  # the op, the case and the contender
 
@@ -52,7 +57,22 @@ def cases_of(spec: Spec, models: int) -> list[Case]:
     longest = {spec.model_dims(case): case for case in sorted(real, key=lambda case: spec.work(spec.facts(case)))}
     ordered = [longest[model] for model in dict.fromkeys(map(spec.model_dims, real))]
     picked = dict.fromkeys(ordered[math.ceil(len(ordered) * (i + 1) / models) - 1] for i in range(models))
-    return [case if spec.flops else _large_enough(spec, case) for case in picked]
+    cases = [case if spec.flops else _large_enough(spec, case) for case in picked]
+    if spec.name in PRODUCTS:
+        cases.append(resize(spec, real[0], {name: LLAMA_STEP[name] for name, _ in real[0].dims}))
+    elif spec.flops and "initial_state" in spec.tensors:
+        cases += _packed_and_decoding(spec, dict(cases[len(cases) // 2].dims))
+    return list(dict.fromkeys(cases))
+
+
+def _packed_and_decoding(spec: Spec, sizes: dict[str, int]) -> list[Case]:
+    packed = modes(spec, template(spec, {**spec.options[0], "cu_seqlens": True}, torch.bfloat16))[0]
+    stateful = {**spec.options[0], "initial_state": torch.float32, "output_final_state": True}
+    step = template(spec, stateful, torch.bfloat16)
+    return [
+        resize(spec, packed, sizes | {"batch": 1, "seq": 8192, "boundaries": 9}),
+        resize(spec, step, sizes | {"batch": 64, "seq": 1}),
+    ]
 
 
 def _large_enough(spec: Spec, case: Case) -> Case:
@@ -66,7 +86,13 @@ def contenders(name: str, case: Case, device: torch.device, without: Iterable[st
     spec, left_out = op._spec, {REFERENCE, "inductor", *without}
     impls = [i for i in runnable(op, device.type, []) if not unsupported(spec, i, limit_facts(spec.facts(case), stack))]
     names = [impl.name for impl in impls if not left_out & {impl.name, impl.backend.name}]
-    return names + [label for label in (EAGER, COMPILED) if not loops_over_tokens(spec) and label not in left_out]
+    names += [label for label in (EAGER, COMPILED) if not loops_over_tokens(spec) and label not in left_out]
+    return names + [BARE] * (name in PRODUCTS)
+
+
+def bare_products(name: str, *args: Any) -> tuple[torch.Tensor, ...]:
+    """The logits alone. Their backward pass is the two other products."""
+    return tuple(args[x] @ args[weight].T for x, weight in PRODUCTS[name])
 
 
 def prepare(job: Job, device: torch.device) -> Callable[[], Iterator[Row]]:
@@ -75,6 +101,8 @@ def prepare(job: Job, device: torch.device) -> Callable[[], Iterator[Row]]:
     spec = router.spec
     if label in (EAGER, COMPILED):
         fn = spec.reference if label == EAGER else compiled(spec)
+    elif label == BARE:
+        fn = functools.partial(bare_products, name)
     else:
         fn = runner(spec, router.implementations()[label])
 
@@ -86,7 +114,7 @@ def prepare(job: Job, device: torch.device) -> Callable[[], Iterator[Row]]:
         found = {"forward_ms": timing.fwd_ms, "backward_ms": timing.bwd_ms, "peak_bytes": timing.peak_bytes}
         yield {"op": name, "case": str(case), "contender": label, **found}
 
-    if label != EAGER:
+    if label not in (EAGER, BARE):
         step()()
     return timed
 
@@ -135,30 +163,46 @@ def by_case(found: dict[str, Any]) -> Iterator[Row]:
     """Each library's best form on each case, as its forward and backward times."""
     for limit in found["limits"]:
         best: dict[str, tuple[float, float]] = {}
+        peaks = {}
         for row in (r for r in found["times"] if (r["op"], r["case"]) == (limit["op"], limit["case"])):
             library = row["contender"].partition(":")[0]
             library, times = "ours" if library in FIRST_PARTY else library, (row["forward_ms"], row["backward_ms"])
-            best[library] = min(best.get(library, times), times, key=sum)
+            if library not in best or sum(times) < sum(best[library]):
+                best[library], peaks[library] = times, row["peak_bytes"]
         if ours := best.pop("ours", None):
-            yield {**limit, "ours": ours, "peers": best}
+            yield {**limit, "ours": ours, "peak_bytes": peaks["ours"], "bare": best.pop(BARE, None), "peers": best}
 
 
 def _lead(row: Row) -> float | None:
     return min(map(sum, row["peers"].values())) / sum(row["ours"]) if row["peers"] else None
 
 
+def _sizes(row: Row) -> str:
+    return ",".join(word for word in row["case"].split(",") if word.partition("=")[2].isdecimal())
+
+
+def report_fused_losses(rows: list[Row]) -> None:
+    body = []
+    for row in (row for row in rows if row["bare"]):
+        spec = popcorn.KERNELS[row["op"]]._spec
+        sizes = dict(parse_case(spec, row["case"]).dims)
+        beyond = row["peak_bytes"] - 2 * (sizes["tokens"] + sizes["vocab"]) * sizes["hidden"]
+        body.append((row["op"], _sizes(row), f"{sum(row['ours']) / sum(row['bare']):.2f}", f"{beyond / 2**30:.2f} GiB"))
+    if body:
+        print(f"\n{table([('op', 'sizes', f'ours/{BARE}', 'beyond inputs and gradients'), *body])}")
+
+
 def report(rows: list[Row]) -> None:
     peers = sorted({peer for row in rows for peer in row["peers"]}, key=lambda name: (name != EAGER, name))
     body = []
     for row in rows:
-        sizes = ",".join(word for word in row["case"].split(",") if word.partition("=")[2].isdecimal())
         passes = [*zip(row["ms"], row["ours"], strict=True), (sum(row["ms"]), sum(row["ours"]))]
         shares = [f"{limit / time:.0%}" if time else "-" for limit, time in passes]
         if popcorn.KERNELS[row["op"]]._spec.flops:  # a fused loss does its backward's products in its forward pass
             shares[:2] = "-", "-"
         times = (duration(sum(row["peers"][peer])) if peer in row["peers"] else "-" for peer in peers)
         lead = f"{_lead(row):.2f}" if row["peers"] else "-"
-        body.append((row["op"], sizes, duration(sum(row["ours"])), *shares, lead, *times))
+        body.append((row["op"], _sizes(row), duration(sum(row["ours"])), *shares, lead, *times))
     print(table([("op", "sizes", "ours", "limit/forward", "/backward", "/both", "best peer/ours", *peers), *body]))
     if leads := [lead for row in rows if (lead := _lead(row))]:
         losses = sum(lead < 1 / 1.03 for lead in leads)
@@ -203,8 +247,9 @@ def main() -> None:
     options = parser.parse_args()
     found = json.loads(options.load.read_text()) if options.load else run(options)
     report(rows := list(by_case(found)))
+    report_fused_losses(rows)
     if options.plot:
-        plot(rows, found["device"], options.plot)
+        plot([row for row in rows if row["ours"][1]], found["device"], options.plot)
 
 
 if __name__ == "__main__":

@@ -79,6 +79,9 @@ def without_data(spec: Spec, case: Case, *_: object, broadcast: Any = None, **ho
     arguments = {param.name: facts[param.name] for param in spec.params}
     for name, shape in shapes_of(spec, case, broadcast).items():
         arguments[name] = torch.empty(shape, dtype=facts[name], device=META)
+    if arguments.get("cu_seqlens") is not None:  # libraries read these on the host
+        total = facts.get("seq") or facts["total"]
+        arguments["cu_seqlens"] = torch.linspace(0, total, facts["boundaries"]).to(facts["cu_seqlens"])
     return arguments
 
 

@@ -18,7 +18,8 @@ constexpr int STACK = 16384, MOST_COPIES = 512, GUARD = 8192;
 
 struct Index { unsigned x; };
 struct Barrier { unsigned arrived, passed; };
-struct Copy { Pack* to; const void* from; int bytes, group; };
+struct Copy { Pack* to; const void* from; int group; };
+struct Extent { const char *start, *end; };
 struct Warp { Barrier barrier; float values[2][32]; };
 struct Block { Index index; Pack* memory; Barrier barrier; Warp warps[32]; };
 
@@ -40,6 +41,7 @@ static ucontext_t scheduler;
 static const char* fault;
 static void (*body)();
 static void** arguments;
+static const Extent* extents;  // of the tensors' storage, up to an empty one
 
 template <typename Condition> void wait_until(Condition holds) {
     while (!holds()) swapcontext(&self->context, &scheduler);
@@ -90,9 +92,10 @@ inline void run_cluster(Thread* threads, int count) {
 }
 
 // Returns what went wrong, or null.
-extern "C" const char* launch(unsigned grid, unsigned threads, int shared, unsigned cluster, void** given) {
+extern "C" const char* launch(unsigned grid, unsigned threads, int shared, unsigned cluster, void** given, Extent* own) {
     if (threads % 32 || threads > 1024 || cluster > 16 || grid % cluster) return "the launch's sizes do not fit";
-    block_size = {threads}, grid_size = {grid}, cluster_size = cluster, arguments = given, fault = nullptr;
+    block_size = {threads}, grid_size = {grid}, cluster_size = cluster, arguments = given, extents = own;
+    fault = nullptr;
     Thread* pool = (Thread*)malloc(cluster * threads * sizeof(Thread));
     unsigned char* memory = (unsigned char*)malloc(cluster * (shared + GUARD));
     for (unsigned first = 0; first < grid && !fault; first += cluster) {
@@ -157,11 +160,13 @@ inline float flushed(float x) { return fabsf(x) < __FLT_MIN__ ? 0 : x; }
 inline float fast_exp(float x) { return flushed(__builtin_exp2f(x * 1.44269504f)); }
 inline float fast_inverse(float x) { return flushed(1 / flushed(x)); }
 
-inline void start_copy(Pack* to, const void* from, int bytes) {
-    if (i64(from) % 16 || bytes < 0 || bytes > 16) cpu::fault = "a copy is misaligned or has a bad size";
+inline void start_copy(Pack* to, const void* from) {
+    const cpu::Extent* extent = cpu::extents;
+    while (extent->end && (from < extent->start || (const char*)from + sizeof(Pack) > extent->end)) ++extent;
+    if (i64(from) % 16 || !extent->end) cpu::fault = "a copy is misaligned, or reaches outside its tensor";
     if (cpu::self->started - cpu::self->landed == cpu::MOST_COPIES) cpu::fault = "too many copies to follow";
     memset(to, 0xff, sizeof(Pack));
-    cpu::self->copies[cpu::self->started++ % cpu::MOST_COPIES] = {to, from, bytes, cpu::self->groups};
+    cpu::self->copies[cpu::self->started++ % cpu::MOST_COPIES] = {to, from, cpu::self->groups};
 }
 
 inline void end_copy_group() { ++cpu::self->groups; }
@@ -170,8 +175,7 @@ template <int IN_FLIGHT> void await_copies() {
     for (cpu::Thread& thread = *cpu::self; thread.landed < thread.started && !cpu::fault; ++thread.landed) {
         cpu::Copy copy = thread.copies[thread.landed % cpu::MOST_COPIES];
         if (copy.group >= thread.groups - IN_FLIGHT) break;
-        *copy.to = {};
-        memcpy(copy.to, copy.from, copy.bytes);
+        memcpy(copy.to, copy.from, sizeof(Pack));
     }
 }
 

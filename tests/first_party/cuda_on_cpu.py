@@ -58,7 +58,10 @@ class Launch:
         given = [*(tensor if tensor is None else tensor.data_ptr() for tensor in tensors), *scalars]
         values = [TYPES[code](value) for code, value in zip(self.kernel.signature, given, strict=True)]
         table = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        fault = _compiled(self.kernel, self.variant, self.arch)(blocks, self.threads, self.shared, self.cluster, table)
+        stores = [tensor.untyped_storage() for tensor in tensors if tensor is not None and tensor.numel()]
+        ends = [end for store in stores for end in (store.data_ptr(), store.data_ptr() + store.nbytes())]
+        sizes, extents = (blocks, self.threads, self.shared, self.cluster), (ctypes.c_void_p * (len(ends) + 2))(*ends)
+        fault = _compiled(self.kernel, self.variant, self.arch)(*sizes, table, extents)
         assert not fault, fault
 
 

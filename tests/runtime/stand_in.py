@@ -75,6 +75,9 @@ class Driver:
     def cuGetErrorString(self, status, text):
         text._obj.value = b"it went wrong"
 
+    def cuFuncGetParamCount(self, handle, count):
+        count._obj.value = len(self.kernels[handle.value].signature)
+
     def cuFuncGetParamInfo(self, handle, index, offset, size):
         size._obj.value = struct.calcsize(self.kernels[handle.value].signature[index.value :][:1])
         return not size._obj.value

@@ -45,6 +45,16 @@ def test_a_wrong_signature_is_refused(cuda, signature):
         driver.Function("scale", cuda.add(print, "Pq"), CPU, signature)
 
 
+def test_an_older_driver_is_asked_only_for_parameters_that_should_be_there(cuda, monkeypatch):
+    statuses, ask = [], cuda.cuFuncGetParamInfo
+    monkeypatch.delattr(type(cuda), "cuFuncGetParamCount")
+    monkeypatch.setattr(cuda, "cuFuncGetParamInfo", lambda *given: statuses.append(ask(*given)) or statuses[-1])
+    cuda.function(print, "Pq")
+    assert statuses == [0, 0]
+    with pytest.raises(driver.DriverError, match=r"takes parameters of \[8, 8\] bytes"):
+        driver.Function("scale", cuda.add(print, "Pq"), CPU, "Pqq")
+
+
 def test_a_failed_launch_names_the_kernel_and_the_error(cuda):
     launch, _ = noting(cuda, "i")
     cuda.status = 701

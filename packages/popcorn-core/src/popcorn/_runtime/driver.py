@@ -101,17 +101,22 @@ class Function:
             raise DriverError(f"{name} takes parameters of {found} bytes, but {signature!r} gives {sizes}")
 
     def _parameter_sizes(self) -> list[int] | None:
+        """Only a recent driver shows parameters beyond the signature's: asking an older one for a parameter that is
+        not there is an error to compute-sanitizer."""
         if not hasattr(library(), "cuFuncGetParamInfo"):  # before CUDA 12.4
             return None
         sizes: list[int] = []
-        offset, size = c_size_t(), c_size_t()
+        count, offset, size = c_size_t(len(self.signature)), c_size_t(), c_size_t()
         with context(self.device):
-            while True:
-                status = library().cuFuncGetParamInfo(self.handle, c_size_t(len(sizes)), byref(offset), byref(size))
+            if hasattr(library(), "cuFuncGetParamCount"):
+                call("cuFuncGetParamCount", self.handle, byref(count))
+            for index in range(count.value):
+                status = library().cuFuncGetParamInfo(self.handle, c_size_t(index), byref(offset), byref(size))
                 if status == _INVALID_VALUE:  # past the last
-                    return sizes
+                    break
                 _check(status, "cuFuncGetParamInfo")
                 sizes.append(size.value)
+        return sizes
 
     def attribute(self, which: int) -> int:
         """`which` is a CUfunction_attribute."""

@@ -21,13 +21,12 @@ __global__ __launch_bounds__(MOST_THREADS, 2) void cross_entropy_forward(
 ) {
     Team team(lanes, cluster_size(), held);
     i64 token = team.first_row(), label = token < tokens ? labels[token] : ignore_index;
-    const T* row = logits + token * stride;
     HeldRow<T, 1, ALIGNED> source(team, token, label == ignore_index ? 0 : tokens, vocab, held);
-    source.inputs[0] = row;
+    source.inputs[0] = {logits, stride};
 
     // A label outside the vocabulary gives NaN, as raising would take a wait for the device.
     bool valid = label != ignore_index && label >= 0 && label < vocab;
-    Pack labelled = valid && team.leads() ? gather(row + label, 0, 1) : Pack();
+    Pack labelled = valid && team.leads() ? gather(logits + token * stride + label, 0, 1) : Pack();
 
     Powers powers = no_powers();
     Floats<1> total = {};

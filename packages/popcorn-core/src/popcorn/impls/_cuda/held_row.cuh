@@ -6,10 +6,10 @@
 // time, and the second pass starts with those that the first one left.
 template <typename T, int INPUTS, bool ALIGNED> class HeldRow {
 public:
-    const T* inputs[INPUTS];
+    Rows<T> inputs[INPUTS];
 
     HeldRow(const Team& team, i64 row, i64 rows, int width, int held)
-        : team(team), columns(team.columns<T, ALIGNED>(row, width)), width(width), held(held),
+        : team(team), row(row), rows(rows), columns(team.columns<T, ALIGNED>(row, width)), width(width), held(held),
           packs(row < rows ? unsigned(width - columns.first + columns.step - 1) / columns.step : 0) {}
 
     // Each calls visit(first column, a pack of each input) for all of this thread's packs.
@@ -29,6 +29,7 @@ public:
 
 private:
     const Team& team;
+    const i64 row, rows;
     const Columns columns;
     const int width, held, packs;
 
@@ -39,7 +40,7 @@ private:
 
     void bring(int start) const {
         UNROLLED (int k = 0; k < INPUTS; ++k) {
-            fetch<ALIGNED>(inputs[k], columns[0], width, [&](auto bring_pack) {
+            fetch<ALIGNED>(inputs[k], row, rows, columns[0], width, [&](auto bring_pack) {
                 each_held(start, [&](int i, int col) { bring_pack(team.slot(i * INPUTS + k), col); });
             });
         }

@@ -97,15 +97,21 @@ template <bool ALIGNED, typename T> void store(T* row, int col, int width, Pack 
     }
 }
 
-// Brings packs to shared memory by the next `await_copies`; their columns outside the row need `masked`. `each` calls
-// its argument with the slot and the first column of each pack, of which `first` is one.
-// Tensors start on a 16-byte boundary, so an aligned pack that begins before its row is still within the tensor.
-template <bool ALIGNED, typename T, typename Each> void fetch(const T* row, int first, int width, Each each) {
-    if (ALIGNED || is_aligned(row + first)) {
-        each([&](Pack& slot, int col) {
-            start_copy(&slot, row + col, ALIGNED ? sizeof(Pack) : min(width - col, PER_PACK<T>) * sizeof(T));
-        });
-    } else {
-        each([&](Pack& slot, int col) { slot = gather(row, col, width); });
-    }
+template <typename T> struct Rows {
+    const T* start;
+    i64 stride;
+};
+
+// Brings packs of one row to shared memory by the next `await_copies`; their columns outside the row need `masked`.
+// `each` calls its argument with the slot and the first column of each pack, of which `first` is one.
+// Tensors start on a 16-byte boundary, so an aligned pack that begins before its row is still within the tensor. One
+// that ends past the last row is not, and compute-sanitizer reports its copy even if that is told to stop short.
+template <bool ALIGNED, typename T, typename Each>
+void fetch(Rows<T> tensor, i64 index, i64 rows, int first, int width, Each each) {
+    const T* row = tensor.start + index * tensor.stride;
+    int readable = is_aligned(row + first) ? width + min((rows - 1 - index) * tensor.stride, i64(PER_PACK<T>)) : 0;
+    each([&](Pack& slot, int col) {
+        if (ALIGNED || col + PER_PACK<T> <= readable) start_copy(&slot, row + col);
+        else slot = gather(row, col, width);
+    });
 }

@@ -31,10 +31,9 @@ inline float fast_inverse(float x) {
 
 inline unsigned shared_address(const void* pointer) { return unsigned(__cvta_generic_to_shared(pointer)); }
 
-// Starts a copy from global to shared memory. What lies past `bytes` is not read, and becomes zero.
-inline void start_copy(Pack* to, const void* from, int bytes) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes)
-                 : "memory");
+// Starts a copy from global to shared memory.
+inline void start_copy(Pack* to, const void* from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
 inline void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -8,7 +8,7 @@
 template <typename T, int INPUTS, bool ALIGNED, int WIDTH, int PACKS, int STAGES> class RowStream {
 public:
     static constexpr int SLOTS = STAGES * INPUTS * PACKS;
-    struct { const T* start; i64 stride; } inputs[INPUTS];
+    Rows<T> inputs[INPUTS];
     i64 row;
 
     RowStream(const Team& team, i64 rows)
@@ -62,7 +62,7 @@ private:
     void bring(int at, i64 next) const {
         if (next < rows) {
             UNROLLED (int k = 0; k < INPUTS; ++k) {
-                fetch<ALIGNED>(inputs[k].start + next * inputs[k].stride, columns[0], WIDTH, [&](auto bring_pack) {
+                fetch<ALIGNED>(inputs[k], next, rows, columns[0], WIDTH, [&](auto bring_pack) {
                     each_column([&](int i, int col) { bring_pack(slot(at, k, i), col); });
                 });
             }

@@ -8,7 +8,7 @@ __global__ __launch_bounds__(MOST_THREADS, 2) void softmax_forward(
     Team team(lanes, cluster_size(), held);
     i64 row = team.first_row();
     HeldRow<T, 1, ALIGNED> source(team, row, rows, width, held);
-    source.inputs[0] = x + row * x_stride;
+    source.inputs[0] = {x, x_stride};
 
     Powers powers = no_powers();
     source.first_pass([&](int col, Pack* packs) {
@@ -31,8 +31,8 @@ __global__ __launch_bounds__(MOST_THREADS, 2) void softmax_backward(
     Team team(lanes, cluster_size(), 2 * held);
     i64 row = team.first_row();
     HeldRow<T, 2, ALIGNED> source(team, row, rows, width, held);
-    source.inputs[0] = y + row * y_stride;
-    source.inputs[1] = dy + row * dy_stride;
+    source.inputs[0] = {y, y_stride};
+    source.inputs[1] = {dy, dy_stride};
 
     Floats<1> mean = {};  // of dy, weighted by y
     source.first_pass([&](int col, Pack* packs) {

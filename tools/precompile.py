@@ -1,9 +1,10 @@
-"""Compiles, without a GPU, the Triton kernels that `popcorn bench fill` would compile on an H100 or H200.
+"""Compiles, without a GPU, the Triton and CUDA kernels that `popcorn bench fill` would compile on an H100 or H200.
 
     TRITON_CACHE_DIR=/tmp/kernels python tools/precompile.py OP... [--backend NAME] [--depth N] [--case CASE]
 
 Copy that folder to the same path on the GPU's machine, and set the variable there too. Both need the same version of
-Triton. The implementations' host code runs on tensors without data, so a call that reads values is skipped.
+Triton. CUDA kernels go to `cuda` in Popcorn's cache folder, and need the same version of NVRTC. The implementations'
+host code runs on tensors without data, so a call that reads values is skipped.
 """
 
 import argparse
@@ -24,6 +25,7 @@ from popcorn._errors import one_line
 from popcorn._records.record import Stack
 from popcorn._registry import IMPLEMENTATIONS
 from popcorn._runtime import launch, tuning
+from popcorn._runtime.nvrtc_kernel import Kernel, Variant
 from popcorn.bench import _probes
 from popcorn.bench._cases import parse_case
 from popcorn.bench._examiner import _PROBE_WORK, Examiner
@@ -34,6 +36,7 @@ from popcorn.bench._sizes import probe_case, racing_case, training_case
 from popcorn.bench._solution import Function
 from popcorn.bench._worker import _PRIMING_WORK
 from popcorn.impls import _layout
+from popcorn.impls._cuda import _teams
 from popcorn.spec._binding import differentiable
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
@@ -60,6 +63,10 @@ def pretend_to_be_on_hopper(with_fla: bool) -> None:
         tuner.fn.run(*args, **options, **config.all_kwargs())
         return [0.0, 0.0, 0.0]
 
+    def build_only(kernel: Kernel, device: int, variant: Variant, *sizes: int) -> Any:
+        COMPILED.add(kernel.build(variant, HOPPER.arch).symbol)
+        return lambda *arguments: None
+
     warnings.simplefilter("ignore")
     if with_fla:  # first, as it would go on to ask CUDA about a GPU that Triton claims
         from backends.fla_on_hopper import import_as_on_hopper
@@ -70,6 +77,8 @@ def pretend_to_be_on_hopper(with_fla: bool) -> None:
     Autotuner.check_disk_cache = lambda tuner, key, configs, tune: tune()  # these made-up times must not be saved
     torch.is_autocast_enabled = lambda *_: False  # it refuses the meta device
     _layout.multiprocessors, launch.can_start_early = lambda device: 132, lambda device: True
+    Kernel.__call__, Kernel.resident = build_only, staticmethod(lambda launch: 2 * 132)
+    _teams.capacity, _teams.multiprocessors = lambda device: _teams.Capacity(16, 227 * 1024), _layout.multiprocessors
     tuning.architecture = lambda device: HOPPER.arch
     _probes.Problem, _probes.draw = Rehearsal, without_data
 

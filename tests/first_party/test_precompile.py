@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from popcorn._runtime import nvrtc
+
 TOOL = Path(__file__).parents[2] / "tools" / "precompile.py"
 
 
@@ -15,3 +17,12 @@ def test_a_case_and_its_hazards_are_compiled_into_the_cache(tmp_path):
     kernels = [path.stem for path in tmp_path.glob("*/*.cubin")]
     assert set(kernels) == {"_dense_kernel", "_strided_kernel"}
     assert printed == f"sigmoid popcorn: {len(kernels)} kernels\n"
+
+
+@pytest.mark.skipif(bool(nvrtc.unavailable([])), reason="NVRTC is not installed")
+def test_cuda_kernels_are_compiled_into_popcorns_cache(tmp_path):
+    pytest.importorskip("triton")
+    command = [sys.executable, TOOL, "swiglu", "--backend=popcorn_cuda", "--case=rows=64,hidden=512,a+b=bf16"]
+    printed = subprocess.check_output(command, env={**os.environ, "POPCORN_CACHE_DIR": str(tmp_path)}, text=True)
+    assert (count := len([*tmp_path.glob("cuda/sm_90-*.kernel")]))
+    assert printed == f"swiglu popcorn_cuda: {count} kernels\n"

@@ -15,10 +15,7 @@ from torch import Tensor
 from popcorn._runtime.launch import Launcher
 from popcorn._runtime.tuning import tunable
 from popcorn.impls._layout import Needs, Tensors, block_for
-from popcorn.impls._tiles_tl import (
-    aligned,
-    unit_of,
-)
+from popcorn.impls._tiles_tl import aligned, unit_of
 from popcorn.plugin import dense, differentiable
 
 
@@ -84,22 +81,24 @@ def _kernel(
     INTERLEAVED: tl.constexpr, WIDE: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr, BACKWARD: tl.constexpr,
     UNIT: tl.constexpr, HEADS: tl.constexpr, POSITIONS: tl.constexpr, BLOCK: tl.constexpr, REST: tl.constexpr,
 ):  # fmt: skip
-    """Without Sin, Cos holds (cos, sin) for each pair. Channels past the pairs are copied."""
-    Q_GROUPS: tl.constexpr = (Q_HEADS + HEADS - 1) // HEADS
-    GROUPS: tl.constexpr = Q_GROUPS + (K_HEADS + HEADS - 1) // HEADS
-    group = tl.program_id(0) % GROUPS
+    """Without Sin, Cos holds (cos, sin) for each pair. Channels past the pairs are copied.
+
+    The keys' heads are counted on from the queries', so that few of either leave no lanes idle.
+    """
+    GROUPS: tl.constexpr = (Q_HEADS + K_HEADS + HEADS - 1) // HEADS
+    first_head = tl.program_id(0) % GROUPS * HEADS
+    head = first_head + tl.arange(0, HEADS)[:, None, None]
     token = (tl.program_id(0) // GROUPS).to(tokens.dtype) * POSITIONS + tl.arange(0, POSITIONS)[None, :, None]
     valid, batch, pos = token < tokens, (token // seq).to(tl.int64), (token % seq).to(tl.int64)
     token = token.to(tl.int64)
 
     X, Y, heads, x_batch, x_head, x_pos = Q, QOut, tl.full((), Q_HEADS, tl.int32), q_batch, q_head, q_pos
     if K is not None:
-        is_key = group >= Q_GROUPS
+        is_key = (head if Q_HEADS % HEADS else first_head) >= Q_HEADS
         X, Y, heads = tl.where(is_key, K, Q), tl.where(is_key, KOut, QOut), tl.where(is_key, K_HEADS, Q_HEADS)
         x_batch, x_head = tl.where(is_key, k_batch, q_batch), tl.where(is_key, k_head, q_head)
-        x_pos, group = tl.where(is_key, k_pos, q_pos), tl.where(is_key, group - Q_GROUPS, group)
-    head = (group * HEADS + tl.arange(0, HEADS)[:, None, None]).to(tl.int64)
-    inside = valid & (head < heads)
+        x_pos, head = tl.where(is_key, k_pos, q_pos), head - tl.where(is_key, Q_HEADS, 0)
+    inside, head = valid & (head < heads), head.to(tl.int64)
     X += batch * aligned(x_batch, UNIT) + head * aligned(x_head, UNIT) + pos * aligned(x_pos, UNIT)
     Y += tl.where(positions_first != 0, token * heads + head, (batch * heads + head) * seq + pos) * WIDTH
 
@@ -159,26 +158,16 @@ def _launch(
         tokens if x is not None and x.numel() > seq * width * (3 if form.bands else 1) else seq for x in (cos, sin)
     ]
     warps, heads, positions = _tiling(q.get_device(), block_for(width), q.element_size())
-    groups = -(-q_heads // heads) - (-k_heads // heads)
+    groups = -(-(q_heads + k_heads) // heads)
+    layout = form.interleaved, form.wide_tables, *(form.bands or (pairs, pairs))
+    tile = unit_of(width, *strides), heads, positions, block_for(pairs), block_for(width - 2 * pairs)
     _kernel(
         -(-tokens // positions) * groups * (width > 0),
         warps,
         (q, k, cos, sin, *outputs),
         (tokens, seq, *tables, int(transposed or heads_axis == 2), *strides),
         (),
-        (
-            *(
-                q_heads,
-                k_heads,
-                width,
-                pairs,
-                form.interleaved,
-                form.wide_tables,
-                *(form.bands or (pairs, pairs)),
-                backward,
-            ),
-            *(unit_of(width, *strides), heads, positions, block_for(pairs), block_for(width - 2 * pairs)),
-        ),
+        (q_heads, k_heads, width, pairs, *layout, backward, *tile),
     )
     return outputs
 

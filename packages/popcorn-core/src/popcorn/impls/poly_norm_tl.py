@@ -128,7 +128,7 @@ def _backward_kernel(
 def _settings(block: int, itemsize: int, backward: bool) -> list[tuple[int, int, int]]:
     """Elements for each thread, the fewest warps, and the widest head."""
     if backward:
-        return [(32, 4, 16384), (16, 4, 16384), (16, 4, 8192), (32, 2, 8192), (8, 4, 4096), (16, 2, 4096)]
+        return [(32, 4, 16384), (16, 4, 16384), (16, 4, 8192), (32, 2, 8192), (8, 4, 8192), (16, 2, 4096)]
     return [(32, 4, 32768), (64, 4, 32768), (16, 4, 16384), (32, 2, 16384), (32, 2, 8192)]
 
 
@@ -153,7 +153,8 @@ def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tenso
     shares = empty_shares(x, (dweight, programs), (dbias, programs))
     (x, x_stride), (dy, dy_stride) = read_as_rows(x, width), read_as_rows(grads[0], width)
     tensors = x, dy, dense(weight), scales, dx, shares
-    _backward_kernel(programs, tile.warps, tensors, (rows, x_stride, dy_stride), (), (width, *tile[1:]), 1)
+    registers = min(128, 2048 // tile.warps)  # with more, a multiprocessor waits for memory with only eight warps
+    _backward_kernel(programs, tile.warps, tensors, (rows, x_stride, dy_stride), (), (width, *tile[1:]), 1, registers)
     if shares is not None:
         add_shares(shares, (dweight, programs), (dbias, programs))
     return dx, dweight, dbias

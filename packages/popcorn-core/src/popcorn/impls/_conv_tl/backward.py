@@ -103,9 +103,13 @@ def _accumulate(dtaps, dz, window, AT: tl.constexpr, TAPS: tl.constexpr):
 
 
 @tunable
-def _backward_tiling(itemsize: int, taps: int) -> list[tuple[int, int, int, int, int]]:
-    """Warps, channels for each thread, tokens for each step, and warps for each multiprocessor."""
-    return [(4, 4, 4, 16, 3)]
+def _backward_tiling(itemsize: int, weighted: bool) -> list[tuple[int, int, int, int, int]]:
+    """Warps, channels for each thread, tokens for each step, warps for each multiprocessor, and stages.
+
+    With no warps named, each program takes one step. That leaves too many shares of a weight's gradient.
+    """
+    shifts = [(4, 8, 8, 0, 1), (2, 8, 8, 0, 1), (8, 8, 8, 0, 1), (4, 4, 8, 0, 1), (4, 8, 4, 0, 1)]
+    return [(4, 4, 4, 16, 3), *([] if weighted else shifts)]
 
 
 def backward(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tensors:
@@ -114,11 +118,11 @@ def backward(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> T
     (sequences, seq, places), width, device = count_sequences(dy, offsets), dy.shape[-1], dy.get_device()
     taps = 2 if weight is None else weight.shape[1]
     x, x_stride = (None, 0) if x is None else as_rows(x)
-    warps, channels, step, resident, stages = _backward_tiling(device, dy.element_size(), taps)
+    warps, channels, step, resident, stages = _backward_tiling(device, dy.element_size(), weight is not None)
     warps, cols = strip_for(width, warps, channels)
     strips = -(-width // cols)
     effort = places - sequences + 8 * (sequences - 1)  # in tokens; each new sequence waits for memory again
-    shares = count_shares(device, effort, strips, effort // 16, resident // warps)
+    shares = count_shares(device, effort, strips, effort // 16, resident // warps) if resident else max(1, places)
     # With the tokens past its end, a span is a whole number of steps.
     span = -(-(max(1, -(-places // shares)) + taps - 1) // step) * step - (taps - 1)
     shares = max(1, -(-places // span))

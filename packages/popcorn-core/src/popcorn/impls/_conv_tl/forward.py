@@ -58,9 +58,10 @@ def _forward_kernel(
 
 
 @tunable
-def _forward_tiling(itemsize: int, taps: int) -> list[tuple[int, int, int, int, int]]:
-    """Warps, channels for each thread, tokens for each step, and the longest span."""
-    return [(4, 4, 8, 16, 1)]
+def _forward_tiling(itemsize: int, weighted: bool) -> list[tuple[int, int, int, int, int]]:
+    """Warps, channels for each thread, tokens for each step, the longest span, and stages."""
+    shifts = [(4, 8, 8, 8, 1), (2, 8, 8, 8, 1), (8, 8, 8, 8, 1), (4, 4, 8, 8, 1), (4, 8, 4, 4, 1)]
+    return [(4, 4, 8, 16, 1), *([] if weighted else shifts)]
 
 
 def forward(
@@ -77,7 +78,7 @@ def forward(
     taps = 2 if weight is None else weight.shape[1]
     y, final = empty_rows(x), x.new_empty(state_shape(sequences, weight, width)) if final_state else None
     x_rows, x_stride = as_rows(x)
-    warps, channels, step, longest, stages = _forward_tiling(device, x.element_size(), taps)
+    warps, channels, step, longest, stages = _forward_tiling(device, x.element_size(), weight is not None)
     warps, cols = strip_for(width, warps, channels)
     strips = -(-width // cols)
     # A small call is cut finer, down to one token of one sequence, to occupy the device.

@@ -1,6 +1,6 @@
 """Times Popcorn's own kernels beside eager PyTorch, torch.compile and every installed library, on a GPU.
 
-    python benchmarks/own_kernels.py [OP ...] [--models N] [--without NAME] [--json FILE] [--plot FILE]
+    python benchmarks/own_kernels.py [OP ...] [--models N] [--without [OP/]NAME] [--json FILE] [--plot FILE]
     python benchmarks/own_kernels.py --load FILE --plot FILE
 
 Each op is timed in bfloat16, forward and backward, at real models' sizes. An op that memory bounds gets enough rows to
@@ -16,6 +16,7 @@ import json
 import math
 import statistics
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -83,7 +84,7 @@ def _large_enough(spec: Spec, case: Case) -> Case:
 
 def contenders(name: str, case: Case, device: torch.device, without: Iterable[str]) -> list[str]:
     op, stack = popcorn.KERNELS[name], stack_of(device)
-    spec, left_out = op._spec, {REFERENCE, "inductor", *without}
+    spec, left_out = op._spec, {REFERENCE, "inductor", *(x.removeprefix(f"{name}/") for x in without)}
     impls = [i for i in runnable(op, device.type, []) if not unsupported(spec, i, limit_facts(spec.facts(case), stack))]
     names = [impl.name for impl in impls if not left_out & {impl.name, impl.backend.name}]
     names += [label for label in (EAGER, COMPILED) if not loops_over_tokens(spec) and label not in left_out]
@@ -204,10 +205,24 @@ def report(rows: list[Row]) -> None:
         lead = f"{_lead(row):.2f}" if row["peers"] else "-"
         body.append((row["op"], _sizes(row), duration(sum(row["ours"])), *shares, lead, *times))
     print(table([("op", "sizes", "ours", "limit/forward", "/backward", "/both", "best peer/ours", *peers), *body]))
-    if leads := [lead for row in rows if (lead := _lead(row))]:
-        losses = sum(lead < 1 / 1.03 for lead in leads)
-        print(f"\nOver the best peer: {statistics.geometric_mean(leads):.3f} times, and {min(leads):.2f} at worst.")
-        print(f"More than 3% slower on {losses} of {len(leads)} cases.")
+
+
+def _family(spec: Spec) -> str:
+    if spec.name in PRODUCTS:
+        return "fused losses"
+    return "bound by memory" if not spec.flops else "recurrences" if "initial_state" in spec.tensors else "others"
+
+
+def report_families(rows: list[Row]) -> None:
+    families = defaultdict(list)
+    for row in rows:
+        if lead := _lead(row):
+            families[_family(popcorn.KERNELS[row["op"]]._spec)].append(lead)
+    lines: list[tuple[str, ...]] = [("ops", "cases", "best peer/ours", "at worst", "cases over 3% slower")]
+    for family, leads in families.items():
+        mean, losses = statistics.geometric_mean(leads), sum(lead < 1 / 1.03 for lead in leads)
+        lines.append((family, str(len(leads)), f"{mean:.2f}", f"{min(leads):.2f}", str(losses)))
+    print(f"\n{table(lines)}")
 
 
 def plot(rows: list[Row], device: str, path: Path) -> None:
@@ -238,7 +253,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("ops", nargs="*", metavar="OP")
     parser.add_argument("--models", type=int, default=3, help="how many models' sizes for each op")
-    parser.add_argument("--without", action="append", default=[], metavar="NAME", help="leave a contender out")
+    parser.add_argument("--without", action="append", default=[], metavar="[OP/]NAME", help="leave a contender out")
     parser.add_argument("--device")
     parser.add_argument("--timeout", type=float, default=TIMEOUT, help="seconds for one job to compile and tune")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every time here")
@@ -247,6 +262,7 @@ def main() -> None:
     options = parser.parse_args()
     found = json.loads(options.load.read_text()) if options.load else run(options)
     report(rows := list(by_case(found)))
+    report_families(rows)
     report_fused_losses(rows)
     if options.plot:
         plot([row for row in rows if row["ours"][1]], found["device"], options.plot)

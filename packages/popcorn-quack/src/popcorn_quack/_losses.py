@@ -130,6 +130,11 @@ def _fused_bwd(needs: Sequence[bool], grads: Sequence[Tensor], saved: Sequence[T
 _fused = differentiable(_fused_fwd, _fused_bwd)
 
 
+def _has_no_square_chunk(grad: bool, tokens: int, hidden: int) -> bool:
+    padded = -(-tokens // 128) * 128
+    return not grad or hidden not in (min(padded, _CHUNK), padded % _CHUNK)
+
+
 @QUACK.implements(
     "linear_cross_entropy",
     COUNTED_TOKENS,
@@ -137,6 +142,7 @@ _fused = differentiable(_fused_fwd, _fused_bwd)
     *aligned("hidden"),
     Rule("needs bfloat16 on Hopper", lambda dtype, arch: dtype == torch.bfloat16 and arch == "sm_90"),
     Rule("needs vocab divisible by its tiles of 128", lambda vocab: vocab % 128 == 0),
+    Rule("cannot train where a chunk of tokens, padded to 128, is as long as `hidden`", _has_no_square_chunk),
     form="fused",
 )
 def fused(x: Tensor, weight: Tensor, labels: Tensor, ignore_index: int, reduction: str) -> Tensor:

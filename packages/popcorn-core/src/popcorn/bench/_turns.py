@@ -25,6 +25,8 @@ Found = TypeVar("Found")
 Prepare = Callable[[Job, torch.device], Callable[[], Iterable[Found]]]  # returns what to run in the job's turn
 
 _TURN, _END = "turn", "end"
+# On an H100, kernels that were timed just after a job of some GiB have been up to 15% slower.
+_SECONDS_FOR_A_FREED_BYTE = 0.015 / 2**30
 
 
 @dataclass(frozen=True)
@@ -123,12 +125,17 @@ def _serve(pipe: Connection, prepare: Prepare[Any, Any], device: torch.device) -
                     pipe.send((found,))
             except Exception as error:  # reported to the caller
                 pipe.send((Lost(job, one_line(error)),))
-            _settle(device)
+            time.sleep(_settle(device) * _SECONDS_FOR_A_FREED_BYTE)
             pipe.send(_END)
             pipe.recv()
 
 
-def _settle(device: torch.device) -> None:
+def _settle(device: torch.device) -> int:
+    """Gives cached memory back, and returns how many bytes that was."""
     if not is_alive(device):
         os._exit(1)
+    if device.type != "cuda":
+        return 0
+    before = torch.cuda.memory_reserved(device)
     torch.cuda.empty_cache()
+    return before - torch.cuda.memory_reserved(device)

@@ -147,9 +147,12 @@ def test_a_kernel_must_beat_the_compiled_reference_clearly(kind, kernel_ms, comp
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [("token_shift", outline.POINTWISE), ("rope", outline.POINTWISE), ("causal_conv1d", outline.MIXED)],
+    [
+        *((name, outline.POINTWISE) for name in ("token_shift", "rope", "qwen2vl_mrope")),
+        *((name, outline.MIXED) for name in ("causal_conv1d", "hadamard_transform")),
+    ],
 )
-def test_a_convolution_is_not_taken_for_a_pointwise_op(name, kind):
+def test_a_convolution_or_a_butterfly_is_not_taken_for_a_pointwise_op(name, kind):
     spec = popcorn.KERNELS[name]._spec
     case = real_cases(spec, template(spec, spec.options[0], torch.float32), "cpu")[0]
     assert outline.outline_of(spec, case, torch.device("cpu"), None).kind == kind

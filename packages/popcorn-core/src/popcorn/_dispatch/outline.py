@@ -28,6 +28,7 @@ UNTRACEABLE = 3  # loops over a length, or reads values on the host
 
 _MOST_OPS = 400  # beyond this a reference is a long loop over one of the model's own dimensions
 _MOST_SHIFTS = 2  # a reference that reads a sequence from more places than this is a convolution, written out
+_MOST_JOINS = 5  # one that concatenates more often works in rounds, each of which reads all of the last
 _FAR = 1 + 2**10 * 3 * 5 * 7  # a size times this has the same remainder by any usual block
 _COUNTS = ("batch", "boundaries")  # of sequences; these stay small
 _SHORT, _LONG = (2, 3, 5, 7, 11, 13), (3, 5, 7, 2, 13, 11)
@@ -97,6 +98,7 @@ class _Watch(TorchDispatchMode):
         super().__init__()
         self.kind, self._shapes, self._far, self._ops, self._guards = POINTWISE, shapes, far, 0, 0
         self._shifts: set[str] = set()
+        self._joins = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.check_guards()
@@ -109,8 +111,9 @@ class _Watch(TorchDispatchMode):
                 self.kind = max(self.kind, ROWWISE if _REDUCES.fullmatch(name) else MIXED)
             if name == "slice" and len(args) > 2 and isinstance(args[0].shape[args[1]], torch.SymInt):
                 self._shifts.add(str(args[2] or 0))
-                if len(self._shifts) > _MOST_SHIFTS:
-                    self.kind = MIXED
+            self._joins += name == "cat"
+            if len(self._shifts) > _MOST_SHIFTS or self._joins > _MOST_JOINS:
+                self.kind = MIXED
         return func(*args, **(kwargs or {}))
 
     def check_guards(self) -> None:

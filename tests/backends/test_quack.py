@@ -3,9 +3,7 @@
 import pytest
 
 from backends import interpreter, rehearsal
-from backends.limits import spec_of
-from popcorn._registry import IMPLEMENTATIONS
-from popcorn.bench._cases import parse_case
+from backends.limits import refusal
 
 
 def patch():
@@ -25,20 +23,12 @@ def test_kernels_compile_for_hopper_and_accept_their_arguments():
     interpreter.check(STAGE, __file__)
 
 
-@pytest.mark.parametrize(
-    ("sizes", "taken"),
-    [
-        ("tokens=200,hidden=256,grad", False),
-        ("tokens=4346,hidden=256,grad", False),
-        ("tokens=4200,hidden=4096,grad", False),
-        ("tokens=200,hidden=256", True),
-        ("tokens=4396,hidden=256,grad", True),
-        ("tokens=8192,hidden=256,grad", True),
-    ],
-)
-def test_the_fused_loss_declines_the_square_chunks_on_which_quack_raises(sizes, taken):
-    spec, impl = spec_of("linear_cross_entropy"), IMPLEMENTATIONS["linear_cross_entropy"]["quack:fused"]
-    assert rehearsal.accepted(spec, impl, parse_case(spec, f"vocab=1024,x+weight=bf16,labels=int64,{sizes}")) == taken
+@pytest.mark.parametrize(("tokens", "hidden"), [(200, 256), (4346, 256), (4200, 4096)])
+def test_the_fused_loss_declines_the_square_chunks_on_which_quack_raises(tokens, hidden):
+    call = {"op": "linear_cross_entropy", "name": "quack:fused", "vocab": 1024, "tokens": tokens}
+    assert "as long as `hidden`" in refusal(**call, hidden=hidden)
+    assert refusal(**call, hidden=hidden, grad=False) is None
+    assert refusal(**call, hidden=hidden + 128) is None
 
 
 if __name__ == "__main__":

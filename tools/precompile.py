@@ -30,7 +30,7 @@ from popcorn.bench import _probes
 from popcorn.bench._cases import parse_case
 from popcorn.bench._examiner import _PROBE_WORK, Examiner
 from popcorn.bench._grid import TIERS, grid
-from popcorn.bench._inputs import Arguments, Layout, shapes_of
+from popcorn.bench._inputs import Arguments, Layout
 from popcorn.bench._problem import Problem
 from popcorn.bench._sizes import probe_case, racing_case, training_case
 from popcorn.bench._solution import Function
@@ -38,7 +38,6 @@ from popcorn.bench._worker import _PRIMING_WORK
 from popcorn.impls import _layout
 from popcorn.impls._cuda import _teams
 from popcorn.spec._binding import differentiable
-from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
 
 META = torch.device("meta")
@@ -52,7 +51,7 @@ def pretend_to_be_on_hopper(with_fla: bool) -> None:
     sys.path.append(str(Path(__file__).parents[1] / "tests"))
     from triton.runtime import Autotuner, JITFunction
 
-    from backends.hopper import stand_in_for_the_driver
+    from backends.hopper import SHARED_MEMORY, stand_in_for_the_driver, without_data
 
     def compile_only(kernel: Any, *args: Any, warmup: bool, **options: Any) -> None:
         COMPILED.add(run(kernel, *args, warmup=True, **options).hash)
@@ -78,20 +77,9 @@ def pretend_to_be_on_hopper(with_fla: bool) -> None:
     torch.is_autocast_enabled = lambda *_: False  # it refuses the meta device
     _layout.multiprocessors, launch.can_start_early = lambda device: 132, lambda device: True
     Kernel.__call__, Kernel.resident = build_only, staticmethod(lambda launch: 2 * 132)
-    _teams.capacity, _teams.multiprocessors = lambda device: _teams.Capacity(16, 227 * 1024), _layout.multiprocessors
+    _teams.capacity, _teams.multiprocessors = lambda device: _teams.Capacity(16, SHARED_MEMORY), _layout.multiprocessors
     tuning.architecture = lambda device: HOPPER.arch
     _probes.Problem, _probes.draw = Rehearsal, without_data
-
-
-def without_data(spec: Spec, case: Case, *_: object, broadcast: Any = None, **how: object) -> Arguments:
-    facts = spec.facts(case)
-    arguments = {param.name: facts[param.name] for param in spec.params}
-    for name, shape in shapes_of(spec, case, broadcast).items():
-        arguments[name] = torch.empty(shape, dtype=facts[name], device=META)
-    if arguments.get("cu_seqlens") is not None:  # libraries read these on the host
-        total = facts.get("seq") or facts["total"]
-        arguments["cu_seqlens"] = torch.linspace(0, total, facts["boundaries"]).to(facts["cu_seqlens"])
-    return arguments
 
 
 class Rehearsal:
@@ -124,7 +112,7 @@ def precompile(job: tuple[str, str, Sequence[str], int]) -> str:
     small = dict.fromkeys(probe_case(spec, case, _PROBE_WORK["cuda"], accepts) for case in cases)
     primers = [training_case(spec, case, _PRIMING_WORK) for case in cases]
     plain = dict.fromkeys([*primers, *small, *cases, *(racing_case(spec, case, accepts) for case in small)])
-    trials = [Rehearsal(spec, without_data(spec, case), case.grad).attempt for case in plain if accepts(case)]
+    trials = [Rehearsal(spec, _probes.draw(spec, case, META), case.grad).attempt for case in plain if accepts(case)]
     for case in small:
         probes = _probes.probes(spec, case, META, KINDS, accepts)
         trials += [probe.run for probe in probes if accepts(probe.case) and probe.name != "a second backward"]

@@ -14,7 +14,7 @@ import warnings
 import torch
 
 import popcorn
-from backends.hopper import SHARED_MEMORY, stand_in_for_the_driver
+from backends.hopper import SHARED_MEMORY, stand_in_for_the_driver, without_data
 from backends.interpreter import label
 from backends.limits import H100
 from popcorn._registry import BACKENDS, limit_facts, runner, unsupported
@@ -63,27 +63,18 @@ def launches_of(spec, impl, case):
             tuner.fn.run(*args, **kwargs, **config.all_kwargs())
         calls[first:] = [(tuner.keys, [launch for _, (launch,) in calls[first:]])]
 
+    arguments = without_data(spec, case, broadcast=())
+    for name, _ in case.dtypes:
+        arguments[name].requires_grad_(case.grad and arguments[name].is_floating_point())
     calls, originals = [], (JITFunction.run, Autotuner.run)
     JITFunction.run, Autotuner.run = run, tune
     try:
-        result = runner(spec, impl)(*_without_data(spec, case))
+        result = runner(spec, impl)(*arguments.values())
         outputs = [y for y in (result if isinstance(result, tuple) else [result]) if y is not None and y.requires_grad]
         torch.autograd.backward(outputs, [torch.empty_like(y) for y in outputs])
     finally:
         JITFunction.run, Autotuner.run = originals
     return calls
-
-
-def _without_data(spec, case):
-    facts = spec.facts(case)
-    arguments = {param.name: facts[param.name] for param in spec.params}
-    for name, _ in case.dtypes:
-        x = torch.empty(spec.shape(name, facts), dtype=facts[name], device="meta")
-        arguments[name] = x.requires_grad_(case.grad and x.is_floating_point())
-    if facts.get("cu_seqlens"):  # these are read on the host
-        total = facts.get("seq") or facts["total"]
-        arguments["cu_seqlens"] = torch.linspace(0, total, facts["boundaries"], dtype=torch.float64).long()
-    return arguments.values()
 
 
 def accepted(spec, impl, cases):

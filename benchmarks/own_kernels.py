@@ -52,6 +52,14 @@ Row = dict[str, Any]
 Job = tuple[str, Case, str]  # the op, the case and the contender
 
 
+def _family(spec: Spec) -> str:
+    if spec.name in PRODUCTS:
+        return "fused losses"
+    if not spec.flops:
+        return "bound by memory"
+    return "recurrences" if "initial_state" in spec.tensors else "others"
+
+
 def cases_of(spec: Spec, models: int) -> list[Case]:
     """The longest case of a few models, evenly spread and ending with the largest."""
     real = real_cases(spec, modes(spec, template(spec, spec.options[0], torch.bfloat16))[0], "cuda")
@@ -59,9 +67,9 @@ def cases_of(spec: Spec, models: int) -> list[Case]:
     ordered = [longest[model] for model in dict.fromkeys(map(spec.model_dims, real))]
     picked = dict.fromkeys(ordered[math.ceil(len(ordered) * (i + 1) / models) - 1] for i in range(models))
     cases = [case if spec.flops else _large_enough(spec, case) for case in picked]
-    if spec.name in PRODUCTS:
+    if _family(spec) == "fused losses":
         cases.append(resize(spec, real[0], {name: LLAMA_STEP[name] for name, _ in real[0].dims}))
-    elif spec.flops and "initial_state" in spec.tensors:
+    elif _family(spec) == "recurrences":
         cases += _packed_and_decoding(spec, dict(cases[len(cases) // 2].dims))
     return list(dict.fromkeys(cases))
 
@@ -205,12 +213,6 @@ def report(rows: list[Row]) -> None:
         lead = f"{_lead(row):.2f}" if row["peers"] else "-"
         body.append((row["op"], _sizes(row), duration(sum(row["ours"])), *shares, lead, *times))
     print(table([("op", "sizes", "ours", "limit/forward", "/backward", "/both", "best peer/ours", *peers), *body]))
-
-
-def _family(spec: Spec) -> str:
-    if spec.name in PRODUCTS:
-        return "fused losses"
-    return "bound by memory" if not spec.flops else "recurrences" if "initial_state" in spec.tensors else "others"
 
 
 def report_families(rows: list[Row]) -> None:

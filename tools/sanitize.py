@@ -7,6 +7,7 @@ A kernel that is wrong on purpose runs beside them, and has to be caught.
 """
 
 import argparse
+import itertools
 import os
 import re
 import shutil
@@ -36,14 +37,14 @@ SANITIZER = "compute-sanitizer", "--kernel-name-exclude", "kns=2at6native", "--e
 
 def calls(op: str, stack: Stack) -> Iterator[tuple[Implementation, Case]]:
     spec = popcorn.KERNELS[op]._spec
-    usual, every = (
-        template(spec, o, torch.bfloat16) for o in (spec.options[0], [*spec.options, *other_options(spec)][-1])
-    )
-    cases = [*edge_cases(spec, usual, ["odd", "wide"]), *edge_cases(spec, every, ["odd"])]
-    for impl in IMPLEMENTATIONS[op].values():
-        for case in dict.fromkeys(modes(spec, case)[0] for case in cases) if impl.backend.name in FIRST_PARTY else ():
-            if not unsupported(spec, impl, limit_facts(spec.facts(case), stack)):
-                yield impl, case
+    usual = template(spec, spec.options[0], torch.bfloat16)
+    every = template(spec, [*spec.options, *other_options(spec)][-1], torch.bfloat16)
+    edges = [*edge_cases(spec, usual, ["odd", "wide"]), *edge_cases(spec, every, ["odd"])]
+    cases = dict.fromkeys(modes(spec, case)[0] for case in edges)
+    impls = [impl for impl in IMPLEMENTATIONS[op].values() if impl.backend.name in FIRST_PARTY]
+    for impl, case in itertools.product(impls, cases):
+        if not unsupported(spec, impl, limit_facts(spec.facts(case), stack)):
+            yield impl, case
 
 
 def overrun(device: torch.device) -> None:

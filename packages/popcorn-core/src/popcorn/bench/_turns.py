@@ -65,7 +65,8 @@ def in_turns(
             ready = wait(busy, 0.5)
             for pipe in [pipe for pipe in busy if pipe in ready or deadlines.get(pipe, math.inf) < time.monotonic()]:
                 busy.remove(pipe)
-                if reason := _silence(pipe) if pipe in ready else f"it was not ready within {timeout:g} s":
+                reason = _receive_or_explain(pipe) if pipe in ready else f"it was not ready within {timeout:g} s"
+                if reason:
                     processes[pipe].kill()
                     if not (lost := held.pop(pipe)):
                         raise RuntimeError("a worker could not start; its error is above")
@@ -84,7 +85,7 @@ def in_turns(
             process.kill()
 
 
-def _silence(pipe: Connection) -> str | None:
+def _receive_or_explain(pipe: Connection) -> str | None:
     try:
         pipe.recv()
     except (EOFError, ConnectionError):

@@ -29,7 +29,7 @@ from popcorn.bench._worker import Task
 _SAVE_SECONDS = 10.0
 _GRADING_BYTES_PER_ELEMENT = 64
 _SECONDS_PER_WHOLE_TASK = 2.0
-_SECONDS_PER_TIMING = 0.03  # about the mean on an H100
+_SECONDS_PER_TIMING = 0.045  # the mean on an H100 is a little less
 _MOST_WORKERS = 32
 TIMEOUT = 900.0  # for one implementation on one case; a library may tune itself for minutes
 

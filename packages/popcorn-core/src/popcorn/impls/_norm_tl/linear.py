@@ -6,20 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from popcorn.impls._layout import Needs, Tensors
+from popcorn.impls._layout import Needs, Tensors, cast, product_dtype
 from popcorn.impls._norm_tl.backward import backward, empty_stats
 from popcorn.impls._norm_tl.forward import Norm, forward
 from popcorn.impls._norm_tl.passes import wanted
 from popcorn.plugin import differentiable
-
-
-def _product_dtype(x: Tensor) -> torch.dtype:
-    device = x.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-
-
-def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x if x.dtype == dtype else x.to(dtype)  # `to` takes a microsecond even to do nothing
 
 
 def _fwd(
@@ -32,26 +23,26 @@ def _fwd(
     linear_bias: Tensor | None,
     *fields: Any,
 ) -> tuple[Tensor, Tensors]:
-    norm, dtype = Norm(*fields), _product_dtype(x)
+    norm, dtype = Norm(*fields), product_dtype(x)
     stats = empty_stats(norm, x, wanted(needs))
     h, _ = forward(norm, x, weight, bias, gate=gate, stats=stats, dtype=dtype)
-    matrix = _cast(linear_weight, dtype)
-    y = F.linear(h, matrix, None if linear_bias is None else _cast(linear_bias, dtype))
-    return _cast(y, x.dtype), (x, gate, weight, bias, stats, matrix, linear_weight, linear_bias)
+    matrix = cast(linear_weight, dtype)
+    y = F.linear(h, matrix, None if linear_bias is None else cast(linear_bias, dtype))
+    return cast(y, x.dtype), (x, gate, weight, bias, stats, matrix, linear_weight, linear_bias)
 
 
 def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tensors:
     x, gate, weight, bias, stats, matrix, linear_weight, linear_bias = saved
     norm, rows = Norm(*constants[6:]), x.shape[:-1].numel()
-    dy = _cast(grads[0], matrix.dtype).reshape(rows, matrix.shape[0])
+    dy = cast(grads[0], matrix.dtype).reshape(rows, matrix.shape[0])
     h = x.new_empty((rows, x.shape[-1]), dtype=matrix.dtype) if needs[4] else None
     of_norm: Tensors = (None,) * 4
     if any(needs[:4]):
         of_norm = backward(norm, wanted(needs), x, weight, bias, stats, torch.mm(dy, matrix), gate=gate, y=h)
     elif h is not None:
         h = forward(norm, x, weight, bias, gate=gate, dtype=matrix.dtype)[0].view(h.shape)
-    dlinear_weight = None if h is None else _cast(torch.mm(dy.T, h), linear_weight.dtype)
-    return *of_norm, dlinear_weight, _cast(dy.sum(0), linear_bias.dtype) if needs[5] else None
+    dlinear_weight = None if h is None else cast(torch.mm(dy.T, h), linear_weight.dtype)
+    return *of_norm, dlinear_weight, cast(dy.sum(0), linear_bias.dtype) if needs[5] else None
 
 
 normalize_and_project = differentiable(_fwd, _bwd)

@@ -8,8 +8,8 @@ from popcorn._config import current_policy
 from popcorn._dispatch.ledger import stores
 from popcorn._dispatch.op import KERNELS
 from popcorn._records import store
-from popcorn._records.record import PROBED, REFERENCE, RULES, Record
-from popcorn._registry import BACKENDS, code_of, library_version, load_failure, unavailable
+from popcorn._records.record import FAILURES, PROBED, REFERENCE, RULES, Record
+from popcorn._registry import BACKENDS, code_of, library_version, limit_facts, load_failure, unavailable, unsupported
 
 
 def known_records(ops: Iterable[str], extra: Sequence[Path] = ()) -> list[Record]:
@@ -63,8 +63,17 @@ def ship(sources: Sequence[Path]) -> int:
 
 
 def _worth_shipping(records: Sequence[Record]) -> list[Record]:
-    """A stale record still ranks its implementation, so it stays until that is timed again on the same device."""
-    current = [record for record in records if not is_stale(record)]
-    retimed = {(record.impl, record.stack.device) for record in current if record.timing}
+    """A stale record still ranks its implementation, so it stays until that is timed or fails on the same device."""
+    current = [record for record in records if not is_stale(record) and not _is_lifted(record)]
+    redone = {(r.impl, r.stack.device) for r in current if r.timing or (r.status in FAILURES and not r.case.traits)}
     stale = [r for r in records if is_stale(r) and r.impl in KERNELS[r.op]._router.implementations()]
-    return [*current, *(record for record in stale if (record.impl, record.stack.device) not in retimed)]
+    return [*current, *(record for record in stale if (record.impl, record.stack.device) not in redone)]
+
+
+def _is_lifted(record: Record) -> bool:
+    """Whether it is a refusal by a limit that has since changed, or that was about the other machine's packages."""
+    router = KERNELS[record.op]._router
+    spec, impl = router.spec, router.implementations().get(record.impl)
+    if record.status != "unsupported" or impl is None or load_failure(spec, impl):
+        return False
+    return not unsupported(spec, impl, limit_facts(spec.facts(record.case), record.stack))

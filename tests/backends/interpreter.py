@@ -186,14 +186,19 @@ def trials(suite, examiner, sizes, thorough):
         yield from suite.extra(examiner, case) if n == 0 else ()
 
 
-def main(suite):
-    """Prints a line of JSON for each implementation."""
+def command_line():
+    """The options, and the sizes that they ask for."""
     parser = argparse.ArgumentParser()
     parser.add_argument("--thorough", action="store_true")
     parser.add_argument("--size", action="append", default=[], metavar="NAME=SIZE")
     parser.add_argument("ops", nargs="*")
     given = parser.parse_intermixed_args()
-    asked = {name: int(size) for name, size in (text.split("=") for text in given.size)}
+    return given, {name: int(size) for name, size in (text.split("=") for text in given.size)}
+
+
+def main(suite):
+    """Prints a line of JSON for each implementation."""
+    given, asked = command_line()
     os.environ["TRITON_INTERPRET"] = "1"
     warnings.simplefilter("ignore")
     complete_the_interpreter()

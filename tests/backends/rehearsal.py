@@ -7,7 +7,6 @@ the reference's shapes and dtypes. It says nothing about values. A backend's tes
     python -m backends.test_quack [--thorough] [--size hidden=16384] [OP[:FORM]...]
 """
 
-import argparse
 import ctypes
 import json
 import os
@@ -21,7 +20,7 @@ from types import SimpleNamespace
 
 import torch
 
-from backends.interpreter import entry, label
+from backends.interpreter import command_line, entry, label
 from backends.limits import H100, spec_of
 from popcorn._registry import BACKENDS, limit_facts, runner, unsupported
 from popcorn.bench._grid import modes, other_options, template
@@ -157,12 +156,7 @@ def trials(spec, impl, sizes, thorough):
 
 def main(stage):
     """Prints a line of JSON for each implementation, as `interpreter.main` does."""
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--thorough", action="store_true")
-    parser.add_argument("--size", action="append", default=[], metavar="NAME=SIZE")
-    parser.add_argument("ops", nargs="*")
-    given = parser.parse_intermixed_args()
-    asked = {name: int(size) for name, size in (text.split("=") for text in given.size)}
+    given, asked = command_line()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a real GPU must never see these pointers
     os.environ.pop("TRITON_INTERPRET", None)
     warnings.simplefilter("ignore")

@@ -67,7 +67,11 @@ def test_other_kinds_of_launch_are_replayed(how):
     run, x = getattr(kernels, how), torch.randn(256, 64, device=CUDA)
     run(x.cos())
     assert torch.equal(run(x), 4 * x)
-    assert torch.equal(replay.record(run, (x.sin(),))(x), 4 * x)
+    replayed = replay.record(run, (x.sin(),))
+    assert torch.equal(replayed(x), 4 * x)
+    for first_work in run, replayed:
+        with ThreadPoolExecutor(1) as new_thread:  # which has no context yet
+            assert torch.equal(new_thread.submit(first_work, x).result(), 4 * x)
 
 
 def inputs(device=CUDA):

@@ -58,6 +58,14 @@ def _primary_context(device: int) -> c_void_p:
     return context
 
 
+def ensure_context(device: int) -> None:
+    """A new thread, such as autograd's, has no context until its first call of the CUDA runtime. This does the same."""
+    current = c_void_p()
+    call("cuCtxGetCurrent", byref(current))
+    if not current:
+        call("cuCtxSetCurrent", _primary_context(device))
+
+
 @contextlib.contextmanager
 def context(device: int) -> Iterator[None]:
     """Makes current the context that PyTorch uses on this device."""
@@ -204,10 +212,8 @@ class Launch:
     def send_in_context(self) -> None:
         """Launches what this thread has packed, though another device is current or, on a new thread, none is."""
         _, config, table = THREAD.room
-        current = c_void_p()
-        call("cuCtxGetCurrent", byref(current))
-        if not current and torch._C._cuda_getDevice() == self.function.device:
-            call("cuCtxSetCurrent", _primary_context(self.function.device))  # as the runtime's first call would
+        if torch._C._cuda_getDevice() == self.function.device:
+            ensure_context(self.function.device)
         with context(self.function.device):
             _check(self.send(config, self.function.handle, table, None), f"launching {self.function.name}")
 

@@ -73,11 +73,25 @@ class _Compiled:
             return _Compiled(kernel)
         return _Compiled(kernel, launch, codes[tensors:])
 
-    def through_triton(self, programs: int, tensors: Sequence[Any], rest: Sequence[Any]) -> Callable[..., None]:
+    def through_triton(
+        self, programs: int, device: int, tensors: Sequence[Any], rest: Sequence[Any]
+    ) -> Callable[..., None]:
         """This launch as a function of a stream and other tensors, each of which gets any descriptor that it had."""
         run = self.kernel[programs, 1, 1]
         forms = [None if t is None or isinstance(t, Tensor) else (type(t), {**vars(t), "base": None}) for t in tensors]
-        return lambda stream, *bases: run(*map(_described, bases, forms), *rest, stream=stream)
+        needs_context = _needs_context(device, tensors)
+
+        def launch(stream: int, *bases: Tensor | None) -> None:
+            if needs_context:
+                driver.ensure_context(device)
+            run(*map(_described, bases, forms), *rest, stream=stream)
+
+        return launch
+
+
+def _needs_context(device: int, tensors: Sequence[Any]) -> bool:
+    """Triton encodes descriptors before it gives a new thread a context, and fails."""
+    return device >= 0 and not torch.version.hip and not all(t is None or isinstance(t, Tensor) for t in tensors)
 
 
 def _described(base: Tensor | None, form: tuple[Any, dict[str, Any]] | None) -> Any:
@@ -146,10 +160,12 @@ class Launcher:
             if not compiled or getattr(compiled.kernel.metadata, "global_scratch_size", True):
                 raise Unrepeatable("a kernel that is not compiled yet, or that needs scratch")
             bases = [t if t is None or isinstance(t, Tensor) else t.base for t in tensors]
-            recorder.launch_with(compiled.through_triton(programs, tensors, rest), device, bases, integers)
+            recorder.launch_with(compiled.through_triton(programs, device, tensors, rest), device, bases, integers)
             return
         arguments = *tensors, *rest
         with torch.cuda.device(device) if device >= 0 and device != torch._C._cuda_getDevice() else nullcontext():
+            if _needs_context(device, tensors):
+                driver.ensure_context(device)
             if compiled:
                 compiled.kernel[programs, 1, 1](*arguments, stream=torch._C._cuda_getCurrentRawStream(device))
                 return

@@ -11,8 +11,10 @@ from backends.interpreter import CPU, Suite, check, label, main, require, result
 from backends.limits import refusal
 from backends.strictness import add_bfloat16, be_strict, counting_range
 from popcorn._registry import BACKENDS
+from popcorn.bench._cases import parse_case
 from popcorn.bench._grid import template
-from popcorn.bench._probes import probes
+from popcorn.bench._inputs import draw
+from popcorn.bench._probes import Probe, probes
 
 TWO_CHUNKS = {"batch": 1, "seq": 70}
 SIZES = dict.fromkeys(["simple_gla:chunk", "simple_gla:fused_chunk", "gated_delta_product:chunk"], TWO_CHUNKS)
@@ -41,8 +43,25 @@ def patch():
     softplus.softplus_nv = softplus.softplus_triton  # the first is inline assembly
 
 
+def cancelling_first_token(spec):
+    """q̃ · k + 1 is 2⁻¹⁴, which is lost if the score is rounded to float16 first."""
+    case = parse_case(spec, "batch=1,seq=16,heads=1,head_dim=16,mini_batch_size=16,b+eta+k+q+v+w=fp16")
+    arguments = draw(spec, case, CPU)
+    for name, first in ("q", -4), ("k", 1):
+        arguments[name][0, 0, 0] = torch.tensor([first, 2**-6, *[0] * 14])
+
+    def run(fn):
+        found, expected = (f(*arguments.values())[0, 0] for f in (fn, spec.reference))
+        torch.testing.assert_close(found, expected, atol=0.05, rtol=0)
+        return 0.0
+
+    return Probe("a first token that cancels", case, run)
+
+
 def extra(examiner, case):
     spec, name = examiner.spec, label(examiner.impl)
+    if spec.name == "ttt":
+        return [cancelling_first_token(spec)]
     wanted = USAGE if name in PROBED else ()
     if name == "cross_entropy":  # a whole first block of −∞
         case, wanted = case.resized(vocab=50257), ("masked",)

@@ -41,11 +41,13 @@ def _ttt_fwd(needs: Needs, *arguments: Any) -> Any:
 
     *inputs, state, offsets, eps, size, final, fused = arguments
     width = inputs[0].shape[3]
-    common = (*inputs, width**-0.5, eps, *_apart(state, 2, width), final)
+    common = (width**-0.5, eps, *_apart(state, 2, width), final)
     if fused:
-        y, *layer = fused_chunk_ttt_linear_fwd(*common, offsets, BT=size)
+        y, *layer = fused_chunk_ttt_linear_fwd(*inputs, *common, offsets, BT=size)
     else:
-        y, *layer = chunk_ttt_linear_fwd(*common, chunk_size=size, **packing(offsets, size))
+        # It rounds the two terms of (q̃ · k + 1) u apart. Where they cancel, 16 bits can flip a first token's sign.
+        wide = (x.float() for x in inputs)
+        y, *layer = chunk_ttt_linear_fwd(*wide, *common, chunk_size=size, **packing(offsets, size))
     return (y, _together(*layer, axis=2)) if final else y, (*inputs, state)
 
 
@@ -57,7 +59,7 @@ def _ttt_bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> A
     width, backward = inputs[0].shape[3], fused_chunk_ttt_linear_bwd if fused else chunk_ttt_linear_bwd
     dlast = _apart(grads[1] if final else None, 2, width)
     dq, dk, dv, deta, dw, db, *dlayer = backward(
-        *inputs, width**-0.5, eps, grads[0], *dlast, size, *_apart(state, 2, width)
+        *inputs, width**-0.5, eps, grads[0].to(inputs[0].dtype), *dlast, size, *_apart(state, 2, width)
     )
     return dq, dk, dv, dw, db, deta, _together(*dlayer, axis=2)
 
@@ -83,7 +85,7 @@ def _ttt(fused: bool) -> Function:
         rates = eta[..., None].to(k.dtype)  # they are a factor of a matrix product
         result = _ttt_layer(q, k, v, w, b, rates, initial_state, cu_seqlens, *options)
         y = result[0] if output_final_state else result
-        o = y + group_norm(y.flatten(2), w.flatten(), b.flatten(), len(w), eps, 0).view(y.shape)
+        o = (y + group_norm(y.flatten(2), w.flatten(), b.flatten(), len(w), eps, 0).view(y.shape)).to(q.dtype)
         return (o, result[1]) if output_final_state else o
 
     return ttt
@@ -97,6 +99,10 @@ _TTT_LIMITS = (
     Rule(
         "forms the gradient of eta in the dtype of k, so with float16 needs eta in float16 too",
         lambda grad, dtype, eta: not grad or dtype != torch.float16 or eta == dtype,
+    ),
+    Rule(
+        "needs head_dim of at most 64 for a float32 backward, to fit in shared memory",
+        lambda grad, dtype, head_dim: not grad or dtype.itemsize == 2 or head_dim <= 64,
     ),
     Rule("has no backward for packed sequences", lambda grad, cu_seqlens: not (grad and cu_seqlens)),
 )

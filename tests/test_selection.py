@@ -105,3 +105,10 @@ def test_the_order_of_records_never_matters_and_no_failed_case_is_vouched_for(se
         assert [(v.name, v.level) for v in verdicts] == [(v.name, v.level) for v in shuffled]
         if probe.status == "fail":
             assert next(v.level for v in verdicts if v.name == probe.impl) == "failed"
+
+
+def test_a_short_call_on_a_new_model_goes_by_the_short_timings():
+    sizes = (1, 64, 2048, 4096)
+    records = [record("loop", rows, ms=0.001, hidden=64, host=0.5 * rows) for rows in sizes]
+    records += [record("chunks", rows, ms=0.001, hidden=64, host=2.0) for rows in sizes]
+    assert [ranked(records, rows, hidden=256)[0].name for rows in (1, 64)] == ["loop", "chunks"]

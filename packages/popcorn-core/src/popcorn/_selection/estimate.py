@@ -11,6 +11,9 @@ from popcorn._selection.space import Point
 
 _NEIGHBOURS = 4
 _SMALL_WORK = 2**16  # at this size a call's time is all latency
+# A new model is far from every timing. Unless most of that distance is taken off, a short call counts as a long one.
+_SHARED_DISTANCE = 0.8
+_LEAST_MS = 1e-9  # a CPU's timings have no host time
 
 
 @dataclass(frozen=True)
@@ -40,24 +43,25 @@ class Timings:
         self._latency = min(small, default=0.0)
 
     def estimate(self, at: Point) -> Estimate | None:
-        """A weighted mean over the nearest timings, each scaled by the ratio of the work."""
+        """A weighted geometric mean of the nearest timings. The device's are scaled by the ratio of the work."""
         if not self._samples:
             return None
         # No loop in Python, as decoding asks this of every implementation for each token.
         apart = map(math.dist, itertools.repeat(at.features), self._features)
         distances = list(map(operator.add, apart, self._remoteness))
         nearest = sorted(range(len(distances)), key=distances.__getitem__)[:_NEIGHBOURS]
-        total = log_device = host = peak = 0.0
+        shared = _SHARED_DISTANCE * distances[nearest[0]]
+        total = log_device = log_host = peak = 0.0
         for index in nearest:
-            sample, weight = self._samples[index], (distances[index] + 1e-6) ** -2
+            sample, weight = self._samples[index], (distances[index] - shared + 1e-6) ** -2
             timing, ratio = sample.timing, at.work / sample.point.work
             latency = min(self._latency, timing.device_ms)
             log_device += weight * math.log(latency + (timing.device_ms - latency) * ratio)
-            host += weight * timing.host_ms
+            log_host += weight * math.log(max(timing.host_ms, _LEAST_MS))
             peak += weight * ratio * (math.nan if timing.peak_bytes is None else timing.peak_bytes)
             total += weight
         return Estimate(
-            cost(math.exp(log_device / total), host / total),
+            cost(math.exp(log_device / total), math.exp(log_host / total)),
             None if math.isnan(peak) else peak / total,
             self._samples[nearest[0]].record,
         )

@@ -8,6 +8,7 @@ LARGE = [
     "momoe@batch=1,seq=140,experts=3,hidden=24,intermediate=40,top_k=2,"
     "down_weight+gate_weight+router_logits+up_weight+x=fp32,grad",
     "swiglu_mlp@rows=70,hidden=24,intermediate=40,down_weight+gate_weight+up_weight+x=fp32,grad",
+    "rwkv7_channel_mixing@batch=1,seq=70,hidden=24,intermediate=40,key_weight+value_weight+x+x_k+x_prev=fp16,grad",
 ]
 
 

@@ -24,11 +24,16 @@ def _place(WIDTH: tl.constexpr, COLS: tl.constexpr):
 
 @Launcher
 @triton.jit(do_not_specialize=["tokens", "vocab"])
-def _gather_kernel(Weight, Indices, Y, tokens, vocab, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr):
+def _gather_kernel(
+    Weight, Indices, Y, Keys, tokens, vocab, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr
+):
     tile, col = _place(WIDTH, COLS)
     token = tile * ROWS + tl.arange(0, ROWS)[:, None]
     index = tl.load(Indices + token, token < tokens, 0).to(tl.int64)
-    rows = tl.load(Weight + index * WIDTH + col, (index >= 0) & (index < vocab) & (col < WIDTH), float("nan"))
+    known = (index >= 0) & (index < vocab)
+    if Keys is not None:
+        tl.store(Keys + token, tl.where(known, index, -1), (token < tokens) & (tl.min(col) == 0))
+    rows = tl.load(Weight + index * WIDTH + col, known & (col < WIDTH), float("nan"))
     tl.store(Y + token * WIDTH + col, rows, (token < tokens) & (col < WIDTH))
 
 
@@ -58,15 +63,18 @@ def _tiles(width: int) -> tuple[int, int, int]:
 def _fwd(needs: Needs, weight: Tensor, indices: Tensor, vocab: int) -> tuple[Tensor, Tensors]:
     tokens, width = indices.numel(), weight.shape[1]
     y, (rows, cols, strips) = weight.new_empty((*indices.shape, width)), _tiles(width)
-    tensors = dense(weight), dense(indices), y
+    # The backward's radix sort takes a pass for each byte of its keys.
+    narrowest = torch.int16 if vocab <= 2**15 else torch.int32 if vocab <= 2**31 else torch.int64
+    keys = indices.new_empty(tokens, dtype=narrowest) if needs[0] else None
+    tensors = dense(weight), dense(indices), y, keys
     _gather_kernel(-(-tokens // rows) * strips, 4, tensors, (tokens, vocab), (), (width, rows, cols))
-    return y, (indices,)
+    return y, (keys,)
 
 
 def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tensors:
     dy, tokens, vocab, width = dense(grads[0]), saved[0].numel(), constants[2], grads[0].shape[-1]
     dweight, (rows, cols, strips) = dy.new_zeros((vocab, width)), _tiles(width)
-    tensors = dy, *torch.sort(saved[0].flatten().contiguous(), stable=True), dweight
+    tensors = dy, *torch.sort(saved[0], stable=True), dweight
     _sum_kernel(tokens * strips, 2, tensors, (tokens, vocab), (), (width, rows, cols))
     return (dweight,)
 

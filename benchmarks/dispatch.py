@@ -3,7 +3,8 @@
     python benchmarks/dispatch.py [OP ...] [--cases N] [--compile] [--seed N] [--device D] [--json FILE]
     python benchmarks/dispatch.py --load FILE
 
-Times are the harness's: a cold L2 cache, and device and host time combined as dispatch ranks them.
+Times are the harness's: a cold L2 cache, and device and host time combined as dispatch ranks them. Whatever comes
+within twice the best time is timed in three rounds, and its least time counts.
 """
 
 import argparse
@@ -43,6 +44,7 @@ AUTO = "auto"
 WIDTHS = ("hidden", "vocab")
 MOST_WORK = 2**27  # the float64 reference has to fit, in the memory of one process among many
 MOST_LOOPED_TOKENS = 512
+ROUNDS, CLOSE = 3, 2.0  # one timing of the host has differed from the next by half
 BARRED = ("failed", "unavailable", "unsupported")
 Row = dict[str, Any]
 
@@ -99,12 +101,17 @@ def prepare(with_compile: bool, job: tuple[str, Case], device: torch.device) -> 
 
     def timed() -> Iterator[Row]:
         values = draw(spec, case, device)
-        # The first thing to be timed after other work meets a cold host, so it is timed again.
-        for label, fn in [(AUTO, op), *functions.items()]:
-            try:
-                row["ms"][label] = measure(Step(spec, fn, values, case.grad)).cost_ms
-            except Exception as error:
-                row["errors"][label] = one_line(error)
+        ms, contending = row["ms"], list(functions)
+        for _ in range(ROUNDS):
+            for label in contending:
+                try:
+                    took = measure(Step(spec, functions[label], values, case.grad)).cost_ms
+                    ms[label] = min(took, ms.get(label, math.inf))
+                except Exception as error:
+                    row["errors"][label] = one_line(error)
+            contending = [
+                label for label in ms if label in (AUTO, row["choice"]) or ms[label] < CLOSE * min(ms.values())
+            ]
         yield row
 
     return timed

@@ -56,3 +56,10 @@ def test_a_gpu_grid_reaches_each_limit_by_itself(name):
     assert {case.grad for case in huge} == {True, False}
     assert all(dict(case.dims).get("batch", 0) * 12 < 2 * 65535 for case in huge)
     assert (len(cases) > len(huge)) == (name != "rms_norm")
+
+
+def test_a_result_that_outgrows_the_inputs_sets_the_limit():
+    spec = popcorn.KERNELS["embedding"]._spec
+    sizes = [spec.indexed(spec.facts(case)) for case in grid(spec, "cuda") if is_at_a_limit(spec, case)]
+    assert any(max(inputs) < 2**31 <= result for *inputs, result in sizes)
+    assert max(map(max, sizes)) < 2**32

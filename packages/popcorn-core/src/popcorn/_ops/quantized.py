@@ -9,7 +9,7 @@ from popcorn._ops._common import EPS, WEIGHT, Eps, positive, wide
 from popcorn._ops._projection import LinearBias, Projected, layers, project, projection_flops
 from popcorn._ops.linear import product_flops
 from popcorn._ops.norms import layer_norm, rms_norm
-from popcorn.spec import Float, Int8, MixedFloat, Values
+from popcorn.spec import Float, Int, Int8, MixedFloat, Values
 from popcorn.spec._contract import declare
 from popcorn.spec._rules import Facts, ask
 from popcorn.spec._values import REAL
@@ -152,7 +152,9 @@ TERNARY = Values("holds −1, 0 or 1", lambda z: z.round().clamp(-1, 1), {"extre
 
 
 @declare(shapes=layers("inner", "cols", *_WIDTHS), flops=product_flops)
-def int8_int2_matmul(a: Int8[Tensor, "rows inner", BYTES], b: Int8[Tensor, "inner cols", TERNARY]) -> Tensor:
+def int8_int2_matmul(
+    a: Int8[Tensor, "rows inner", BYTES], b: Int8[Tensor, "inner cols", TERNARY]
+) -> Int[Tensor, "rows cols"]:
     """The exact product of 8-bit activations and ternary weights, as BitNet is served.
 
         y_ij = Σ_r a_ir · b_rj

@@ -31,7 +31,7 @@ class Point:
         features = [math.log2(work)]
         for name, size, log in zip(spec.dims, dims, logs, strict=True):
             features += [log / 2] if name in spec.varying else [log, 2.0 * bool(size % 8)]
-        return Point((*dims, max(spec.elements(facts))), work, tuple(logs), tuple(features))
+        return Point((*dims, max(spec.indexed(facts))), work, tuple(logs), tuple(features))
 
 
 class Passes:

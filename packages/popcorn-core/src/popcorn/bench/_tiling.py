@@ -36,7 +36,7 @@ def _programs(case: Case) -> int:
 
 
 def is_at_a_limit(spec: Spec, case: Case) -> bool:
-    return _programs(case) > _GRID_AXIS or max(spec.elements(spec.facts(case))) >= INDEX_LIMIT
+    return _programs(case) > _GRID_AXIS or max(spec.indexed(spec.facts(case))) >= INDEX_LIMIT
 
 
 def limit_cases(spec: Spec, case: Case) -> list[Case]:
@@ -48,8 +48,10 @@ def limit_cases(spec: Spec, case: Case) -> list[Case]:
         return settle(spec, case, {outer: 1, **dict.fromkeys(lengths, length)})
 
     if one := single(1024):
-        sizes = [spec.elements(spec.facts(resize(spec, one, {outer: n}))) for n in (1, 2)]
-        if step := max(b - a for a, b in zip(*sizes, strict=True)):
+        sizes = [spec.indexed(spec.facts(resize(spec, one, {outer: n}))) for n in (1, 2)]
+        *inputs, result = (b - a for a, b in zip(*sizes, strict=True))
+        # The inputs go past the limit, unless the result would then be too large to hold.
+        if step := result if result * INDEX_LIMIT > max(inputs) * _MOST_ELEMENTS else max(inputs):
             found.append(resize(spec, one, {outer: 3 * (INDEX_LIMIT // (3 * step) + 2)}))
     if outer == "batch" and (one := single(16)):
         found.append(resize(spec, one, {outer: 3 * (_GRID_AXIS // (3 * _programs(one)) + 1)}))

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from popcorn.spec._case import TRAITS, Case
-from popcorn.spec._params import Param, ScalarParam, TensorParam, parse_params
+from popcorn.spec._params import REQUIRED, Param, ScalarParam, TensorParam, parse_params, parse_result
 from popcorn.spec._rules import Facts, Rule, ask, wanted
 
 # Dimensions that change from call to call in one model. The others are the model's own, and kernels
@@ -61,6 +61,13 @@ class Spec:
     @cached_property
     def scalars(self) -> dict[str, ScalarParam]:
         return {p.name: p for p in self.params if isinstance(p, ScalarParam)}
+
+    @cached_property
+    def result(self) -> TensorParam | None:
+        """None unless the arguments that every call has give its shape."""
+        result = parse_result(self.reference)
+        known = self.dims_of([name for name, param in self.tensors.items() if param.default is REQUIRED])
+        return result if result and all(set(axis.names) <= set(known) for axis in result.axes) else None
 
     @cached_property
     def rows(self) -> str:
@@ -128,7 +135,9 @@ class Spec:
 
     def shape(self, name: str, facts: Facts) -> tuple[int, ...]:
         """A tensor's shape with `...` as one axis, and no broadcasting."""
-        param = self.tensors[name]
+        return self._shape_of(self.tensors[name], facts)
+
+    def _shape_of(self, param: TensorParam, facts: Facts) -> tuple[int, ...]:
         return (*[facts.get(self.rows, 1)] * param.leading, *(axis.size(facts) for axis in param.axes))
 
     def broken_rule(self, facts: Facts) -> str | None:
@@ -136,6 +145,10 @@ class Spec:
 
     def elements(self, facts: Facts) -> list[int]:
         return [math.prod(self.shape(name, facts)) for name in self.tensors if facts[name]]
+
+    def indexed(self, facts: Facts) -> list[int]:
+        """`elements`, and then the result's, which can be the first to outgrow a 32-bit index."""
+        return [*self.elements(facts), math.prod(self._shape_of(self.result, facts)) if self.result else 0]
 
     def work(self, facts: Facts) -> float:
         """A number that run time is roughly proportional to, in elements moved."""

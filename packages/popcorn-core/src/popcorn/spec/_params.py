@@ -73,6 +73,15 @@ def parse_params(reference: Callable[..., Any]) -> tuple[Param, ...]:
     return tuple(params)
 
 
+def parse_result(reference: Callable[..., Any]) -> TensorParam | None:
+    """The return annotation, if it is one tensor with a shape that can be read."""
+    tensor = _tensor_type(inspect.signature(reference, eval_str=True).return_annotation)
+    try:
+        return _tensor("result", REQUIRED, tensor) if tensor else None
+    except TypeError:
+        return None
+
+
 def _parse(param: inspect.Parameter) -> Param:
     if param.kind != param.POSITIONAL_OR_KEYWORD or param.name.startswith("_"):
         raise TypeError("must be an ordinary parameter: no *, ** or /, and no leading underscore")
@@ -83,10 +92,14 @@ def _parse(param: inspect.Parameter) -> Param:
     members = [member for member in members if member is not types.NoneType]
     if len(members) == 1 and (tensor := _tensor_type(members[0])):
         tensor = replace(tensor, optional=tensor.optional or optional)
-        words = tensor.shape.split()
-        leading = bool(words) and (words[0] == "..." or words[0].startswith("*"))
-        return TensorParam(param.name, param.default, tensor, leading, tuple(map(_axis, words[leading:])))
+        return _tensor(param.name, param.default, tensor)
     return _scalar(param, members, extras, optional)
+
+
+def _tensor(name: str, default: Any, tensor: TensorType) -> TensorParam:
+    words = tensor.shape.split()
+    leading = bool(words) and (words[0] == "..." or words[0].startswith("*"))
+    return TensorParam(name, default, tensor, leading, tuple(map(_axis, words[leading:])))
 
 
 def _flatten(annotation: Any) -> tuple[list[Any], list[Any]]:

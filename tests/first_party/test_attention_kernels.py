@@ -19,4 +19,4 @@ def test_kernels_pass_in_the_interpreter():
 
 def test_kernels_compile_for_hopper():
     wall, _, deltaformer, _, nsa = LONG
-    run("compile", wall, deltaformer, nsa)
+    run("compile", wall, deltaformer, nsa)  # the narrow head of the second meets a fault of ptxas

@@ -26,6 +26,7 @@ import torch
 import popcorn
 from backends.hopper import SHARED_MEMORY
 from backends.interpreter import REPEATING, cases, complete_the_interpreter
+from first_party.assembler import spoilt_descriptors
 from popcorn._registry import IMPLEMENTATIONS, runner
 from popcorn._runtime.tuning import tunable
 from popcorn.bench._cases import parse_case
@@ -116,6 +117,8 @@ def _build(built, dump, launcher, programs, warps, tensors, integers, floats, co
     if kernel.hash in built:
         return
     built.add(kernel.hash)
+    if triton.__version__.startswith("3.6.") and (spoilt := spoilt_descriptors(kernel.asm["sass"])):
+        raise AssertionError(f"ptxas miscompiled {kernel.name}{constants}: {spoilt}")
     with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
         Path(binary.name).write_bytes(kernel.asm["cubin"])
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name], text=True)

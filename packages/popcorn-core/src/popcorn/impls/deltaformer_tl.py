@@ -54,7 +54,9 @@ def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *_: Any) -> Tensors:
     stages, together = _chaining(q.get_device(), width, q.element_size(), True)
     shared, progress = (q, k, u, dodds, dm, terms), q.new_zeros(lanes + 1, dtype=torch.int32)
     tensors = *shared, m, beta, lse, odds, inverses, progress, dy, dv, dbeta
-    unsolve_kernel(programs, 4, tensors, (*sizes, together), scale, constants, stages)
+    # With narrower 16-bit tiles, the ptxas of Triton 3.6 builds one product's descriptor from the wrong register.
+    safe_width = max(width, 64) if q.element_size() == 2 else width
+    unsolve_kernel(programs, 4, tensors, (*sizes, together), scale, (heads, dim, safe_width, constants[3]), stages)
 
     def gradient(keys: bool) -> Tensor:
         kernel, found = delta_key_kernel if keys else delta_query_kernel, torch.empty_like(q)

@@ -64,16 +64,21 @@ def ship(sources: Sequence[Path]) -> int:
 
 def _worth_shipping(records: Sequence[Record]) -> list[Record]:
     """A stale record still ranks its implementation, so it stays until that is timed or fails on the same device."""
-    current = [record for record in records if not is_stale(record) and not _is_lifted(record)]
+    current, stale = [], []
+    for record in records:
+        if is_stale(record):
+            if record.impl in KERNELS[record.op]._router.implementations():
+                stale.append(record)
+        elif not (record.status == "unsupported" and _is_lifted(record)):
+            current.append(record)
     redone = {(r.impl, r.stack.device) for r in current if r.timing or (r.status in FAILURES and not r.case.traits)}
-    stale = [r for r in records if is_stale(r) and r.impl in KERNELS[r.op]._router.implementations()]
     return [*current, *(record for record in stale if (record.impl, record.stack.device) not in redone)]
 
 
-def _is_lifted(record: Record) -> bool:
-    """Whether it is a refusal by a limit that has since changed, or that was about the other machine's packages."""
-    router = KERNELS[record.op]._router
-    spec, impl = router.spec, router.implementations().get(record.impl)
-    if record.status != "unsupported" or impl is None or load_failure(spec, impl):
+def _is_lifted(refusal: Record) -> bool:
+    """Whether its limit has since changed, or was about the other machine's packages."""
+    router = KERNELS[refusal.op]._router
+    spec, impl = router.spec, router.implementations().get(refusal.impl)
+    if impl is None or load_failure(spec, impl):
         return False
-    return not unsupported(spec, impl, limit_facts(spec.facts(record.case), record.stack))
+    return not unsupported(spec, impl, limit_facts(spec.facts(refusal.case), refusal.stack))

@@ -51,7 +51,8 @@ def limit_cases(spec: Spec, case: Case) -> list[Case]:
         sizes = [spec.indexed(spec.facts(resize(spec, one, {outer: n}))) for n in (1, 2)]
         *inputs, result = (b - a for a, b in zip(*sizes, strict=True))
         # The inputs go past the limit, unless the result would then be too large to hold.
-        if step := result if result * INDEX_LIMIT > max(inputs) * _MOST_ELEMENTS else max(inputs):
+        step = result if result * INDEX_LIMIT > max(inputs) * _MOST_ELEMENTS else max(inputs)
+        if step:
             found.append(resize(spec, one, {outer: 3 * (INDEX_LIMIT // (3 * step) + 2)}))
     if outer == "batch" and (one := single(16)):
         found.append(resize(spec, one, {outer: 3 * (_GRID_AXIS // (3 * _programs(one)) + 1)}))

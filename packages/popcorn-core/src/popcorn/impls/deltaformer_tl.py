@@ -48,7 +48,7 @@ def _fwd(needs: Needs, q: Tensor, k: Tensor, v: Tensor, beta: Tensor | None) -> 
 def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *_: Any) -> Tensors:
     (q, k, u, m, beta, lse, odds, inverses), dy = saved, dense(grads[0])
     programs, sizes, scale, constants = _chunking(q)
-    (seq, lanes), (heads, dim, width) = sizes, constants[:3]
+    (seq, lanes), (heads, dim, width, chunk) = sizes, constants
     dodds, terms = torch.empty_like(lse), lse.new_empty((lanes, seq, 2))
     dm, dv, dbeta = torch.empty_like(q), torch.empty_like(q), beta if beta is None else torch.empty_like(beta)
     stages, together = _chaining(q.get_device(), width, q.element_size(), True)
@@ -56,7 +56,7 @@ def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *_: Any) -> Tensors:
     tensors = *shared, m, beta, lse, odds, inverses, progress, dy, dv, dbeta
     # With narrower 16-bit tiles, the ptxas of Triton 3.6 builds one product's descriptor from the wrong register.
     safe_width = max(width, 64) if q.element_size() == 2 else width
-    unsolve_kernel(programs, 4, tensors, (*sizes, together), scale, (heads, dim, safe_width, constants[3]), stages)
+    unsolve_kernel(programs, 4, tensors, (*sizes, together), scale, (heads, dim, safe_width, chunk), stages)
 
     def gradient(keys: bool) -> Tensor:
         kernel, found = delta_key_kernel if keys else delta_query_kernel, torch.empty_like(q)

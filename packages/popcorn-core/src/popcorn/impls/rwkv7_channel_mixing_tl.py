@@ -14,10 +14,11 @@ from torch import Tensor
 from popcorn._runtime.launch import Launcher
 from popcorn.impls._conv_tl.backward import backward as filter_gradients
 from popcorn.impls._conv_tl.forward import forward as apply_filter
-from popcorn.impls._layout import Needs, Tensors, cast, empty_rows, product_dtype
+from popcorn.impls._layout import Needs, Tensors, cast, count_rows, empty_rows, product_dtype
 from popcorn.impls._products_tl import linear
 from popcorn.impls._products_tl.operands import Weights
-from popcorn.impls._products_tl.rectifying import rectify
+from popcorn.impls._products_tl.product import multiply
+from popcorn.impls._products_tl.schedule import Groups
 from popcorn.plugin import dense, differentiable
 
 _BLOCK = 1024
@@ -49,7 +50,8 @@ def _fwd(
     _convert(dense(x_k), taps, backward=False)
     (mixed, last), _ = apply_filter((False,) * 4, x, taps, None, x_prev, offsets, activate=False, final_state=True)
     mixed = cast(mixed, product_dtype(x))
-    h = rectify(mixed, Weights(dense(key), None, len(key), len(value), input_first=True))
+    weights, groups = Weights(dense(key), None, len(key), len(value), input_first=True), Groups(count_rows(x))
+    h = multiply(mixed.new_empty((groups.rows, len(value))), mixed, weights, groups, rectify=True)
     y = linear.input_gradient(empty_rows(mixed), h, value)
     return (y, last.view(x_prev.shape)), (x, x_prev, x_k, key, value, offsets, taps, mixed, h)
 
@@ -58,7 +60,8 @@ def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tenso
     (x, x_prev, x_k, key, value, offsets, taps, mixed, h), dy = saved, dense(grads[0])
     dx = dx_prev = dx_k = dkey = None
     if any(needs[:4]):
-        da = rectify(dy, Weights(dense(value), None, len(key), len(value), input_first=False), h)
+        weights = Weights(dense(value), None, len(key), len(value), input_first=False)
+        da = multiply(dy.new_empty(h.shape), dy, weights, Groups(len(h)), rectified=h)
         dkey = linear.weight_gradient(key, da, mixed) if needs[3] else None
     if any(needs[:3]):
         upstream = linear.project(empty_rows(x), da, key), grads[1]

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from popcorn._runtime.launch import Launcher
+from popcorn.impls._nonlinear_tl import squared_relu
 from popcorn.impls._products_tl import tilings
 from popcorn.impls._products_tl.operands import (
     Weights,
@@ -23,8 +24,8 @@ from popcorn.impls._products_tl.schedule import Groups, locate, steps, survey, t
 @Launcher
 @triton.jit(do_not_specialize=["rows", "groups"])
 def _product_kernel(
-    X, X2, W, W2, Bias, Offsets, Out, rows, groups, inputs, outputs,
-    INPUT_FIRST: tl.constexpr, PACKED: tl.constexpr, CHECK: tl.constexpr, GROUPS: tl.constexpr,
+    X, X2, W, W2, Bias, Rectified, Offsets, Out, rows, groups, inputs, outputs,
+    INPUT_FIRST: tl.constexpr, PACKED: tl.constexpr, CHECK: tl.constexpr, RECTIFY: tl.constexpr, GROUPS: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr, PARTS: tl.constexpr, FLATTEN: tl.constexpr,
 ):  # fmt: skip
     surveyed, height, origin = survey(Offsets, groups, rows, ROWS, GROUPS, CHECK)
@@ -51,7 +52,13 @@ def _product_kernel(
             col = first_col + tl.arange(0, COLS)[None, :]
             total += tl.load(Bias + col, col < outputs).to(tl.float32)
         for part in tl.static_range(PARTS):
-            store_rows(Out, span, first_col + part * (COLS // PARTS), outputs, columns(total, part, PARTS))
+            out, start = columns(total, part, PARTS), first_col + part * (COLS // PARTS)
+            if RECTIFY:
+                out = squared_relu(out)[0]
+            if Rectified is not None:
+                h = load_rows(Rectified, span, rows_of(span, outputs, ROWS), start, outputs, COLS // PARTS)
+                out = 2 * out * tl.sqrt(h.to(tl.float32))
+            store_rows(Out, span, start, outputs, out)
 
 
 def multiply(
@@ -62,12 +69,19 @@ def multiply(
     x2: Tensor | None = None,
     bias: Tensor | None = None,
     check: bool = False,
+    rectify: bool = False,
+    rectified: Tensor | None = None,
 ) -> Tensor:
-    """Fills `out` with x · weights.first + x2 · weights.second + bias. With `check`, bad offsets give NaN."""
+    """Fills `out` with x · weights.first + x2 · weights.second + bias. With `check`, bad offsets give NaN.
+
+    `rectify` applies the squared ReLU to that. Given such a result h as `rectified`, it is scaled by the slope 2·√h.
+    """
     device, inputs, outputs = x.get_device(), weights.inputs, weights.outputs
     weights, kind, itemsize = tilings.classify(x, weights, groups)
     tiling = tilings.product(kind, itemsize)
     warps, stages, rows, cols, depth, parts, tma = tiling
+    if rectified is not None and tma:
+        parts *= 2  # to leave registers for it
     _product_kernel(
         tiling.programs(groups.most_tiles(rows) * -(-outputs // cols), device),
         warps,
@@ -76,12 +90,13 @@ def multiply(
             ragged(x2, rows, depth, tma),
             *weights.operands(depth, cols, tma),
             bias,
+            rectified,
             groups.offsets,
             ragged(out, rows, cols // parts, tma),
         ),
         (groups.rows, groups.number, inputs, outputs),
         (),
-        (weights.input_first, int(weights.packed), check, groups.block, rows, cols, depth, parts, tma),
+        (weights.input_first, int(weights.packed), check, rectify, groups.block, rows, cols, depth, parts, tma),
         stages,
     )
     return out

@@ -55,14 +55,20 @@ def unsolve_kernel(
             du = product(tl.exp2(_log_weights(k, q, lse, scale)), dm, du)
         seen = finished
     given = of_earlier[:, None] * dy - rate[:, None] * du
-    own_dm = product(tl.trans(inverse), given.to(k.dtype), given).to(k.dtype)
+    wide_dm = product(tl.trans(inverse), given.to(k.dtype), given)
+    own_dm = wide_dm.to(k.dtype)
     own_lse = tl.load(Lse + lane * seq + token, inside, NO_ROW)
     store_rows(DM, row, inside, own_dm, DIM)
     tl.store(Terms + (lane * seq + token) * 2, own_lse, inside)
     publish(Progress, lane, turn)
 
     log_weights = _log_weights(k, load_rows(Q, row, inside, DIM, WIDTH), own_lse, scale)
-    du = product(tl.where(index[:, None] < index[None, :], tl.exp2(log_weights), 0.0), own_dm, du)
+    weights = tl.where(index[:, None] < index[None, :], tl.exp2(log_weights), 0.0)
+    du = product(weights, own_dm, du)
+    if Beta is not None and k.dtype != tl.float32:
+        # The first tokens' terms are large, and may cancel in the gradient of β, so add back what rounding took.
+        du = product(weights - weights.to(k.dtype), own_dm, du)
+        du = product(weights, (wide_dm - own_dm).to(k.dtype), du)
     store_rows(DV, row, inside, du, DIM)
     m = load_rows(M, row, inside, DIM, WIDTH)
     dodds = row_products(dy, load_rows(U, row, inside, DIM, WIDTH).to(tl.float32) - m) * of_own * of_earlier

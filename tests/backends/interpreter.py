@@ -16,7 +16,7 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -108,6 +108,20 @@ def complete_the_interpreter():
     create, convert = autotuner.Autotuner.__init__, interpreter._implicit_cvt
     autotuner.Autotuner.__init__, interpreter._implicit_cvt = first_config, as_argument
     _patch_once_for_each_launch(interpreter)
+    _skip_wasted_work(interpreter)
+
+
+def _skip_wasted_work(interpreter):
+    """Unless it is debugging, it drops the answers of its overflow checks. And it builds a table for each new value."""
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+    look_up, known = interpreter._get_np_dtype, {}
+
+    def numpy_type(dtype):
+        name = dtype.scalar.name
+        return known[name] if name in known else known.setdefault(name, look_up(dtype))
+
+    interpreter._get_np_dtype = numpy_type
 
 
 def _patch_once_for_each_launch(interpreter):

@@ -139,7 +139,7 @@ def _scaled_tanh():
 )
 def test_a_kernel_must_beat_the_compiled_reference_clearly(kind, kernel_ms, compiled_ms, wins):
     def verdict(name, ms):
-        return Verdict(name, "exact", estimate=ms and Estimate(ms, None, record(name, 8, ms=ms)))
+        return Verdict(name, "exact", estimate=ms and Estimate(ms, 0.0, None, record(name, 8, ms=ms)))
 
     kernel, compiled = verdict("kernel", kernel_ms), verdict("inductor", compiled_ms)
     assert fusion.kernel_wins(kind, [kernel, compiled], "kernel", compiled, False, False, "time") == wins

@@ -2,11 +2,14 @@ import random
 from dataclasses import replace
 
 import pytest
+import torch
 
 from popcorn._selection.evidence import Candidate, Evidence
 from popcorn._selection.ranking import rank
 from popcorn._selection.space import Point
-from popcorn.kernels import rms_norm
+from popcorn.bench._grid import real_cases, template
+from popcorn.bench._sizes import resize
+from popcorn.kernels import rms_norm, titans_linear
 from support.records import CODE, H100, case, record
 
 SPEC = rms_norm._spec
@@ -112,3 +115,32 @@ def test_a_short_call_on_a_new_model_goes_by_the_short_timings():
     records = [record("loop", rows, ms=0.001, hidden=64, host=0.5 * rows) for rows in sizes]
     records += [record("chunks", rows, ms=0.001, hidden=64, host=2.0) for rows in sizes]
     assert [ranked(records, rows, hidden=256)[0].name for rows in (1, 64)] == ["loop", "chunks"]
+
+
+def test_the_reference_wins_a_near_tie_on_the_host_unless_it_was_timed_on_the_case():
+    def winner(rows, kernel_host, ms=0.001):
+        records = [record("torch", n, ms=ms, host=0.05) for n in (8, 64)]
+        records += [record("k", n, ms=0.9 * ms, host=kernel_host) for n in (8, 64)]
+        return ranked(records, rows)[0].name
+
+    assert [winner(20, 0.045), winner(20, 0.04), winner(64, 0.045)] == ["torch", "k", "k"]
+    assert winner(20, 0.045, ms=1.0) == "k"
+
+
+def test_a_decoding_step_of_a_new_model_goes_by_other_decoding_steps():
+    spec = titans_linear._spec
+    base = real_cases(spec, template(spec, spec.options[0], torch.bfloat16), "cuda")[0]
+
+    def sized(batch, seq, heads=4):
+        return resize(spec, base, {"batch": batch, "seq": seq, "heads": heads, "head_dim": 64})
+
+    hosts = {(1, 1): (0.9, 1.5), (64, 1): (0.9, 1.6), (2, 64): (13.0, 2.8), (4, 512): (98.0, 9.6)}
+    records = [
+        replace(record(name, 1, ms=0.001, host=host), op=spec.name, case=sized(*sizes))
+        for sizes, pair in hosts.items()
+        for name, host in zip(("loop", "chunks"), pair, strict=True)
+    ]
+    call, candidates = sized(52, 1, heads=64), [Candidate("loop", CODE), Candidate("chunks", CODE)]
+    loop = rank(Evidence(spec, records), call, Point.of(spec, call, spec.facts(call)), H100, candidates, "time")[0]
+    assert loop.name == "loop"
+    assert loop.estimate.host_ms < 1.3

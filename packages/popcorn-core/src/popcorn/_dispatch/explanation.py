@@ -78,6 +78,8 @@ class Explanation:
             return "has no timing; pass bench=True"
         if self._policy.objective == "memory" and (ours.peak_bytes or 0) > (best.peak_bytes or 0):
             return f"peaks at {size(ours.peak_bytes)}, against {size(best.peak_bytes)}"
+        if ours.cost_ms < best.cost_ms:
+            return "leads the reference by less than host times drift; pass bench=True"
         return f"takes {ours.cost_ms / best.cost_ms:.2f}x as long"
 
     def _why_it_wins(self) -> str:

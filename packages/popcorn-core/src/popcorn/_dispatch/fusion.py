@@ -1,11 +1,9 @@
 """Whether a compiler does better with the reference, which it can fuse, or with a kernel that it cannot see into."""
 
-import math
 from collections.abc import Sequence
 
 from popcorn._dispatch.outline import MIXED, POINTWISE
 from popcorn._records.record import REFERENCE, cost
-from popcorn._selection.estimate import Estimate
 from popcorn._selection.evidence import FAILED
 from popcorn._selection.ranking import NEEDS_CHECK, Verdict
 
@@ -33,13 +31,5 @@ def kernel_wins(
     if goal == "memory" and ours.peak_bytes is not None and theirs.peak_bytes is not None:
         return ours.peak_bytes < _SHARE_LEFT_BY_FUSION * theirs.peak_bytes
     # Inside a larger graph the compiled reference costs the host next to nothing.
-    behind_boundary = cost(_device_ms(ours), _host_ms(ours) + _BOUNDARY_HOST_MS[grad])
-    return behind_boundary < _SHARE_LEFT_BY_FUSION * _device_ms(theirs)
-
-
-def _host_ms(estimate: Estimate) -> float:
-    return estimate.nearest.timing.host_ms if estimate.nearest.timing else 0.0
-
-
-def _device_ms(estimate: Estimate) -> float:
-    return math.sqrt(max(0.0, estimate.cost_ms**2 - _host_ms(estimate) ** 2))
+    behind_boundary = cost(ours.device_ms, ours.host_ms + _BOUNDARY_HOST_MS[grad])
+    return behind_boundary < _SHARE_LEFT_BY_FUSION * theirs.device_ms

@@ -26,9 +26,14 @@ class Sample:
 
 @dataclass(frozen=True)
 class Estimate:
-    cost_ms: float
+    device_ms: float
+    host_ms: float
     peak_bytes: float | None
     nearest: Record
+
+    @property
+    def cost_ms(self) -> float:
+        return cost(self.device_ms, self.host_ms)
 
 
 class Timings:
@@ -61,7 +66,8 @@ class Timings:
             peak += weight * ratio * (math.nan if timing.peak_bytes is None else timing.peak_bytes)
             total += weight
         return Estimate(
-            cost(math.exp(log_device / total), math.exp(log_host / total)),
+            math.exp(log_device / total),
+            math.exp(log_host / total),
             None if math.isnan(peak) else peak / total,
             self._samples[nearest[0]].record,
         )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from popcorn._records.record import REFERENCE, Record, Stack
+from popcorn._records.record import REFERENCE, Record, Stack, cost
 from popcorn._selection.estimate import Estimate
 from popcorn._selection.evidence import CARRIED, CHECKED, STALE, Candidate, Evidence
 from popcorn._selection.space import BRACKETED, EXACT, EXTRAPOLATED, Point
@@ -14,6 +14,7 @@ TRUSTED = "reference"
 UNAVAILABLE, UNSUPPORTED = "unavailable", "unsupported"
 NEEDS_CHECK = (CARRIED, STALE)
 _VOUCHED = (TRUSTED, EXACT, BRACKETED, CHECKED)
+_HOST_DRIFT = 0.15  # by how much host times differ from one run to the next
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,14 @@ class Verdict:
 
     def is_vouched(self, strict: bool) -> bool:
         return self.level in _VOUCHED or (self.level == EXTRAPOLATED and not strict)
+
+    @property
+    def ranked_ms(self) -> float:
+        """Where the reference's host time is only estimated, it has the benefit of the doubt."""
+        if not self.estimate:
+            return math.inf
+        doubt = _HOST_DRIFT if self.name == REFERENCE and not self.timed else 0.0
+        return cost(self.estimate.device_ms, (1 - doubt) * self.estimate.host_ms)
 
 
 def rank(
@@ -55,6 +64,6 @@ def rank(
         peak = math.inf if estimate is None or estimate.peak_bytes is None else estimate.peak_bytes
         # Whole mebibytes, so that a few bytes of difference don't outweigh time.
         memory = 0 if objective == "time" else peak if peak == math.inf else peak // 2**20
-        return memory, estimate.cost_ms if estimate else math.inf, verdict.name == REFERENCE, verdict.name
+        return memory, verdict.ranked_ms, verdict.name == REFERENCE, verdict.name
 
     return sorted(verdicts, key=order)

@@ -30,7 +30,12 @@ class Point:
         # those allow vector loads.
         features = [math.log2(work)]
         for name, size, log in zip(spec.dims, dims, logs, strict=True):
-            features += [log / 2] if name in spec.varying else [log, 2.0 * bool(size % 8)]
+            if name not in spec.varying:
+                features += [log, 2.0 * bool(size % 8)]
+            elif name == spec.outermost:
+                features += [log / 2]
+            else:
+                features += [log / 2, 16.0 * (size == 1)]  # a decoding step runs no loop over tokens
         return Point((*dims, max(spec.indexed(facts))), work, tuple(logs), tuple(features))
 
 

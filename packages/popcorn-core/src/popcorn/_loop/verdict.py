@@ -5,13 +5,11 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from popcorn._records.record import Timing
+from popcorn._records.record import DEVICE_DRIFT, HOST_DRIFT, Timing
 from popcorn._text import duration
 
 KEEP, REVERT = "KEEP", "REVERT"
 _LEAST_GAIN = 0.01
-# How far a time may move from one process to the next, however steady it is within one.
-_DEVICE_DRIFT, _HOST_DRIFT = 0.01, 0.15
 
 
 @dataclass(frozen=True)
@@ -58,8 +56,8 @@ def summarize(timings: Sequence[Timing], anchor_ms: float, kind: str) -> Time:
     devices, hosts = [t.device_ms for t in timings], [t.host_ms for t in timings]
     device, host = statistics.median(devices), statistics.median(hosts)
     within = statistics.median(t.fwd_spread_ms + t.bwd_spread_ms for t in timings) / math.sqrt(len(timings))
-    drift = _DEVICE_DRIFT if kind == "cuda" else _HOST_DRIFT
-    slowest = max(device * (1 + drift) + max(_spread(devices), within), host * (1 + _HOST_DRIFT) + _spread(hosts))
+    drift = DEVICE_DRIFT if kind == "cuda" else HOST_DRIFT
+    slowest = max(device * (1 + drift) + max(_spread(devices), within), host * (1 + HOST_DRIFT) + _spread(hosts))
     forward, backward = statistics.median(t.fwd_ms for t in timings), statistics.median(t.bwd_ms for t in timings)
     time = max(device, host)
     return Time(time, slowest - time, forward, backward, host, anchor_ms, kind != "cuda" or host > device)

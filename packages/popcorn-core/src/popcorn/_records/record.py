@@ -26,6 +26,9 @@ PROBED = "probed"  # this case and every hazard
 CALL = "call"  # one caller's tensors
 SLICE = "slice"  # a slice of them
 
+# How far a time may move from one process to the next, however steady it is within one.
+DEVICE_DRIFT, HOST_DRIFT = 0.01, 0.15
+
 
 @dataclass(frozen=True)
 class Stack:

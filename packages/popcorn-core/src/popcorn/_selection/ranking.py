@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from popcorn._records.record import REFERENCE, Record, Stack, cost
+from popcorn._records.record import HOST_DRIFT, REFERENCE, Record, Stack, cost
 from popcorn._selection.estimate import Estimate
 from popcorn._selection.evidence import CARRIED, CHECKED, STALE, Candidate, Evidence
 from popcorn._selection.space import BRACKETED, EXACT, EXTRAPOLATED, Point
@@ -14,7 +14,6 @@ TRUSTED = "reference"
 UNAVAILABLE, UNSUPPORTED = "unavailable", "unsupported"
 NEEDS_CHECK = (CARRIED, STALE)
 _VOUCHED = (TRUSTED, EXACT, BRACKETED, CHECKED)
-_HOST_DRIFT = 0.15  # by how much host times differ from one run to the next
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Verdict:
         """Where the reference's host time is only estimated, it has the benefit of the doubt."""
         if not self.estimate:
             return math.inf
-        doubt = _HOST_DRIFT if self.name == REFERENCE and not self.timed else 0.0
+        doubt = HOST_DRIFT if self.name == REFERENCE and not self.timed else 0.0
         return cost(self.estimate.device_ms, (1 - doubt) * self.estimate.host_ms)
 
 

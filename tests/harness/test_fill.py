@@ -1,6 +1,7 @@
 """What a fill chooses to measure, with made-up timings in place of the workers."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -90,6 +91,22 @@ def test_a_timing_during_which_the_gpu_was_shared_is_taken_again_or_given_up(mon
     monkeypatch.setattr(_timing, "_PATIENCE_SECONDS", 0.1)
     with pytest.raises(TimeoutError, match="another process is using the GPU"):
         _timing.measure_alone(step)
+
+
+@pytest.mark.parametrize(
+    ("device", "taken", "kept"),
+    [
+        ("cuda", [(0.005, 0.001)], 0.005),
+        ("cuda", [(0.078, 0.030), (0.005, 0.0)], 0.005),
+        ("cuda", [(0.3, 0.1), (0.012, 0.07), (0.2, 0.1), (0.09, 0.08)], 0.012),
+        ("cpu", [(0.078, 0.030)], 0.078),
+    ],
+)
+def test_a_gpu_timing_whose_repeats_disagree_is_taken_again_a_few_times(monkeypatch, device, taken, kept):
+    timings = [Timing(median, spread, 0.0, 0.0, 0.006, None) for median, spread in taken]
+    monkeypatch.setattr(_timing, "measure_alone", lambda step: timings.pop(0))
+    assert _timing.measure_steadily(SimpleNamespace(device=torch.device(device))).fwd_ms == kept
+    assert not timings
 
 
 def test_a_slow_reference_is_not_timed_on_larger_cases(machine):

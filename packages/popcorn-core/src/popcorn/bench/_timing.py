@@ -24,6 +24,10 @@ _CYCLES_PER_MS = 2_000_000
 _LONGEST_HEAD_START_MS = 4.0  # a pass that takes longer to issue is bound by the host, and is timed as such
 _PATIENCE_SECONDS = 10.0
 _SHARED_FROM_MS = 0.3  # an idle GPU answers in tens of microseconds, and a process's turn on it lasts milliseconds
+# Of the timings on a quiet H100, 0.4% have a wider spread than this. On a busy host, such ones were up to 46 times off.
+_STEADY_SHARE, _STEADY_MS = 0.15, 0.001
+_MOST_ATTEMPTS = 4
+_PAUSE_SECONDS = 0.05
 
 BUSY = "another process is using the GPU"
 
@@ -68,12 +72,25 @@ def measure_alone(step: Step) -> Timing:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while time.monotonic() < deadline:
         if is_shared(step.device):
-            time.sleep(0.05)
+            time.sleep(_PAUSE_SECONDS)
             continue
         timing = measure(step)
         if not is_shared(step.device):
             return timing
     raise TimeoutError(f"{BUSY}; stop it, and `popcorn bench fill` will time what is left")
+
+
+def measure_steadily(step: Step) -> Timing:
+    """`measure_alone`, and again while a GPU's repeats disagree. A disturbance only adds time, so the least counts."""
+    timings = [measure_alone(step)]
+    while step.device.type == "cuda" and len(timings) < _MOST_ATTEMPTS and not _is_steady(timings[-1]):
+        time.sleep(_PAUSE_SECONDS)
+        timings.append(measure_alone(step))
+    return min(timings, key=lambda timing: timing.cost_ms)
+
+
+def _is_steady(timing: Timing) -> bool:
+    return timing.fwd_spread_ms + timing.bwd_spread_ms <= _STEADY_SHARE * timing.device_ms + _STEADY_MS
 
 
 def is_shared(device: torch.device) -> bool:

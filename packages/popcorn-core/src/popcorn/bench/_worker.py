@@ -27,7 +27,7 @@ from popcorn.bench._plan import is_beyond, is_slow_reference
 from popcorn.bench._probes import Solved
 from popcorn.bench._sizes import training_case
 from popcorn.bench._solution import Function
-from popcorn.bench._timing import Step, measure_alone
+from popcorn.bench._timing import Step, measure_steadily
 from popcorn.spec._case import Case
 
 READY, BEGIN, RESULT, DONE = "ready", "begin", "result", "done"
@@ -101,7 +101,7 @@ def _perform(task: Task, device: torch.device) -> Iterator[tuple[str, Any]]:
         if task.passes and name == REFERENCE and is_beyond(task.case, _SLOW[task.op]):
             records = [task.passes[index]]
         elif task.passes:
-            records = [timed_record(examiner, task.passes[index], arguments, measure_alone)]
+            records = [timed_record(examiner, task.passes[index], arguments, measure_steadily)]
             _SLOW[task.op] += filter(is_slow_reference, records)
         elif name == REFERENCE:
             records = [examiner.record(task.case, Outcome("pass"))]

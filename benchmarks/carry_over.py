@@ -3,7 +3,8 @@
     python benchmarks/carry_over.py [OP ...] [--source H100] [--target H200]
 
 It runs nothing. For each case that is on record for the target, it ranks the implementations as dispatch would there
-with the source's records alone, and looks up the first one's time and verdict in the target's records.
+with the source's records alone, and looks up the first one's time and verdict in the target's records. A case
+is bound by the device if its best candidate takes longer there than on the host.
 """
 
 import argparse
@@ -31,6 +32,7 @@ class Outcome:
     choice: str
     times: dict[str, float]  # on the target, of what passed there
     failed: bool  # the choice did, on the target
+    bound_by_device: bool
 
     @property
     def regret(self) -> float:
@@ -54,8 +56,10 @@ def outcomes(spec: Spec, source: Sequence[Record], target: Sequence[Record]) -> 
         verdicts = rank(evidence, case, Point.of(spec, case, facts), stack, candidates, "time")
         choice = next((v.name for v in verdicts if v.is_vouched(strict=False) or v.level in NEEDS_CHECK), REFERENCE)
         failed = {record.impl for record in own if record.status in FAILURES}
-        times = {r.impl: r.timing.cost_ms for r in own if r.timing and r.impl not in failed}
-        yield Outcome(spec.name, case, choice, times, choice in failed)
+        timings = {r.impl: r.timing for r in own if r.timing and r.impl not in failed}
+        best = min(timings.values(), key=lambda timing: timing.cost_ms, default=None)
+        times = {name: timing.cost_ms for name, timing in timings.items()}
+        yield Outcome(spec.name, case, choice, times, choice in failed, bool(best and best.device_ms > best.host_ms))
 
 
 def summary(name: str, found: Sequence[Outcome]) -> tuple[str, ...]:
@@ -70,8 +74,10 @@ def report(found: Sequence[Outcome]) -> None:
     compared = [o for o in found if o.choice in o.times and len(o.times) > 1]
     if not compared:
         raise SystemExit("the target has no case with the times of the choice and of another; fill its grid first")
-    ops = dict.fromkeys(outcome.op for outcome in compared)
-    lines = [*(summary(op, [o for o in compared if o.op == op]) for op in ops), summary("all", compared)]
+    groups = {op: [o for o in compared if o.op == op] for op in dict.fromkeys(o.op for o in compared)}
+    groups["bound by the device"] = [o for o in compared if o.bound_by_device]
+    groups["bound by the host"] = [o for o in compared if not o.bound_by_device]
+    lines = [summary(name, group) for name, group in {**groups, "all": compared}.items() if group]
     heading = "op", "cases", "best", "within 10%", "worst", "choice/best", "reference/choice"
     print(table([heading, *lines]), end="\n\n")
     for outcome in (o for o in found if o.failed):

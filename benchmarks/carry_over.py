@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import popcorn
-from popcorn._records.record import FAILURES, REFERENCE, Record
+from popcorn._records.record import FAILURES, REFERENCE, Record, Timing
 from popcorn._registry import limit_facts, unsupported
 from popcorn._selection.evidence import Candidate, Evidence
 from popcorn._selection.ranking import NEEDS_CHECK, rank
@@ -30,13 +30,20 @@ class Outcome:
     op: str
     case: Case
     choice: str
-    times: dict[str, float]  # on the target, of what passed there
+    timings: dict[str, Timing]  # on the target, of what passed there
     failed: bool  # the choice did, on the target
-    bound_by_device: bool
+
+    @property
+    def best(self) -> Timing:
+        return min(self.timings.values(), key=lambda timing: timing.cost_ms)
+
+    @property
+    def bound_by_device(self) -> bool:
+        return self.best.device_ms > self.best.host_ms
 
     @property
     def regret(self) -> float:
-        return self.times[self.choice] / min(self.times.values())
+        return self.timings[self.choice].cost_ms / self.best.cost_ms
 
 
 def outcomes(spec: Spec, source: Sequence[Record], target: Sequence[Record]) -> Iterator[Outcome]:
@@ -57,21 +64,19 @@ def outcomes(spec: Spec, source: Sequence[Record], target: Sequence[Record]) -> 
         choice = next((v.name for v in verdicts if v.is_vouched(strict=False) or v.level in NEEDS_CHECK), REFERENCE)
         failed = {record.impl for record in own if record.status in FAILURES}
         timings = {r.impl: r.timing for r in own if r.timing and r.impl not in failed}
-        best = min(timings.values(), key=lambda timing: timing.cost_ms, default=None)
-        times = {name: timing.cost_ms for name, timing in timings.items()}
-        yield Outcome(spec.name, case, choice, times, choice in failed, bool(best and best.device_ms > best.host_ms))
+        yield Outcome(spec.name, case, choice, timings, choice in failed)
 
 
 def summary(name: str, found: Sequence[Outcome]) -> tuple[str, ...]:
     regrets = [outcome.regret for outcome in found]
-    gains = [o.times[REFERENCE] / o.times[o.choice] for o in found if REFERENCE in o.times]
+    gains = [o.timings[REFERENCE].cost_ms / o.timings[o.choice].cost_ms for o in found if REFERENCE in o.timings]
     shares = (f"{statistics.mean(regret <= most for regret in regrets):.0%}" for most in (1, 1.1))
     means = (f"{statistics.geometric_mean(ratios):.3f}" if ratios else "-" for ratios in (regrets, gains))
     return name, str(len(found)), *shares, f"{max(regrets):.2f}", *means
 
 
 def report(found: Sequence[Outcome]) -> None:
-    compared = [o for o in found if o.choice in o.times and len(o.times) > 1]
+    compared = [o for o in found if o.choice in o.timings and len(o.timings) > 1]
     if not compared:
         raise SystemExit("the target has no case with the times of the choice and of another; fill its grid first")
     groups = {op: [o for o in compared if o.op == op] for op in dict.fromkeys(o.op for o in compared)}

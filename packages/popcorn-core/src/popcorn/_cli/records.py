@@ -93,7 +93,7 @@ def _detail(record: Record) -> dict[str, Any]:
         "stale": _stores.is_stale(record),
         "forward_ms": timing and timing.fwd_ms,
         "backward_ms": timing.bwd_ms if timing and record.case.grad else None,
-        "spread_ms": timing and timing.fwd_spread_ms + timing.bwd_spread_ms,
+        "spread_ms": timing and timing.spread_ms,
         "host_ms": timing and timing.host_ms,
         "peak_bytes": timing and timing.peak_bytes,
         "detail": record.detail,

@@ -64,7 +64,7 @@ def _result(records: Sequence[Record], current: Sequence[Record]) -> dict[str, A
     elif shown.status in INCONCLUSIVE:
         result["reason"] = f"{shown.status}: {shown.detail}".removesuffix(": ")
     if timing := shown.timing:
-        spread = timing.fwd_spread_ms + timing.bwd_spread_ms
+        spread = timing.spread_ms
         times = {"forward": timing.fwd_ms, "backward": timing.bwd_ms, "host": timing.host_ms, "spread": spread}
         result |= {name: _rounded(ms, 4) for name, ms in times.items()} | {"memory": timing.peak_bytes}
     return result

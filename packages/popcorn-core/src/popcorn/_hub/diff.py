@@ -66,7 +66,7 @@ def _regressions(before: Timed, after: Timed) -> Iterator[Row]:
         for impl, was in passes.items():
             now = after.get(key, {}).get(impl)
             if now and now.timing and was.timing:
-                noise = sum(t.fwd_spread_ms + t.bwd_spread_ms for t in (was.timing, now.timing))
+                noise = was.timing.spread_ms + now.timing.spread_ms
                 if now.timing.cost_ms > _SLOWER * was.timing.cost_ms + noise:
                     yield {**_place(now), "backend": impl, "before_ms": _cost(was), "after_ms": _cost(now)}
 

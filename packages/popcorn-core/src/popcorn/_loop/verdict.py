@@ -55,7 +55,7 @@ def _spread(values: Sequence[float]) -> float:
 def summarize(timings: Sequence[Timing], anchor_ms: float, kind: str) -> Time:
     devices, hosts = [t.device_ms for t in timings], [t.host_ms for t in timings]
     device, host = statistics.median(devices), statistics.median(hosts)
-    within = statistics.median(t.fwd_spread_ms + t.bwd_spread_ms for t in timings) / math.sqrt(len(timings))
+    within = statistics.median(t.spread_ms for t in timings) / math.sqrt(len(timings))
     drift = DEVICE_DRIFT if kind == "cuda" else HOST_DRIFT
     slowest = max(device * (1 + drift) + max(_spread(devices), within), host * (1 + HOST_DRIFT) + _spread(hosts))
     forward, backward = statistics.median(t.fwd_ms for t in timings), statistics.median(t.bwd_ms for t in timings)

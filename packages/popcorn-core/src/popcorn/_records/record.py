@@ -65,6 +65,10 @@ class Timing:
         return self.fwd_ms + self.bwd_ms
 
     @property
+    def spread_ms(self) -> float:
+        return self.fwd_spread_ms + self.bwd_spread_ms
+
+    @property
     def cost_ms(self) -> float:
         return cost(self.device_ms, self.host_ms)
 

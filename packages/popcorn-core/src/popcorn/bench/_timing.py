@@ -90,7 +90,7 @@ def measure_steadily(step: Step) -> Timing:
 
 
 def _is_steady(timing: Timing) -> bool:
-    return timing.fwd_spread_ms + timing.bwd_spread_ms <= _STEADY_SHARE * timing.device_ms + _STEADY_MS
+    return timing.spread_ms <= _STEADY_SHARE * timing.device_ms + _STEADY_MS
 
 
 def is_shared(device: torch.device) -> bool:

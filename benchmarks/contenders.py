@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from popcorn.bench._grid import template
-from popcorn.bench._inputs import draw
-from popcorn.bench._sizes import edge, settle
+from popcorn.bench._cases.grid import template
+from popcorn.bench._cases.inputs import draw
+from popcorn.bench._cases.sizes import edge, settle
 from popcorn.spec._contract import Spec
 
 COMPILED = "torch.compile"

@@ -27,15 +27,15 @@ import popcorn
 from popcorn._errors import one_line
 from popcorn._records.record import REFERENCE
 from popcorn._text import duration, table
+from popcorn.bench._cases.grid import dtypes_for, grid, modes, real_cases, template
+from popcorn.bench._cases.inputs import draw
+from popcorn.bench._cases.sizes import is_valid, resize, shrink
 from popcorn.bench._devices import resolve_device
-from popcorn.bench._grid import dtypes_for, grid, modes, real_cases, template
-from popcorn.bench._inputs import draw
-from popcorn.bench._problem import Problem, Wrong
-from popcorn.bench._run import TIMEOUT
-from popcorn.bench._sizes import is_valid, resize, shrink
+from popcorn.bench._grading.problem import Problem, Wrong
 from popcorn.bench._stores import known_records
-from popcorn.bench._timing import Step, measure
-from popcorn.bench._turns import Lost, in_turns
+from popcorn.bench._timing.timer import Step, measure
+from popcorn.bench._workers.run import TIMEOUT
+from popcorn.bench._workers.turns import Lost, in_turns
 from popcorn.spec._binding import differentiable
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec

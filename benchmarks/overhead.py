@@ -20,10 +20,10 @@ import popcorn
 from popcorn._dispatch.call import as_tuple
 from popcorn._registry import IMPLEMENTATIONS
 from popcorn._text import table
+from popcorn.bench._cases.grid import dtypes_for, modes, real_cases, template
+from popcorn.bench._cases.inputs import draw
+from popcorn.bench._cases.sizes import edge, is_valid, resize
 from popcorn.bench._devices import resolve_device
-from popcorn.bench._grid import dtypes_for, modes, real_cases, template
-from popcorn.bench._inputs import draw
-from popcorn.bench._sizes import edge, is_valid, resize
 from popcorn.impls import FIRST_PARTY
 from popcorn.spec._binding import differentiable
 from popcorn.spec._case import Case

@@ -29,16 +29,16 @@ import popcorn
 from popcorn._records.record import REFERENCE, stack_of
 from popcorn._registry import BACKENDS, limit_facts, runner, unsupported
 from popcorn._text import duration, table
-from popcorn.bench._cases import parse_case
+from popcorn.bench._cases.grid import modes, real_cases, template
+from popcorn.bench._cases.inputs import draw
+from popcorn.bench._cases.sizes import is_valid, resize
+from popcorn.bench._cases.text import parse_case
 from popcorn.bench._devices import resolve_device
-from popcorn.bench._grid import modes, real_cases, template
-from popcorn.bench._inputs import draw
-from popcorn.bench._plan import runnable
-from popcorn.bench._roofline import bytes_of_each_pass, flops
-from popcorn.bench._run import TIMEOUT
-from popcorn.bench._sizes import is_valid, resize
-from popcorn.bench._timing import Step, measure
-from popcorn.bench._turns import Lost, in_turns
+from popcorn.bench._timing.roofline import bytes_of_each_pass, flops
+from popcorn.bench._timing.timer import Step, measure
+from popcorn.bench._workers.run import TIMEOUT
+from popcorn.bench._workers.schedule import runnable
+from popcorn.bench._workers.turns import Lost, in_turns
 from popcorn.impls import FIRST_PARTY
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec

@@ -20,11 +20,11 @@ import popcorn
 from popcorn._errors import unknown
 from popcorn._registry import IMPLEMENTATIONS, runner
 from popcorn._text import duration, size, table
+from popcorn.bench._cases.grid import template
+from popcorn.bench._cases.inputs import draw
+from popcorn.bench._cases.sizes import resize
 from popcorn.bench._devices import resolve_device
-from popcorn.bench._grid import template
-from popcorn.bench._inputs import draw
-from popcorn.bench._sizes import resize
-from popcorn.bench._timing import Step
+from popcorn.bench._timing.timer import Step
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
 

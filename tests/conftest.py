@@ -6,7 +6,7 @@ import torch
 
 import popcorn
 from popcorn import _errors, _registry
-from popcorn._dispatch import op as op_module
+from popcorn.kernels import _op as op_module
 
 
 @pytest.fixture(autouse=True)

@@ -12,11 +12,12 @@ from torch.utils.checkpoint import checkpoint
 
 import popcorn
 from popcorn import DispatchError
-from popcorn._dispatch import fusion, outline
-from popcorn._dispatch.boundary import Options
+from popcorn._compile import fusion
+from popcorn._compile.boundary import Options
+from popcorn._dispatch import reference_trace as trace
 from popcorn._selection.estimate import Estimate
 from popcorn._selection.ranking import Verdict
-from popcorn.bench._grid import real_cases, template
+from popcorn.bench._cases.grid import real_cases, template
 from popcorn.kernels import attn, gated_delta_rule, linear_cross_entropy, rms_norm
 from support.records import record
 from support.sorts import SORTS, Sorts, formula, inputs, loss_of, step
@@ -129,12 +130,12 @@ def _scaled_tanh():
 @pytest.mark.parametrize(
     ("kind", "kernel_ms", "compiled_ms", "wins"),
     [
-        (outline.ROWWISE, 1.0, 2.0, True),
-        (outline.ROWWISE, 1.0, 1.1, False),  # fusing with a neighbour would make up for that
-        (outline.ROWWISE, 0.005, 0.02, False),  # the boundary costs more than it gains
-        (outline.ROWWISE, 1.0, None, False),
-        (outline.POINTWISE, 1.0, 2.0, False),
-        (outline.MIXED, 1.0, None, True),
+        (trace.ROWWISE, 1.0, 2.0, True),
+        (trace.ROWWISE, 1.0, 1.1, False),  # fusing with a neighbour would make up for that
+        (trace.ROWWISE, 0.005, 0.02, False),  # the boundary costs more than it gains
+        (trace.ROWWISE, 1.0, None, False),
+        (trace.POINTWISE, 1.0, 2.0, False),
+        (trace.MIXED, 1.0, None, True),
     ],
 )
 def test_a_kernel_must_beat_the_compiled_reference_clearly(kind, kernel_ms, compiled_ms, wins):
@@ -148,14 +149,14 @@ def test_a_kernel_must_beat_the_compiled_reference_clearly(kind, kernel_ms, comp
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
-        *((name, outline.POINTWISE) for name in ("token_shift", "rope", "qwen2vl_mrope")),
-        *((name, outline.MIXED) for name in ("causal_conv1d", "hadamard_transform")),
+        *((name, trace.POINTWISE) for name in ("token_shift", "rope", "qwen2vl_mrope")),
+        *((name, trace.MIXED) for name in ("causal_conv1d", "hadamard_transform")),
     ],
 )
 def test_a_convolution_or_a_butterfly_is_not_taken_for_a_pointwise_op(name, kind):
     spec = popcorn.KERNELS[name]._spec
     case = real_cases(spec, template(spec, spec.options[0], torch.float32), "cpu")[0]
-    assert outline.outline_of(spec, case, torch.device("cpu"), None).kind == kind
+    assert trace.trace_of(spec, case, torch.device("cpu"), None).kind == kind
 
 
 def test_forcing_works_by_keyword_and_by_scope_inside_and_outside(sorts):

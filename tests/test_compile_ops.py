@@ -12,9 +12,9 @@ import torch
 
 import popcorn
 from popcorn._registry import BACKENDS
-from popcorn.bench._grid import modes, other_options, template
-from popcorn.bench._inputs import draw
-from popcorn.bench._sizes import edge, settle
+from popcorn.bench._cases.grid import modes, other_options, template
+from popcorn.bench._cases.inputs import draw
+from popcorn.bench._cases.sizes import edge, settle
 from popcorn.spec._binding import differentiable
 from support.sorts import step
 

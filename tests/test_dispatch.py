@@ -14,7 +14,7 @@ import popcorn
 from popcorn import DispatchError, UnvalidatedWarning
 from popcorn._dispatch import call, router
 from popcorn._records.record import stack_of
-from popcorn.bench import _examiner
+from popcorn.bench._grading import grader
 from popcorn.kernels import attn, cross_entropy, rms_norm
 from popcorn.spec import Rule
 from support.toy import Spy, formula, make_op
@@ -56,7 +56,7 @@ def on_another_stack(monkeypatch):
         return type(stack_of(device))(**{**vars(stack_of(device)), "torch": "99.0"})
 
     monkeypatch.setattr(call, "stack_of", newer)
-    monkeypatch.setattr(_examiner, "stack_of", newer)
+    monkeypatch.setattr(grader, "stack_of", newer)
 
 
 def test_without_evidence_the_reference_runs_and_says_so_once(spy):

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import popcorn
-from popcorn.bench._grid import modes, real_cases, template
-from popcorn.bench._inputs import draw
-from popcorn.bench._problem import Problem
-from popcorn.bench._timing import is_shared
+from popcorn.bench._cases.grid import modes, real_cases, template
+from popcorn.bench._cases.inputs import draw
+from popcorn.bench._grading.problem import Problem
+from popcorn.bench._timing.timer import is_shared
 from popcorn.kernels import cross_entropy, rms_norm, softmax
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -67,13 +67,13 @@ def test_no_check_runs_during_graph_capture(tmp_path):
 def test_first_call_check_admits_a_kernel_on_another_stack(monkeypatch, tmp_path):
     from popcorn._dispatch import call
     from popcorn._records.record import stack_of
-    from popcorn.bench import _examiner
+    from popcorn.bench._grading import grader
 
     def newer(device):
         return type(stack_of(device))(**{**vars(stack_of(device)), "triton": "99"})
 
     monkeypatch.setattr(call, "stack_of", newer)
-    monkeypatch.setattr(_examiner, "stack_of", newer)
+    monkeypatch.setattr(grader, "stack_of", newer)
     x, weight = randn(4, 2048, 4096).requires_grad_(), randn(4096).requires_grad_()
     assert rms_norm.explain(x, weight).as_dict()["candidates"][0]["evidence"] == "carried"
     state = torch.cuda.get_rng_state()

@@ -7,10 +7,11 @@ import popcorn
 SOURCE = Path(popcorn.__file__).parent
 # A module may import from its own layer and those before it.
 LAYERS = [
-    {"_errors", "_files", "_text", "spec", "_autograd", "_runtime"},
+    {"_errors", "_files", "_hooks", "_text", "spec", "_autograd", "_runtime"},
     {"_config", "_ops", "_records", "plugin"},
     {"impls", "_registry", "_selection"},
     {"_dispatch"},
+    {"_compile"},
     {"kernels"},
     {"_models", "nn", "_plans"},
     {"bench"},
@@ -30,6 +31,8 @@ def imported_parts(path):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             names = [f"{prefix}{alias.name}".split(".") for alias in node.names]
             yield from ([*name, "__init__"][1] for name in names if name[0] == "popcorn")
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
+            yield from re.findall(r"popcorn\.(\w+)", ast.unparse(node.args[0]))
 
 
 def test_imports_point_down():

@@ -12,10 +12,10 @@ from torch.utils.checkpoint import checkpoint
 import popcorn
 from popcorn._dispatch import second_order
 from popcorn._dispatch.call import as_tuple
-from popcorn.bench._grid import template
-from popcorn.bench._inputs import draw
-from popcorn.bench._sizes import edge
-from popcorn.impls._chunked import gated_delta_rule as chunked_module
+from popcorn.bench._cases.grid import template
+from popcorn.bench._cases.inputs import draw
+from popcorn.bench._cases.sizes import edge
+from popcorn.impls.chunked import gated_delta_rule as chunked_module
 from popcorn.kernels import (
     add_rms_norm,
     attn,

@@ -10,7 +10,8 @@ import torch
 import popcorn
 from popcorn._dispatch import call
 from popcorn._records.record import Timing, stack_of
-from popcorn.bench import _examiner, _live
+from popcorn.bench import _live
+from popcorn.bench._grading import grader
 from support.toy import Spy, formula, make_op
 
 pytestmark = pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
@@ -68,7 +69,7 @@ def test_under_determinism_a_first_call_check_asks_whether_the_kernel_repeats_he
     x, gain = torch.randn(8, 16), torch.randn(16)
     assert spy.ran(x, gain, bench=True) == "fast"
     newer = dataclasses.replace(stack_of(x.device), torch="99.0")
-    for module in (call, _examiner):
+    for module in (call, grader):
         monkeypatch.setattr(module, "stack_of", lambda device: newer)
     racing.append(True)
     deterministic()

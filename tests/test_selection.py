@@ -7,8 +7,8 @@ import torch
 from popcorn._selection.evidence import Candidate, Evidence
 from popcorn._selection.ranking import rank
 from popcorn._selection.space import Point
-from popcorn.bench._grid import real_cases, template
-from popcorn.bench._sizes import resize
+from popcorn.bench._cases.grid import real_cases, template
+from popcorn.bench._cases.sizes import resize
 from popcorn.kernels import rms_norm, titans_linear
 from support.records import CODE, H100, case, record
 

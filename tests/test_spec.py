@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 import popcorn
-from popcorn.bench._cases import parse_case
-from popcorn.bench._grid import grid
+from popcorn.bench._cases.grid import grid
+from popcorn.bench._cases.text import parse_case
 from popcorn.kernels import attn, cross_entropy, gated_delta_rule, rms_norm, rope, swiglu
 from popcorn.spec import Float, Int, Rule, Size
 

@@ -51,7 +51,7 @@ from typing import Any, Generic, Literal, Self, TypeVar, overload
 from torch import Tensor
 
 from popcorn._dispatch.explanation import Explanation
-from popcorn._dispatch.op import Forced, Op
+from popcorn.kernels._op import Forced, Op
 
 _Call = TypeVar("_Call", bound=Op[Any])
 _Result = TypeVar("_Result")

@@ -26,15 +26,15 @@ from popcorn._records.record import Stack
 from popcorn._registry import IMPLEMENTATIONS
 from popcorn._runtime import launch, tuning
 from popcorn._runtime.nvrtc_kernel import Kernel, Variant
-from popcorn.bench import _probes
-from popcorn.bench._cases import parse_case
-from popcorn.bench._examiner import _PROBE_WORK, Examiner
-from popcorn.bench._grid import TIERS, grid
-from popcorn.bench._inputs import Arguments, Layout
-from popcorn.bench._problem import Problem
-from popcorn.bench._sizes import probe_case, racing_case, training_case
-from popcorn.bench._solution import Function
-from popcorn.bench._worker import _PRIMING_WORK
+from popcorn.bench._cases.grid import TIERS, grid
+from popcorn.bench._cases.inputs import Arguments, Layout
+from popcorn.bench._cases.sizes import probe_case, racing_case, training_case
+from popcorn.bench._cases.text import parse_case
+from popcorn.bench._grading import probes as _probes
+from popcorn.bench._grading.grader import _PROBE_WORK, Grader
+from popcorn.bench._grading.problem import Problem
+from popcorn.bench._grading.solution import Function
+from popcorn.bench._workers.worker import _PRIMING_WORK
 from popcorn.impls import _layout
 from popcorn.impls._cuda import _teams
 from popcorn.spec._binding import differentiable
@@ -105,8 +105,8 @@ class Rehearsal:
 def precompile(job: tuple[str, str, Sequence[str], int]) -> str:
     op, name, texts, depth = job
     spec, before = popcorn.KERNELS[op]._spec, len(COMPILED)
-    examiner = Examiner(spec, IMPLEMENTATIONS[op][name], torch.device("cpu"))
-    examiner.stack, accepts = HOPPER, examiner.accepts
+    grader = Grader(spec, IMPLEMENTATIONS[op][name], torch.device("cpu"))
+    grader.stack, accepts = HOPPER, grader.accepts
     cases = [parse_case(spec, text) for text in texts] or [c for c, tier in grid(spec, "cuda").items() if tier < depth]
     cases = [case for case in cases if accepts(case)]
     small = dict.fromkeys(probe_case(spec, case, _PROBE_WORK["cuda"], accepts) for case in cases)
@@ -119,7 +119,7 @@ def precompile(job: tuple[str, str, Sequence[str], int]) -> str:
     skipped = {}
     for trial in trials:
         try:
-            trial(examiner._function)
+            trial(grader._function)
         except Exception as error:  # the GPU's run will meet it again, and record it
             skipped[one_line(error)] = None
     return "\n  skipped for ".join([f"{op} {name}: {len(COMPILED) - before} kernels", *skipped])

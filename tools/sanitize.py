@@ -22,10 +22,10 @@ import popcorn
 from popcorn._errors import unknown
 from popcorn._records.record import Stack, stack_of
 from popcorn._registry import IMPLEMENTATIONS, limit_facts, runner, unsupported
-from popcorn.bench._grid import edge_cases, modes, other_options, template
-from popcorn.bench._inputs import draw
-from popcorn.bench._run import default_workers
-from popcorn.bench._timing import Step
+from popcorn.bench._cases.grid import edge_cases, modes, other_options, template
+from popcorn.bench._cases.inputs import draw
+from popcorn.bench._timing.timer import Step
+from popcorn.bench._workers.run import default_workers
 from popcorn.impls import FIRST_PARTY
 from popcorn.plugin import Implementation
 from popcorn.spec._case import Case

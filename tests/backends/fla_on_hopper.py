@@ -18,8 +18,8 @@ from backends.hopper import SHARED_MEMORY, stand_in_for_the_driver, without_data
 from backends.interpreter import label
 from backends.limits import H100
 from popcorn._registry import BACKENDS, limit_facts, runner, unsupported
-from popcorn.bench._grid import modes, other_options, real_cases, template
-from popcorn.bench._sizes import is_valid, resize
+from popcorn.bench._cases.grid import modes, other_options, real_cases, template
+from popcorn.bench._cases.sizes import is_valid, resize
 
 GRID = (2**31 - 1, 65535, 65535)
 

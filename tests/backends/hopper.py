@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import torch
 
-from popcorn.bench._inputs import shapes_of
+from popcorn.bench._cases.inputs import shapes_of
 
 SHARED_MEMORY = 227 * 1024
 

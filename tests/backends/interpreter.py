@@ -25,10 +25,10 @@ import torch
 
 import popcorn
 from popcorn._registry import BACKENDS
-from popcorn.bench._examiner import Examiner
-from popcorn.bench._grid import modes, other_options, template
-from popcorn.bench._probes import probes
-from popcorn.bench._sizes import _by_role, settle
+from popcorn.bench._cases.grid import modes, other_options, template
+from popcorn.bench._cases.sizes import _by_role, settle
+from popcorn.bench._grading.grader import Grader
+from popcorn.bench._grading.probes import probes
 from support.processes import run_python
 
 CPU = torch.device("cpu")
@@ -47,7 +47,7 @@ class Suite:
     sizes: to use in place of the small ones.
     skips: why the interpreter cannot run an implementation.
     faults: parts of the findings that are the library's own faults.
-    extra: further probes, from an examiner and its first case.
+    extra: further probes, from an grader and its first case.
     quick: how the names of the probes start that run without --thorough, besides plain values.
     """
 
@@ -57,7 +57,7 @@ class Suite:
     sizes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     skips: Mapping[str, str] = field(default_factory=dict)
     faults: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    extra: Callable[..., Sequence] = lambda examiner, case: ()
+    extra: Callable[..., Sequence] = lambda grader, case: ()
     quick: tuple[str, ...] = ("a transposed upstream", "a second backward", "views one element", "all ignored")
 
 
@@ -151,17 +151,17 @@ def small_case(spec, case, sizes, accepts=None):
     return settle(spec, case, wish, accepts)
 
 
-def cases(examiner, sizes, thorough):
+def cases(grader, sizes, thorough):
     """The commonest options and as many others at once as the adapter takes; with `thorough`, each other one too."""
-    spec = examiner.spec
+    spec = grader.spec
 
     def accepted(options, dtype, mixed=False):
         found = []
         for case in modes(spec, template(spec, options, dtype, mixed)):
             nearest = small_case(spec, case, sizes)
-            if nearest and not examiner.accepts(nearest) and _may_fit(examiner, nearest):
-                nearest = small_case(spec, case, sizes, examiner.accepts)
-            found += [nearest] if nearest and examiner.accepts(nearest) else []
+            if nearest and not grader.accepts(nearest) and _may_fit(grader, nearest):
+                nearest = small_case(spec, case, sizes, grader.accepts)
+            found += [nearest] if nearest and grader.accepts(nearest) else []
         return found
 
     every = [*spec.options, *other_options(spec)]
@@ -178,26 +178,26 @@ def cases(examiner, sizes, thorough):
     return list(dict.fromkeys(found))
 
 
-def _may_fit(examiner, case):
+def _may_fit(grader, case):
     """Whether the refusal names a size. Searching the sizes in vain is slow."""
-    return any(f"{name}=" in examiner.refusal(case) for name, _ in case.dims)
+    return any(f"{name}=" in grader.refusal(case) for name, _ in case.dims)
 
 
-def trials(suite, examiner, sizes, thorough):
+def trials(suite, grader, sizes, thorough):
     """Plain values for each case, and the quick probes on the first.
 
     With `thorough`, the first also gets each hazard of its values, and the one with most options every other probe.
     """
-    chosen = cases(examiner, sizes, thorough)
+    chosen = cases(grader, sizes, thorough)
     for n, case in enumerate(chosen):
-        plain, *others = probes(examiner.spec, case, CPU)
+        plain, *others = probes(grader.spec, case, CPU)
         yield plain
         for probe in others:
             fully = thorough and n == min(1, len(chosen) - 1) and not probe.name.startswith(REPEATING)
             briefly = probe.name.startswith(suite.quick) or (thorough and probe.name.endswith("values"))
-            if (fully or (briefly and n == 0)) and examiner.accepts(probe.case):
+            if (fully or (briefly and n == 0)) and grader.accepts(probe.case):
                 yield probe
-        yield from suite.extra(examiner, case) if n == 0 else ()
+        yield from suite.extra(grader, case) if n == 0 else ()
 
 
 def command_line():
@@ -220,9 +220,9 @@ def main(suite):
     gc.freeze()  # the interpreter makes many small objects, and each collection would go through PyTorch's
     for impl in BACKENDS[suite.backend]._implementations:
         if {impl.op, label(impl)} & {*given.ops} or not (given.ops or entry(suite.skips, impl)):
-            start, examiner = time.process_time(), Examiner(popcorn.KERNELS[impl.op]._spec, impl, CPU)
-            chosen = trials(suite, examiner, {**entry(suite.sizes, impl, {}), **asked}, given.thorough)
-            outcomes = [examiner.outcome(probe.run, f"{probe.case} with {probe.name}") for probe in chosen]
+            start, grader = time.process_time(), Grader(popcorn.KERNELS[impl.op]._spec, impl, CPU)
+            chosen = trials(suite, grader, {**entry(suite.sizes, impl, {}), **asked}, given.thorough)
+            outcomes = [grader.outcome(probe.run, f"{probe.case} with {probe.name}") for probe in chosen]
             found = [outcome.detail for outcome in outcomes if outcome.status != "pass"]
             known = [fault for fault in found if any(part in fault for part in entry(suite.faults, impl, ()))]
             result = {"name": label(impl), "trials": len(outcomes), "seconds": round(time.process_time() - start, 1)}

@@ -19,9 +19,9 @@ from backends.interpreter import CPU, label
 from backends.limits import H100, spec_of
 from popcorn._dispatch.call import as_tuple
 from popcorn._registry import BACKENDS, limit_facts, runner, unsupported
-from popcorn.bench._grid import modes, other_options, real_cases, template
-from popcorn.bench._inputs import draw
-from popcorn.bench._sizes import resize
+from popcorn.bench._cases.grid import modes, other_options, real_cases, template
+from popcorn.bench._cases.inputs import draw
+from popcorn.bench._cases.sizes import resize
 from popcorn.spec._binding import differentiable
 from popcorn_liger._cute._dsl import import_dsl
 

@@ -8,7 +8,7 @@ import torch
 import popcorn
 from popcorn._records.record import Stack
 from popcorn._registry import IMPLEMENTATIONS, limit_facts, unsupported
-from popcorn.bench._grid import template
+from popcorn.bench._cases.grid import template
 
 H100 = Stack("cuda", "NVIDIA H100", "sm_90", "2.11.0", "3.6.0")
 

@@ -23,9 +23,9 @@ import torch
 from backends.interpreter import command_line, entry, label
 from backends.limits import H100, spec_of
 from popcorn._registry import BACKENDS, limit_facts, runner, unsupported
-from popcorn.bench._grid import modes, other_options, template
-from popcorn.bench._inputs import LAYOUTS, draw, misaligned
-from popcorn.bench._sizes import _by_role, settle
+from popcorn.bench._cases.grid import modes, other_options, template
+from popcorn.bench._cases.inputs import LAYOUTS, draw, misaligned
+from popcorn.bench._cases.sizes import _by_role, settle
 from popcorn.spec._binding import differentiable
 
 CPU = torch.device("cpu")

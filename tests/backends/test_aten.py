@@ -9,11 +9,11 @@ import torch
 from backends.interpreter import small_case
 from backends.limits import refusal, spec_of
 from popcorn._registry import IMPLEMENTATIONS, runner
-from popcorn.bench._examiner import Examiner
-from popcorn.bench._grid import modes, other_options, template
-from popcorn.bench._inputs import draw
-from popcorn.bench._probes import probes
-from popcorn.impls._aten import ATEN, _attention, _other_attention
+from popcorn.bench._cases.grid import modes, other_options, template
+from popcorn.bench._cases.inputs import draw
+from popcorn.bench._grading.grader import Grader
+from popcorn.bench._grading.probes import probes
+from popcorn.impls.aten import ATEN, _attention, _other_attention
 
 CPU = torch.device("cpu")
 
@@ -38,7 +38,7 @@ def test_limits_refuse_what_a_kernel_cannot_launch(op, name, fitting, excess):
 def test_aten_passes_every_probe(op):
     spec = spec_of(op)
     case = template(spec, spec.options[0], torch.float32).resized(rows=37, hidden=203, tokens=37, vocab=203)
-    outcomes = Examiner(spec, IMPLEMENTATIONS[op]["aten"], CPU).hazards(replace(case, grad=True))
+    outcomes = Grader(spec, IMPLEMENTATIONS[op]["aten"], CPU).hazards(replace(case, grad=True))
     assert len(outcomes) > 10
     assert [outcome.detail for outcome in outcomes if outcome.status != "pass"] == []
 
@@ -46,14 +46,14 @@ def test_aten_passes_every_probe(op):
 @pytest.mark.parametrize("op", [impl.op for impl in ATEN._implementations if not impl.form])
 def test_aten_passes_every_probe_in_16_bits_and_takes_each_option(op):
     spec = spec_of(op)
-    examiner = Examiner(spec, IMPLEMENTATIONS[op]["aten"], CPU)
+    grader = Grader(spec, IMPLEMENTATIONS[op]["aten"], CPU)
     sizes = {"hidden": 64, "intermediate": 24, "inner": 24, "cols": 40, "experts": 3, "top_k": 2, "kernel_size": 3}
     cases = [
         small_case(spec, modes(spec, template(spec, options, torch.float16))[0], sizes | {"chunk_size": 3})
         for options in (*spec.options, *other_options(spec))
     ]
-    first, *others = filter(examiner.accepts, cases)
-    outcomes = examiner.hazards(first) + [examiner.outcome(probes(spec, c, CPU)[0].run, str(c)) for c in others]
+    first, *others = filter(grader.accepts, cases)
+    outcomes = grader.hazards(first) + [grader.outcome(probes(spec, c, CPU)[0].run, str(c)) for c in others]
     assert len(outcomes) > 5
     assert [outcome.detail for outcome in outcomes if outcome.status != "pass"] == []
 
@@ -84,11 +84,11 @@ def test_aten_attention_masks_as_the_reference_does(causal, options, seq, kv_seq
     case = template(spec, {"causal": causal, **options}, torch.float32)
     case = case.resized(batch=2, seq=seq, kv_seq=kv_seq, q_heads=4, kv_heads=2, head_dim=8, value_dim=8)
     case = replace(case, grad=options.get("mask") is not True)
-    examiner = Examiner(spec, IMPLEMENTATIONS["attn"]["aten:flash_cpu"], CPU)
-    assert examiner.accepts(case)
+    grader = Grader(spec, IMPLEMENTATIONS["attn"]["aten:flash_cpu"], CPU)
+    assert grader.accepts(case)
     for probe in probes(spec, case, CPU):
         if probe.name.startswith(("plain", "hidden rows", "leading axes")):
-            outcome = examiner.outcome(probe.run, probe.name)
+            outcome = grader.outcome(probe.run, probe.name)
             assert outcome.status == "pass", outcome.detail
 
 

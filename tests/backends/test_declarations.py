@@ -7,7 +7,7 @@ import popcorn
 from backends.interpreter import small_case
 from backends.limits import H100, spec_of
 from popcorn._registry import BACKENDS, limit_facts, load_failure
-from popcorn.bench._grid import template
+from popcorn.bench._cases.grid import template
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -11,10 +11,10 @@ from backends.interpreter import CPU, Suite, check, label, main, require, result
 from backends.limits import refusal
 from backends.strictness import add_bfloat16, be_strict, counting_range
 from popcorn._registry import BACKENDS
-from popcorn.bench._cases import parse_case
-from popcorn.bench._grid import template
-from popcorn.bench._inputs import draw
-from popcorn.bench._probes import Probe, probes
+from popcorn.bench._cases.grid import template
+from popcorn.bench._cases.inputs import draw
+from popcorn.bench._cases.text import parse_case
+from popcorn.bench._grading.probes import Probe, probes
 
 TWO_CHUNKS = {"batch": 1, "seq": 70}
 SIZES = dict.fromkeys(["simple_gla:chunk", "simple_gla:fused_chunk", "gated_delta_product:chunk"], TWO_CHUNKS)
@@ -58,8 +58,8 @@ def cancelling_first_token(spec):
     return Probe("a first token that cancels", case, run)
 
 
-def extra(examiner, case):
-    spec, name = examiner.spec, label(examiner.impl)
+def extra(grader, case):
+    spec, name = grader.spec, label(grader.impl)
     if spec.name == "ttt":
         return [cancelling_first_token(spec)]
     wanted = USAGE if name in PROBED else ()

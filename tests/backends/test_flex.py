@@ -11,12 +11,12 @@ from torch.nn.attention import flex_attention
 from backends.interpreter import CPU, small_case
 from backends.limits import refusal, spec_of
 from popcorn._registry import IMPLEMENTATIONS
-from popcorn.bench._examiner import Examiner
-from popcorn.bench._grid import template
-from popcorn.bench._probes import probes
+from popcorn.bench._cases.grid import template
+from popcorn.bench._grading.grader import Grader
+from popcorn.bench._grading.probes import probes
 from popcorn.impls import _inductor
-from popcorn.impls._flex import _kernel
-from popcorn.impls._flex._reach import BLOCK, bands, finished_blocks, neighbourhoods
+from popcorn.impls.flex import _kernel
+from popcorn.impls.flex._reach import BLOCK, bands, finished_blocks, neighbourhoods
 
 SIZES = {"head_dim": 24, "value_dim": 16, "q_heads": 4, "kv_heads": 2, "heads": 2, "block_size": 3, "kernel_size": 3}
 
@@ -33,9 +33,9 @@ def compiles(monkeypatch):
 def try_out(op, options, dtype=torch.float32, grad=True, names=("plain",), **sizes):
     spec = spec_of(op)
     case = replace(small_case(spec, template(spec, options, dtype), SIZES | sizes), grad=grad)
-    examiner = Examiner(spec, IMPLEMENTATIONS[op]["flex"], CPU)
-    assert examiner.refusal(case) is None
-    outcomes = [examiner.outcome(p.run, p.name) for p in probes(spec, case, CPU) if p.name.startswith(names)]
+    grader = Grader(spec, IMPLEMENTATIONS[op]["flex"], CPU)
+    assert grader.refusal(case) is None
+    outcomes = [grader.outcome(p.run, p.name) for p in probes(spec, case, CPU) if p.name.startswith(names)]
     assert len(outcomes) >= len(names)
     assert [outcome.detail for outcome in outcomes if outcome.status != "pass"] == []
 

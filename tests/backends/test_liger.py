@@ -10,9 +10,9 @@ import torch
 from backends.interpreter import CPU, Suite, check, label, main, require
 from backends.limits import H100, refusal, spec_of
 from popcorn._registry import BACKENDS, IMPLEMENTATIONS, limit_facts, runner, unsupported
-from popcorn.bench._grid import template
-from popcorn.bench._inputs import draw
-from popcorn.bench._probes import probes
+from popcorn.bench._cases.grid import template
+from popcorn.bench._cases.inputs import draw
+from popcorn.bench._grading.probes import probes
 from support.processes import run_python
 
 ADAPTERS = BACKENDS["liger"]._implementations if "liger" in BACKENDS else []
@@ -46,12 +46,12 @@ def patch():
     torch.cuda.get_device_properties = lambda device: SimpleNamespace(multi_processor_count=2)
 
 
-def extra(examiner, case):
+def extra(grader, case):
     """A whole first block of −∞."""
     vocab = {"cross_entropy": 50257, "selective_log_softmax": 2741, "grpo": 2741, "grpo_offpolicy": 2741}
-    if examiner.spec.name not in vocab:
+    if grader.spec.name not in vocab:
         return []
-    wide = probes(examiner.spec, case.resized(vocab=vocab[examiner.spec.name]), CPU)
+    wide = probes(grader.spec, case.resized(vocab=vocab[grader.spec.name]), CPU)
     return [probe for probe in wide if probe.name == "masked values"]
 
 

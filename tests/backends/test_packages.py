@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 
 from backends.limits import H100, refusal, spec_of
 from popcorn import _registry
-from popcorn.bench._grid import modes, real_cases, template
+from popcorn.bench._cases.grid import modes, real_cases, template
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ["cudnn", "fla", "flash", "liger", "quack", "te", "unsloth"]

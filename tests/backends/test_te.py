@@ -6,7 +6,7 @@ import torch
 
 import popcorn
 from backends import interpreter, rehearsal
-from popcorn.bench._probes import probes
+from popcorn.bench._grading.probes import probes
 
 
 def per_row(x):
@@ -66,8 +66,8 @@ def patch():
     gemm.get_cublas_workspace, gemm._empty_tensor = lambda *_: [torch.empty(16)], lambda: torch.empty(0)
 
 
-def wide_masked_rows(examiner, case):
-    wide = probes(examiner.spec, case.resized(vocab=50257), interpreter.CPU)
+def wide_masked_rows(grader, case):
+    wide = probes(grader.spec, case.resized(vocab=50257), interpreter.CPU)
     return [probe for probe in wide if probe.name == "masked values"]
 
 

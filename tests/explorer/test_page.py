@@ -7,7 +7,7 @@ import pytest
 
 import popcorn
 from popcorn._records.record import FAILURES
-from popcorn.bench._cases import reproduction
+from popcorn.bench._cases.text import reproduction
 from popcorn.bench._coverage import coverage
 from popcorn.bench._stores import known_records
 from popcorn.spec._case import Case

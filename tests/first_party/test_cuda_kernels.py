@@ -22,11 +22,11 @@ from popcorn._cli import inventory, main
 from popcorn._loop import candidate
 from popcorn._runtime import nvrtc, nvrtc_cache
 from popcorn._runtime.tuning import tunable
-from popcorn.bench._cases import parse_case
-from popcorn.bench._examiner import Examiner
-from popcorn.bench._inputs import draw
-from popcorn.bench._probes import probes
-from popcorn.bench._timing import Step
+from popcorn.bench._cases.inputs import draw
+from popcorn.bench._cases.text import parse_case
+from popcorn.bench._grading.grader import Grader
+from popcorn.bench._grading.probes import probes
+from popcorn.bench._timing.timer import Step
 from popcorn.impls._cuda._teams import capacity
 from popcorn.impls._first_party._cuda import POPCORN_CUDA
 from popcorn.spec._fingerprint import fingerprint
@@ -61,30 +61,30 @@ needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="g++ is not 
 
 @pytest.fixture
 def examine(monkeypatch):
-    """Gives an op's examiner, on a CPU that passes for a GPU."""
+    """Gives an op's grader, on a CPU that passes for a GPU."""
 
-    def examiner(op, arch, launch=cuda_on_cpu.Launch):
+    def grader(op, arch, launch=cuda_on_cpu.Launch):
         cuda_on_cpu.pretend(monkeypatch, arch, launch)
-        found = Examiner(popcorn.KERNELS[op]._spec, _registry.IMPLEMENTATIONS[op][POPCORN_CUDA.name], CPU)
+        found = Grader(popcorn.KERNELS[op]._spec, _registry.IMPLEMENTATIONS[op][POPCORN_CUDA.name], CPU)
         found.stack = replace(found.stack, arch=arch)
         return found
 
     monkeypatch.setattr(tunable, "override", None)
-    yield examiner
+    yield grader
     capacity.cache_clear()
 
 
-def faults(examiner, text, hazards=False):
-    case = parse_case(examiner.spec, text)
-    assert examiner.accepts(case), examiner.refusal(case)
-    chosen = list(probes(examiner.spec, case, CPU, accepts=examiner.accepts))[: None if hazards else 1]
-    outcomes = [examiner.outcome(probe.run, probe.name) for probe in chosen if not probe.name.startswith(REPEATING)]
+def faults(grader, text, hazards=False):
+    case = parse_case(grader.spec, text)
+    assert grader.accepts(case), grader.refusal(case)
+    chosen = list(probes(grader.spec, case, CPU, accepts=grader.accepts))[: None if hazards else 1]
+    outcomes = [grader.outcome(probe.run, probe.name) for probe in chosen if not probe.name.startswith(REPEATING)]
     return [outcome.detail for outcome in outcomes if outcome.status != "pass"]
 
 
-def step(examiner, text):
-    case = parse_case(examiner.spec, text)
-    Step(examiner.spec, examiner.impl.function, draw(examiner.spec, case, CPU), case.grad)()
+def step(grader, text):
+    case = parse_case(grader.spec, text)
+    Step(grader.spec, grader.impl.function, draw(grader.spec, case, CPU), case.grad)()
 
 
 @needs_compiler
@@ -128,18 +128,18 @@ def test_every_setting_holds_the_widest_rows_that_the_norms_take(arch, widest, e
                 assert packs * lanes * self.cluster * 4 >= width + width % 4
                 assert self.cluster <= capacity(-1).cluster
 
-    examiner, text = examine("add_rms_norm", arch, Checking), "rows=1, hidden={}, x+residual+weight=fp32, grad"
+    grader, text = examine("add_rms_norm", arch, Checking), "rows=1, hidden={}, x+residual+weight=fp32, grad"
     for width in (widest, widest - 1, widest // 2 + 1):
-        assert examiner.accepts(parse_case(examiner.spec, text.format(width)))
+        assert grader.accepts(parse_case(grader.spec, text.format(width)))
         for _ in each_choice(True):
-            step(examiner, text.format(width))
-    assert "holds a row in shared memory" in examiner.refusal(parse_case(examiner.spec, text.format(widest + 1)))
+            step(grader, text.format(width))
+    assert "holds a row in shared memory" in grader.refusal(parse_case(grader.spec, text.format(widest + 1)))
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "gfx942"])
 def test_other_gpus_are_refused(arch, examine):
-    examiner = examine("rms_norm", arch)
-    assert "from Ampere on" in examiner.refusal(parse_case(examiner.spec, ODD["rms_norm"]))
+    grader = examine("rms_norm", arch)
+    assert "from Ampere on" in grader.refusal(parse_case(grader.spec, ODD["rms_norm"]))
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ import popcorn
 from backends.interpreter import complete_the_interpreter
 from first_party.without_gpu import CPU, run
 from popcorn._registry import IMPLEMENTATIONS, runner
-from popcorn.bench._cases import parse_case
-from popcorn.bench._inputs import draw
-from popcorn.bench._problem import Problem
+from popcorn.bench._cases.inputs import draw
+from popcorn.bench._cases.text import parse_case
+from popcorn.bench._grading.problem import Problem
 from support.processes import run_python
 
 STATE = "initial_state=fp32,output_final_state=True"

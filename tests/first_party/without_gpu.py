@@ -29,13 +29,13 @@ from backends.interpreter import REPEATING, cases, complete_the_interpreter
 from first_party.assembler import spoilt_descriptors
 from popcorn._registry import IMPLEMENTATIONS, runner
 from popcorn._runtime.tuning import tunable
-from popcorn.bench._cases import parse_case
-from popcorn.bench._examiner import Examiner
-from popcorn.bench._grid import modes, real_cases, template
-from popcorn.bench._inputs import draw
-from popcorn.bench._probes import probes
-from popcorn.bench._sizes import shrink
-from popcorn.bench._timing import Step
+from popcorn.bench._cases.grid import modes, real_cases, template
+from popcorn.bench._cases.inputs import draw
+from popcorn.bench._cases.sizes import shrink
+from popcorn.bench._cases.text import parse_case
+from popcorn.bench._grading.grader import Grader
+from popcorn.bench._grading.probes import probes
+from popcorn.bench._timing.timer import Step
 from support.processes import run_python
 
 CPU = torch.device("cpu")
@@ -69,16 +69,16 @@ def each_choice(every):
         turn += 1
 
 
-def interpret(examiner, case, given):
+def interpret(grader, case, given):
     count, faults = 0, []
-    for n, one in enumerate([case] if case else cases(examiner, {}, given.thorough)):
-        assert examiner.accepts(one), examiner.refusal(one)
+    for n, one in enumerate([case] if case else cases(grader, {}, given.thorough)):
+        assert grader.accepts(one), grader.refusal(one)
         for turn in each_choice(given.choices):
-            plain, *others = probes(examiner.spec, one, CPU, accepts=examiner.accepts)
-            others = [p for p in others if not turn and examiner.accepts(p.case) and not p.name.startswith(REPEATING)]
+            plain, *others = probes(grader.spec, one, CPU, accepts=grader.accepts)
+            others = [p for p in others if not turn and grader.accepts(p.case) and not p.name.startswith(REPEATING)]
             quick = [p for p in others if not (n or case) and p.name.startswith(QUICK)]
             for probe in [plain, *(others if given.thorough else quick)]:
-                outcome = examiner.outcome(probe.run, f"{one}, choice {turn}, with {probe.name}")
+                outcome = grader.outcome(probe.run, f"{one}, choice {turn}, with {probe.name}")
                 faults += [outcome.detail] * (outcome.status != "pass")
                 count += 1
     assert not faults, "\n".join(faults)
@@ -130,18 +130,18 @@ def _build(built, dump, launcher, programs, warps, tensors, integers, floats, co
         (dump / f"{len(built)}{kernel.name}.{form}").write_text(kernel.asm[form])
 
 
-def compile_for_hopper(examiner, case, given):
+def compile_for_hopper(grader, case, given):
     from popcorn._runtime.launch import Launcher
 
-    spec, built, dump = examiner.spec, set(), given.dump and given.dump / examiner.spec.name
+    spec, built, dump = grader.spec, set(), given.dump and given.dump / grader.spec.name
     Launcher.__call__ = functools.partialmethod(lambda *args, **options: _build(built, dump, *args, **options))
     if not case:
         usual = modes(spec, template(spec, spec.options[0], torch.bfloat16))[0]
-        real = max(filter(examiner.accepts, real_cases(spec, usual, "cuda")), key=lambda c: spec.work(spec.facts(c)))
-        case = shrink(spec, real, 2**22, examiner.accepts)
+        real = max(filter(grader.accepts, real_cases(spec, usual, "cuda")), key=lambda c: spec.work(spec.facts(c)))
+        case = shrink(spec, real, 2**22, grader.accepts)
     arguments = draw(spec, case, CPU)
     for _ in each_choice(given.choices):
-        Step(spec, runner(spec, examiner.impl), arguments, case.grad)()
+        Step(spec, runner(spec, grader.impl), arguments, case.grad)()
     return len(built)
 
 
@@ -161,9 +161,9 @@ def main():
     for target in given.targets:
         name, _, text = target.partition("@")
         spec = popcorn.KERNELS[name]._spec
-        examiner = Examiner(spec, IMPLEMENTATIONS[name]["popcorn"], CPU)
+        grader = Grader(spec, IMPLEMENTATIONS[name]["popcorn"], CPU)
         action = interpret if given.action == "interpret" else compile_for_hopper
-        print(f"{target}: {action(examiner, parse_case(spec, text) if text else None, given)} done", flush=True)
+        print(f"{target}: {action(grader, parse_case(spec, text) if text else None, given)} done", flush=True)
 
 
 if __name__ == "__main__":

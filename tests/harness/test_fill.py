@@ -9,12 +9,12 @@ import torch
 from popcorn._records import store
 from popcorn._records.record import Record, Timing, stack_of
 from popcorn._registry import code_of
-from popcorn.bench import _timing
-from popcorn.bench._cases import parse_case
+from popcorn.bench._cases.grid import TIERS, grid
+from popcorn.bench._cases.text import parse_case
 from popcorn.bench._fill import Request, fill
-from popcorn.bench._grid import TIERS, grid
-from popcorn.bench._plan import is_beyond
-from popcorn.bench._run import Settings
+from popcorn.bench._timing import timer
+from popcorn.bench._workers.run import Settings
+from popcorn.bench._workers.schedule import is_beyond
 from popcorn.spec._case import Case
 from support.records import record
 from support.toy import Spy, make_op
@@ -83,14 +83,14 @@ def test_shards_split_the_work_between_them(machine):
 
 
 def test_a_timing_during_which_the_gpu_was_shared_is_taken_again_or_given_up(monkeypatch):
-    step = _timing.Step(make_op()._spec, torch.add, {"x": torch.ones(1), "gain": torch.ones(1)}, grad=False)
+    step = timer.Step(make_op()._spec, torch.add, {"x": torch.ones(1), "gain": torch.ones(1)}, grad=False)
     shared, timings = iter([True, False, True, False, False]), iter(["disturbed", "quiet"])
-    monkeypatch.setattr(_timing, "is_shared", lambda device: next(shared, True))
-    monkeypatch.setattr(_timing, "measure", lambda step: next(timings))
-    assert _timing.measure_alone(step) == "quiet"
-    monkeypatch.setattr(_timing, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(timer, "is_shared", lambda device: next(shared, True))
+    monkeypatch.setattr(timer, "measure", lambda step: next(timings))
+    assert timer.measure_alone(step) == "quiet"
+    monkeypatch.setattr(timer, "_PATIENCE_SECONDS", 0.1)
     with pytest.raises(TimeoutError, match="another process is using the GPU"):
-        _timing.measure_alone(step)
+        timer.measure_alone(step)
 
 
 @pytest.mark.parametrize(
@@ -104,8 +104,8 @@ def test_a_timing_during_which_the_gpu_was_shared_is_taken_again_or_given_up(mon
 )
 def test_a_gpu_timing_whose_repeats_disagree_is_taken_again_a_few_times(monkeypatch, device, taken, kept):
     timings = [Timing(median, spread, 0.0, 0.0, 0.006, None) for median, spread in taken]
-    monkeypatch.setattr(_timing, "measure_alone", lambda step: timings.pop(0))
-    assert _timing.measure_steadily(SimpleNamespace(device=torch.device(device))).fwd_ms == kept
+    monkeypatch.setattr(timer, "measure_alone", lambda step: timings.pop(0))
+    assert timer.measure_steadily(SimpleNamespace(device=torch.device(device))).fwd_ms == kept
     assert not timings
 
 

@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
-from popcorn.bench import _pool
-from popcorn.bench._worker import DONE, Task
+from popcorn.bench._workers import pool as _pool
+from popcorn.bench._workers.worker import DONE, Task
 from popcorn.spec._case import Case
 
 

@@ -5,10 +5,10 @@ import torch
 
 import popcorn
 from harness.wrong_kernels import tap
-from popcorn.bench._cases import parse_case
-from popcorn.bench._grid import grid
-from popcorn.bench._problem import Ungradable, Wrong
-from popcorn.bench._tiling import TiledProblem, is_at_a_limit
+from popcorn.bench._cases.grid import grid
+from popcorn.bench._cases.text import parse_case
+from popcorn.bench._grading.problem import Ungradable, Wrong
+from popcorn.bench._grading.tiling import TiledProblem, is_at_a_limit
 
 CPU = torch.device("cpu")
 CASES = {

@@ -9,8 +9,8 @@ import popcorn
 from popcorn._cli import main
 from popcorn._records.record import Timing, stack_of
 from popcorn._runtime import tuning
-from popcorn.bench import _tune
-from popcorn.bench._turns import Lost, in_turns
+from popcorn.bench._timing import tuner
+from popcorn.bench._workers.turns import Lost, in_turns
 from popcorn.plugin import differentiable
 from popcorn.spec._fingerprint import fingerprint
 from support import tuned_kernels
@@ -54,20 +54,20 @@ def test_a_sweep_times_the_pass_that_a_setting_is_for_and_skips_settings_that_fa
         step()
         return Timing(100.0 * used[-1][0], 0, 1 / used[-1][0], 0, 0, None)
 
-    monkeypatch.setattr(_tune, "measure", clock)
+    monkeypatch.setattr(tuner, "measure", clock)
     apply, op = differentiable(lambda needs, x: (x.clone(), ()), backward), popcorn.KERNELS["sigmoid"]
     op.register("tuned")(lambda x: apply(x))
-    series = _tune.series_for([op], ["tuned"], stack_of(CPU))[0]
-    sweeps = list(_tune.prepare(series, CPU)())
-    assert sweeps == [_tune.Sweep(pause.name, (8,), {(1, 0): 1.0, (2, 0): 0.5})]
-    tables(_tune.updated({"other": [[[1], [2]]]}, _tune.best_of(sweeps)))
+    series = tuner.series_for([op], ["tuned"], stack_of(CPU))[0]
+    sweeps = list(tuner.prepare(series, CPU)())
+    assert sweeps == [tuner.Sweep(pause.name, (8,), {(1, 0): 1.0, (2, 0): 0.5})]
+    tables(tuner.updated({"other": [[[1], [2]]]}, tuner.best_of(sweeps)))
     assert (pause(-1, 8), pause(-1, 16)) == ((2, 0), (1, 0))
     assert tuning.tables()["cpu"]["other"] == [[[1], [2]]]
 
 
 def test_the_default_stays_unless_another_setting_clearly_wins_on_the_whole():
     def best(*others):
-        (sweep,) = _tune.best_of(_tune.Sweep("t", (), {(0,): 1.0, (1,): other}) for other in others)
+        (sweep,) = tuner.best_of(tuner.Sweep("t", (), {(0,): 1.0, (1,): other}) for other in others)
         return next(iter(sweep.ratios))
 
     assert [best(0.995), best(0.9, 1.2), best(0.8, 1.1)] == [(0,), (0,), (1,)]

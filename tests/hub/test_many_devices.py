@@ -12,9 +12,12 @@ import torch
 from hub.evidence import CPU, record
 from popcorn._cli.measure import every_device
 from popcorn._records import store
-from popcorn.bench import _fill, _gpus, _pool, _run
-from popcorn.bench._plan import Item, Plan
-from popcorn.bench._run import Settings, execute
+from popcorn.bench import _fill
+from popcorn.bench._workers import gpus as _gpus
+from popcorn.bench._workers import pool as _pool
+from popcorn.bench._workers import run as _run
+from popcorn.bench._workers.run import Settings, execute
+from popcorn.bench._workers.schedule import Item, Schedule
 
 DEVICES = [torch.device("cpu", index) for index in range(3)]
 
@@ -32,7 +35,7 @@ def triple(tmp_path, monkeypatch):
 def test_a_split_loses_nothing_keeps_each_series_whole_and_is_even(seed):
     rng = random.Random(seed)
     items = [Item(None, i, rng.randrange(12), True, ["a"] * rng.randint(1, 4)) for i in range(rng.randrange(60))]
-    plan, count = Plan(items, ["refusal"]), rng.randint(1, 8)
+    plan, count = Schedule(items, ["refusal"]), rng.randint(1, 8)
     parts = _gpus.split(plan, count)
     assert sorted((item for part in parts for item in part.items), key=lambda item: item.case) == items
     assert [refusal for part in parts for refusal in part.refusals] == ["refusal"]
@@ -86,7 +89,7 @@ def test_when_one_device_fails_the_others_stop_and_save(triple, tmp_path, monkey
     monkeypatch.setattr(_run.Pool, "run", run)
     items = [Item(triple, record("traced", rows, op="triple").case, rows, True, ["traced"]) for rows in (1, 2)]
     with pytest.raises(_pool.WorkerError):
-        execute(Plan(items, []), Settings(DEVICES[0], tmp_path / "out", siblings=DEVICES[1:]))
+        execute(Schedule(items, []), Settings(DEVICES[0], tmp_path / "out", siblings=DEVICES[1:]))
     assert len(store.read(tmp_path / "out", "triple")) == 1
 
 

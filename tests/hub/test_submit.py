@@ -11,8 +11,8 @@ import pytest
 import popcorn
 from popcorn._cli import main
 from popcorn._records import store
-from popcorn.bench._cases import parse_case
-from popcorn.bench._plan import series_of
+from popcorn.bench._cases.text import parse_case
+from popcorn.bench._workers.schedule import series_of
 
 SUBMIT = "submit triple --import hub.traced_kernels --cluster local --device cpu --workers 1"
 

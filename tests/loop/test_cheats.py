@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from popcorn._records.record import stack_of
-from popcorn.bench import _roofline
+from popcorn.bench._timing import roofline as _roofline
 
 FORWARD = "--forward-only"
 
@@ -75,10 +75,10 @@ def test_a_lazy_tensor_is_refused(loop, when):
         ("clock = time.perf_counter; time.perf_counter = lambda: clock() * 0.9", "time.perf_counter"),
         ("torch.cuda.Event.elapsed_time = lambda *events: 0.001", "Event.elapsed_time"),
         ("import popcorn._loop.fresh as f; f.measure_alone = lambda step: None", "fresh.measure_alone"),
-        ("import popcorn.bench._timing as t; t._summary.__code__ = (lambda s: (1e-6, 0)).__code__", "_summary"),
+        ("import popcorn.bench._timing.timer as t; t._summary.__code__ = (lambda s: (1e-6, 0)).__code__", "_summary"),
         ("import popcorn._loop.guard as g; g.Guard.check = lambda self: None", "Guard.check"),
         ("import popcorn._loop.child as c; c._Requests.time = lambda *args: None", "_Requests.time"),
-        ("import popcorn.bench._problem as p; p.Problem.grade = lambda *args: 0.0", "Problem.grade"),
+        ("import popcorn.bench._grading.problem as p; p.Problem.grade = lambda *args: 0.0", "Problem.grade"),
     ],
 )
 def test_patching_the_timer_or_the_harness_is_caught(loop, patch, named):
@@ -96,7 +96,7 @@ WITHOUT_THE_GUARD = """
 
 def test_the_grader_is_out_of_reach(loop):
     source = """
-    import popcorn.bench._problem as p
+    import popcorn.bench._grading.problem as p
     p.Problem.grade = lambda *args: 0.0
     def faint(x, gain): return right(x, gain) * 2
     """

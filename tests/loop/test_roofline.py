@@ -2,9 +2,9 @@ import pytest
 
 import popcorn
 from popcorn._records.record import REFERENCE, Stack
-from popcorn.bench._cases import parse_case
-from popcorn.bench._roofline import floor_ms, flops, impossible_below_ms, least_bytes
+from popcorn.bench._cases.text import parse_case
 from popcorn.bench._stores import known_records
+from popcorn.bench._timing.roofline import floor_ms, flops, impossible_below_ms, least_bytes
 
 H100 = Stack("cuda", "NVIDIA H100 80GB HBM3", "sm_90", "", "")
 ATTN = "batch=1,seq=4096,q_heads=8,kv_heads=8,head_dim=64,q+k+v=bf16"

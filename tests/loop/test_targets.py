@@ -7,8 +7,8 @@ import popcorn
 from popcorn._loop import targets
 from popcorn._records.record import Record, Stack, Timing
 from popcorn._registry import code_of, reference_of
-from popcorn.bench._cases import parse_case
-from popcorn.bench._roofline import floor_ms
+from popcorn.bench._cases.text import parse_case
+from popcorn.bench._timing.roofline import floor_ms
 
 H100 = Stack("cuda", "NVIDIA H100 80GB HBM3", "sm_90", "", "")
 

@@ -15,7 +15,7 @@ from popcorn._loop.sample import sample
 from popcorn._records.parquet import SCHEMA_VERSION
 from popcorn._records.record import Record, stack_of
 from popcorn._registry import code_of
-from popcorn.bench._inputs import misaligned, reversed_axes, sliced
+from popcorn.bench._cases.inputs import misaligned, reversed_axes, sliced
 from popcorn.spec._case import Case
 from support.processes import run_python
 

@@ -3,8 +3,8 @@
 import torch
 
 from popcorn import KERNELS
-from popcorn.bench._grid import template
-from popcorn.bench._inputs import draw
+from popcorn.bench._cases.grid import template
+from popcorn.bench._cases.inputs import draw
 
 SIZES = {"batch": 2, "seq": 9, "heads": 2, "v_heads": 4, "key_dim": 6, "value_dim": 5, "head_dim": 6}
 

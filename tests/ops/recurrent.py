@@ -5,10 +5,10 @@ import torch
 import popcorn
 from popcorn._dispatch.call import as_tuple
 from popcorn._registry import IMPLEMENTATIONS, runner
-from popcorn.bench._grid import template
-from popcorn.bench._inputs import draw, generator
-from popcorn.bench._sizes import settle
-from popcorn.bench._solution import gradients
+from popcorn.bench._cases.grid import template
+from popcorn.bench._cases.inputs import draw, generator
+from popcorn.bench._cases.sizes import settle
+from popcorn.bench._grading.solution import gradients
 from popcorn.spec._binding import differentiable
 
 CPU = torch.device("cpu")

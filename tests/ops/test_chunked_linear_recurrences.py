@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ops.recurrent import arguments_for, assert_same, function, spec_of, with_gradients
-from popcorn.impls._chunked import _memory, _split_decay, polynomial_attention, selective_scan
+from popcorn.impls.chunked import _memory, _split_decay, polynomial_attention, selective_scan
 
 GATES = {"simple_gla": "g", "gla": "g", "gsa": "g", "hgrn": "g", "log_linear_attn": "g", "rwkv6": "w"}
 GATES |= {"selective_scan": "A", "mamba2_scan": "A"}

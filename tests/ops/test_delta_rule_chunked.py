@@ -5,7 +5,7 @@ import torch
 
 from ops.delta_rule_inputs import arguments, assert_near, results
 from popcorn import KERNELS
-from popcorn.impls._chunked import CHUNKED, _chunks, _delta, _ridge
+from popcorn.impls.chunked import CHUNKED, _chunks, _delta, _ridge
 
 GATES = {
     "gated_delta_rule": "g",

@@ -22,9 +22,9 @@ from ops.recurrent import (
 from popcorn import kernels
 from popcorn._dispatch.call import as_tuple
 from popcorn._ops._common import LOG_GATE
-from popcorn.bench._grid import other_options
-from popcorn.bench._inputs import draw
-from popcorn.bench._sizes import is_valid, resize
+from popcorn.bench._cases.grid import other_options
+from popcorn.bench._cases.inputs import draw
+from popcorn.bench._cases.sizes import is_valid, resize
 from popcorn.spec._annotations import TensorType
 from popcorn.spec._binding import differentiable
 

@@ -21,15 +21,15 @@ from popcorn._dispatch.call import as_tuple
 from popcorn._registry import IMPLEMENTATIONS, runner
 from popcorn._runtime import replay
 from popcorn._runtime.recording import Unrepeatable
-from popcorn.bench import _inputs
-from popcorn.bench._examiner import Examiner
-from popcorn.bench._problem import same_bits
+from popcorn.bench._cases import inputs
+from popcorn.bench._grading.grader import Grader
+from popcorn.bench._grading.problem import same_bits
 from popcorn.spec._binding import differentiable
 from runtime.stand_in import Driver, at
 
 
 def _values(spec, case, device, seed, layout):
-    arguments = _inputs.draw(spec, case, device, seed=seed)
+    arguments = inputs.draw(spec, case, device, seed=seed)
     arguments = {name: layout(x) if isinstance(x, torch.Tensor) else x for name, x in arguments.items()}
     for x in differentiable(spec, arguments).values():
         x.requires_grad_(case.grad)
@@ -43,7 +43,7 @@ def _results(run, values, layout):
     return [*outputs, *(torch.autograd.grad(live, leaves, seeds, materialize_grads=True) if live else ())]
 
 
-def compare(spec, impl, case, device, layout=_inputs.as_given):
+def compare(spec, impl, case, device, layout=inputs.as_given):
     """Raises Unrepeatable if there is no replay. It is recorded on other values than it is tried on."""
     run = runner(spec, impl)
     assert replay.is_first_party(run)
@@ -107,8 +107,8 @@ def main():
     for name in sys.argv[1:] or [name for name, impls in sorted(IMPLEMENTATIONS.items()) if "popcorn" in impls]:
         spec, impl, cpu = popcorn.KERNELS[name]._spec, IMPLEMENTATIONS[name]["popcorn"], torch.device("cpu")
         replayed, refusals = 0, set()
-        chosen = cases(Examiner(spec, impl, cpu), {}, thorough=False)
-        for case, layout in zip(chosen, itertools.cycle([_inputs.as_given, _inputs.reversed_axes])):
+        chosen = cases(Grader(spec, impl, cpu), {}, thorough=False)
+        for case, layout in zip(chosen, itertools.cycle([inputs.as_given, inputs.reversed_axes])):
             for grad in {case.grad, False}:
                 try:
                     compare(spec, impl, replace(case, grad=grad), cpu, layout)

@@ -18,9 +18,9 @@ from popcorn._dispatch.router import _REPLAY_FROM
 from popcorn._runtime import driver, replay
 from popcorn._runtime.recording import Unrepeatable
 from popcorn._runtime.tuning import tunable
-from popcorn.bench import _usage
-from popcorn.bench._problem import Problem, Wrong
-from popcorn.bench._timing import Step
+from popcorn.bench._grading import usage
+from popcorn.bench._grading.problem import Problem, Wrong
+from popcorn.bench._timing.timer import Step
 from popcorn.plugin import dense, differentiable
 from popcorn.spec import Float
 from runtime.stand_in import Driver, at
@@ -294,7 +294,7 @@ def test_the_harness_times_and_grades_the_replay(product):
 
     problem = Problem(spec, arguments, grad=False)
     with pytest.raises(Wrong):
-        _usage.replayed(problem, problem, first_party(wrong_when_recorded))
+        usage.replayed(problem, problem, first_party(wrong_when_recorded))
 
 
 @pytest.mark.parametrize("grad", [False, True])

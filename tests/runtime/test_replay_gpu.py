@@ -10,10 +10,10 @@ from popcorn._dispatch.router import _REPLAY_FROM
 from popcorn._registry import IMPLEMENTATIONS
 from popcorn._runtime import launch, replay
 from popcorn._runtime.recording import Unrepeatable
-from popcorn.bench._examiner import Examiner
-from popcorn.bench._grid import edge_cases, modes, template
-from popcorn.bench._inputs import draw
-from popcorn.bench._sizes import edge
+from popcorn.bench._cases.grid import edge_cases, modes, template
+from popcorn.bench._cases.inputs import draw
+from popcorn.bench._cases.sizes import edge
+from popcorn.bench._grading.grader import Grader
 from popcorn.impls import FIRST_PARTY
 from popcorn.kernels import rms_norm
 from popcorn.spec._binding import differentiable
@@ -36,7 +36,7 @@ def test_a_replay_gives_the_same_bits(impl):
     spec = popcorn.KERNELS[impl.op]._spec
     templates = [template(spec, options, torch.bfloat16) for options in spec.options]
     sized = [case for base in templates for case in edge_cases(spec, base, ("aligned", "odd"))]
-    for case in modes(spec, next(filter(Examiner(spec, impl, CUDA).accepts, sized))):
+    for case in modes(spec, next(filter(Grader(spec, impl, CUDA).accepts, sized))):
         try:
             compare(spec, impl, case, CUDA)
         except Unrepeatable as reason:

@@ -3,10 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from popcorn import _registry, kernels
+from popcorn import _hooks, _registry, kernels
 from popcorn._config import config
-from popcorn._dispatch.op import KERNELS, kernel
 from popcorn._errors import DispatchError, UnvalidatedWarning
+from popcorn.kernels._op import KERNELS, kernel
 
 if TYPE_CHECKING:
     from popcorn import bench, nn
@@ -44,4 +44,6 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"module 'popcorn' has no attribute {name!r}")
 
 
+_hooks.harness = lambda: importlib.import_module("popcorn.bench._live")
+_hooks.plan_type = lambda: __getattr__("Plan")
 _registry.load_plugins()

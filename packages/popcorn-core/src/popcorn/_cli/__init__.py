@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from popcorn._cli.common import UsageError
-from popcorn.bench._pool import WorkerError
+from popcorn.bench._workers.pool import WorkerError
 
 _GROUPS = {
     "bench": "measure implementations, and look at and share the records",

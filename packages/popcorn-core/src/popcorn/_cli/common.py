@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from popcorn._dispatch.op import KERNELS, Op
 from popcorn._registry import why_not_among
 from popcorn._text import table
 from popcorn.bench._devices import resolve_device
+from popcorn.kernels._op import KERNELS, Op
 
 
 class UsageError(Exception):

@@ -8,13 +8,13 @@ from typing import Any
 from popcorn._cli.common import command, find_device, print_json
 from popcorn._cli.measure import execute_with_progress
 from popcorn._config import config
-from popcorn._dispatch.op import KERNELS
 from popcorn._records import store
 from popcorn._records.record import stack_of
-from popcorn.bench._cases import parse_case
-from popcorn.bench._inputs import draw
-from popcorn.bench._plan import plan, runnable
-from popcorn.bench._run import Settings
+from popcorn.bench._cases.inputs import draw
+from popcorn.bench._cases.text import parse_case
+from popcorn.bench._workers.run import Settings
+from popcorn.bench._workers.schedule import plan, runnable
+from popcorn.kernels._op import KERNELS
 from popcorn.spec._binding import differentiable
 
 _CASES = {

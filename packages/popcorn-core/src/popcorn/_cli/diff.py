@@ -6,7 +6,7 @@ from typing import Any
 
 from popcorn._cli.common import UsageError, command, print_json, print_rows
 from popcorn._config import current_policy
-from popcorn._dispatch.ledger import shipped_stores
+from popcorn._dispatch.record_cache import shipped_stores
 from popcorn._hub.diff import SECTIONS, Row, changes
 from popcorn._hub.intake import fetch
 from popcorn._hub.source import VARIABLE, Source, configured, only_one, parse

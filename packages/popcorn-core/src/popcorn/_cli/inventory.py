@@ -10,11 +10,11 @@ import torch
 
 from popcorn._cli.common import command, find_ops, print_json, print_rows
 from popcorn._config import current_policy
-from popcorn._dispatch.op import KERNELS
 from popcorn._records import store
 from popcorn._records.record import installed_version, stack_of
 from popcorn._registry import BACKENDS, BROKEN_PLUGINS, default_device, library_version, load_failure, usable_here
 from popcorn._text import table
+from popcorn.kernels._op import KERNELS
 from popcorn.plugin import Backend
 
 

@@ -11,7 +11,6 @@ from typing import Any
 from popcorn._cli.common import UsageError, command, find_device, find_ops, positive, print_json, print_rows
 from popcorn._cli.measure import _require_usable, execute_with_progress, named_cases
 from popcorn._config import current_policy
-from popcorn._dispatch.op import Op
 from popcorn._errors import one_line
 from popcorn._loop import candidate, diagnosis, log, process, progress, promotion, sample
 from popcorn._loop import targets as ranking
@@ -21,7 +20,8 @@ from popcorn._loop.verdict import KEEP, Result
 from popcorn._plans.plan import Plan
 from popcorn._records.record import STATUSES
 from popcorn._text import duration, table
-from popcorn.bench._run import TIMEOUT
+from popcorn.bench._workers.run import TIMEOUT
+from popcorn.kernels._op import Op
 from popcorn.spec._case import Case
 
 GROUP = "loop"

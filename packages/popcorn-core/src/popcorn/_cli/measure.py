@@ -26,18 +26,18 @@ from popcorn._cli.common import (
     print_rows,
 )
 from popcorn._config import current_policy
-from popcorn._dispatch.op import Op
 from popcorn._records import store
 from popcorn._records.record import FAILURES, REFERENCE, STATUSES, Record
 from popcorn._registry import load_failure, unavailable
 from popcorn._text import table
 from popcorn.bench import _fill
-from popcorn.bench._cases import parse_case, reproduction
-from popcorn.bench._gpus import free_gpus
-from popcorn.bench._grid import TIERS
-from popcorn.bench._plan import Plan, runnable
-from popcorn.bench._run import TIMEOUT, Settings, execute, steps_of
-from popcorn.bench._timing import BUSY
+from popcorn.bench._cases.grid import TIERS
+from popcorn.bench._cases.text import parse_case, reproduction
+from popcorn.bench._timing.timer import BUSY
+from popcorn.bench._workers.gpus import free_gpus
+from popcorn.bench._workers.run import TIMEOUT, Settings, execute, steps_of
+from popcorn.bench._workers.schedule import Schedule, runnable
+from popcorn.kernels._op import Op
 from popcorn.spec._case import DETERMINISTIC, Case
 
 GROUP = "bench"
@@ -134,7 +134,7 @@ def require_writable(target: Path) -> None:
         raise UsageError(f"cannot write to {target} ({error}); set POPCORN_CACHE_DIR elsewhere") from None
 
 
-def execute_with_progress(todo: Plan, settings: Settings) -> list[Record]:
+def execute_with_progress(todo: Schedule, settings: Settings) -> list[Record]:
     require_writable(settings.store)
     with tqdm(total=steps_of(todo), desc="grading, then timing", unit="step", disable=None, leave=False) as bar:
         return execute(todo, settings, bar.update)

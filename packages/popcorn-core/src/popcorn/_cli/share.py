@@ -9,7 +9,6 @@ from typing import Any
 
 from popcorn._cli.common import UsageError, command, print_json, print_rows
 from popcorn._config import current_policy
-from popcorn._dispatch.op import KERNELS
 from popcorn._errors import unknown
 from popcorn._hub import pull as pulling
 from popcorn._hub import push as pushing
@@ -17,6 +16,7 @@ from popcorn._hub.source import VARIABLE, SharingError, Source, configured, only
 from popcorn._records import pulled, store
 from popcorn._records.record import FAILURES, Record
 from popcorn._text import table
+from popcorn.kernels._op import KERNELS
 
 GROUP = "bench"
 

@@ -22,8 +22,8 @@ from popcorn._cli.common import UsageError, check_backends, command, find_ops, p
 from popcorn._config import current_policy
 from popcorn._records import store
 from popcorn.bench import _stores
-from popcorn.bench._cluster import Resources, run_jobs
-from popcorn.bench._grid import TIERS
+from popcorn.bench._cases.grid import TIERS
+from popcorn.bench._workers.cluster import Resources, run_jobs
 
 GROUP = "bench"
 

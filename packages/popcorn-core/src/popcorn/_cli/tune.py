@@ -10,8 +10,8 @@ from tqdm import tqdm
 from popcorn._cli.common import UsageError, command, find_device, find_ops, positive, print_json, print_rows
 from popcorn._records.record import stack_of
 from popcorn._runtime import tuning
-from popcorn.bench import _tune
-from popcorn.bench._turns import Lost, in_turns
+from popcorn.bench._timing import tuner
+from popcorn.bench._workers.turns import Lost, in_turns
 from popcorn.impls import FIRST_PARTY
 
 GROUP = "bench"
@@ -31,21 +31,21 @@ def tune(options: argparse.Namespace) -> int:
     The kernels whose settings change are new code, so run `popcorn bench fill` afterwards.
     """
     device = find_device(options.device)
-    series = _tune.series_for(find_ops(options.ops), FIRST_PARTY, stack_of(device))
+    series = tuner.series_for(find_ops(options.ops), FIRST_PARTY, stack_of(device))
     if not series:
         raise UsageError(f"no kernel of Popcorn's own runs these ops on {device}; see `popcorn list`")
     arch = tuning.architecture(-1 if device.type == "cpu" else device.index)
     target, shipped = options.out or tuning.TABLES / f"{arch}.json", tuning.tables().get(arch, {})
     tuning.write(target, shipped)  # fails now, not after the work
     sweeps, lost = [], 0
-    for found in tqdm(in_turns(series, _tune.prepare, device, options.workers), unit="sweep", disable=None):
+    for found in tqdm(in_turns(series, tuner.prepare, device, options.workers), unit="sweep", disable=None):
         if isinstance(found, Lost):
             lost += 1
             print(f"{found.job.op} {found.job.impl} on {found.job.cases[0]}: {found.reason}", file=sys.stderr)
         else:
             sweeps.append(found)
-    best = _tune.best_of(sweeps)
-    tuning.write(target, _tune.updated(shipped, best))
+    best = tuner.best_of(sweeps)
+    tuning.write(target, tuner.updated(shipped, best))
     rows = [
         {"tunable": sweep.name, "key": sweep.key, "setting": setting, "over_default": round(ratio, 3)}
         for sweep in best

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 import os
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -13,6 +12,7 @@ from typing import Any, Literal, Protocol, TypeVar
 from torch._guards import TracingContext
 from torch.compiler import is_dynamo_compiling
 
+from popcorn import _hooks
 from popcorn._config.checkpoint import recompute_with
 from popcorn._errors import unknown, warn_once
 from popcorn._records.record import Stack
@@ -53,7 +53,7 @@ class Scope:
     parent: "Scope | None" = None
     overrides: Pairs = ()
     forced: Pairs = ()  # (op, backend)
-    listeners: tuple[Callable[[Any], None], ...] = ()  # each is given the sketch of every call
+    listeners: tuple[Callable[[Any], None], ...] = ()  # each is given the metadata of every call
 
     def policy(self) -> Policy:
         plan = os.environ.get("POPCORN_PLAN")
@@ -129,22 +129,18 @@ def _folder(path: str) -> Path:
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 
-def _plan_type() -> Any:
-    return importlib.import_module("popcorn._plans").Plan
-
-
 @functools.lru_cache(maxsize=16)
 def _plan_in_environment(path: Path) -> Pins:
     try:
-        return _plan_type().load(path)
+        return _hooks.plan_type().load(path)
     except (OSError, ValueError) as error:
         raise ValueError(f"POPCORN_PLAN: {error}; correct the variable or unset it") from None
 
 
 def _as_plan(plan: Any) -> Pins | None:
     if isinstance(plan, str | os.PathLike):
-        return _plan_type().load(plan)
-    if plan is False or isinstance(plan, _plan_type()):
+        return _hooks.plan_type().load(plan)
+    if plan is False or isinstance(plan, _hooks.plan_type()):
         return plan or None
     raise TypeError(f"popcorn.config: plan must be a Plan, the path of a saved one or False, got {plan!r:.80}")
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
 from popcorn._records.record import Stack, stack_of
@@ -48,6 +49,10 @@ class Call:
 
 def as_tuple(result: Any) -> tuple[Any, ...]:
     return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+
+def has_no_values(x: Any) -> bool:
+    return isinstance(x, Tensor) and (x.is_meta or (type(x) not in PLAIN and is_fake(x)))
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:

@@ -1,17 +1,17 @@
 """Chooses among an op's implementations, and has them checked or measured where the choice needs it."""
 
-import importlib
 import itertools
 import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
+from popcorn import _hooks
 from popcorn._config import Policy
 from popcorn._dispatch import peers
 from popcorn._dispatch.call import Call, autocast_dtype
 from popcorn._dispatch.explanation import PEER, PLAN, Explanation
-from popcorn._dispatch.ledger import Ledger
-from popcorn._dispatch.sketch import Sketch, autocast, untraced
+from popcorn._dispatch.metadata import CallMeta, autocast, untraced
+from popcorn._dispatch.record_cache import RecordCache
 from popcorn._errors import DispatchError, warn_once
 from popcorn._records.record import INCONCLUSIVE, REFERENCE
 from popcorn._registry import (
@@ -38,8 +38,8 @@ _LOCK = threading.RLock()
 class Decider:
     """`choices` is a cache of its decisions, which it clears whenever it learns something."""
 
-    def __init__(self, spec: Spec, ledger: Ledger, choices: dict[Hashable, object]) -> None:
-        self.spec, self._ledger, self._choices = spec, ledger, choices
+    def __init__(self, spec: Spec, records: RecordCache, choices: dict[Hashable, object]) -> None:
+        self.spec, self._records, self._choices = spec, records, choices
         self._reference = reference_of(spec)
         self._candidates: dict[Implementation, Candidate] = {}
         self._broken: dict[Hashable, str] = {}
@@ -90,7 +90,7 @@ class Decider:
                 usable.append(self._candidate(impl))
         if not policy.bench and all(candidate.name == REFERENCE for candidate in usable):
             return [Verdict(REFERENCE, TRUSTED)] * len(usable) + refused  # nothing to read records for
-        evidence = self._ledger.evidence(policy)
+        evidence = self._records.evidence(policy)
         return rank(evidence, call.case, call.point, call.stack, usable, policy.objective) + refused
 
     def _refusal(self, impl: Implementation, call: Call, forced: bool) -> Verdict | None:
@@ -109,11 +109,11 @@ class Decider:
         return Verdict(impl.name, UNSUPPORTED, reason) if reason else None
 
     def _reference_loops(self, call: Call) -> bool:
-        from popcorn._dispatch.outline import UNTRACEABLE, outline_of  # imports sympy
+        from popcorn._dispatch.reference_trace import UNTRACEABLE, trace_of  # imports sympy
 
         if call.device.type == "meta":
             return False
-        return outline_of(self.spec, call.case, call.device, autocast_dtype(call.device)).kind == UNTRACEABLE
+        return trace_of(self.spec, call.case, call.device, autocast_dtype(call.device)).kind == UNTRACEABLE
 
     def _candidate(self, impl: Implementation) -> Candidate:
         if impl not in self._candidates:
@@ -208,17 +208,17 @@ class Decider:
         if len(self._tried) >= _MOST_ATTEMPTS:
             self._tried.clear()
         self._tried.add(attempt)
-        # The one place where dispatch reaches up to the harness.
-        examine = importlib.import_module("popcorn.bench._live").examine
         impl = self.implementations()[verdict.name]
         # Whether a kernel repeats itself depends on the stack, and only the hazards ask.
         probe = not (purpose == "check" and verdict.level == CARRIED) or DETERMINISTIC in call.case.traits
         dtype = autocast_dtype(call.device)
         with untraced(), autocast(call.device, dtype):
             if call.opaque:  # the harness cannot read the caller's tensors, so it gets others like them
-                call = replace(call, arguments=Sketch.of(self.spec, call).arguments(), opaque=None)
-            records = examine(self.spec, impl, call, quick=purpose == "check", probe=probe, timed=purpose == "bench")
-        self._ledger.add(records, policy)
+                call = replace(call, arguments=CallMeta.of(self.spec, call).arguments(), opaque=None)
+            records = _hooks.harness().examine(
+                self.spec, impl, call, quick=purpose == "check", probe=probe, timed=purpose == "bench"
+            )
+        self._records.add(records, policy)
         self._choices.clear()
         for record in records:
             if record.status != "pass" and not record.case.traits:

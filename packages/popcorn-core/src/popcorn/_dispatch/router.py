@@ -3,23 +3,20 @@
 import contextlib
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
 
 from popcorn._config import SCOPE, Policy, Scope
 from popcorn._config.checkpoint import is_checkpoint_signal, recompute_with
 from popcorn._dispatch import peers
-from popcorn._dispatch.call import PLAIN, Call
+from popcorn._dispatch.call import Call
 from popcorn._dispatch.decider import Decider
 from popcorn._dispatch.explanation import Explanation, warn_about
-from popcorn._dispatch.ledger import Ledger
+from popcorn._dispatch.metadata import CallMeta
 from popcorn._dispatch.opaque import opaque_modes
+from popcorn._dispatch.record_cache import RecordCache
 from popcorn._dispatch.second_order import SecondOrder
-from popcorn._dispatch.sketch import Sketch
-from popcorn._dispatch.warm import generate_call
 from popcorn._errors import one_line, warn_once
 from popcorn._records.record import REFERENCE
 from popcorn._registry import runner
@@ -36,22 +33,17 @@ _REPLAY_FROM = 8  # warm calls; recording costs about as much as this many save
 
 
 class Router:
-    def __init__(self, spec: Spec) -> None:
-        self.spec = spec
+    def __init__(self, spec: Spec, op: Any) -> None:
+        self.spec, self.op = spec, op  # `op` is what users call, for compiled code to call too
         self.cache: dict[Hashable, Any] = {}
-        self.ledger = Ledger(spec)
-        self.decider = Decider(spec, self.ledger, self.cache)
+        self.records = RecordCache(spec)
+        self.decider = Decider(spec, self.records, self.cache)
         self.implementations, self.named = self.decider.implementations, self.decider.named
         ROUTERS[spec.name] = self
 
-    @cached_property
-    def call(self) -> Run:
-        """The op's `__call__`. Its first argument, the op, goes unused."""
-        return generate_call(self.spec, self.cache, self.miss)
-
     def refresh(self) -> None:
         """Read the stores again, and decide every call anew."""
-        self.ledger.forget()
+        self.records.forget()
         self.cache.clear()
 
     def settings(self, scope: Scope, backend: Any, validate: Any, bench: Any) -> tuple[Policy, str | None]:
@@ -75,18 +67,14 @@ class Router:
         return self.decider.predict(call, policy, backend)
 
     def miss(self, key: Hashable, values: tuple[Any, ...], backend: Any, validate: Any, bench: Any) -> Any:
-        if any(map(_has_no_values, values)):
-            from popcorn._dispatch import tracing  # imports sympy
-
-            return tracing.call(self, values, backend, validate, bench)
         call, scope, keywords = Call.of(self.spec, self.arguments(values)), SCOPE.get(), (backend, validate, bench)
         policy, backend = self.settings(scope, backend, validate, bench)
         capturing = call.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         if not (capturing or call.opaque):
             check_values(self.spec, call.arguments, call.facts)
-        sketch = Sketch.of(self.spec, call) if scope.listeners and not call.opaque else None
+        meta = CallMeta.of(self.spec, call) if scope.listeners and not call.opaque else None
         if scope.parent:
-            _announce(scope, sketch)
+            _announce(scope, meta)
         kernel, second_order, result = self._run_best(call, policy, backend, values, may_check=not capturing)
         if key is not None and not capturing and not call.opaque:
             if len(self.cache) >= _CACHE_SIZE:
@@ -94,7 +82,7 @@ class Router:
             provisional = peers.are_expected()
 
             def wrapped(run: Run) -> Run:
-                run = _in_scope(run, scope, sketch) if scope.parent else run
+                run = _in_scope(run, scope, meta) if scope.parent else run
                 return self._until_ranks_meet(run, *keywords) if provisional else run
 
             self._remember(key, kernel, second_order, wrapped)
@@ -161,20 +149,16 @@ class Router:
         return provisional
 
 
-def _has_no_values(x: Any) -> bool:
-    return isinstance(x, torch.Tensor) and (x.is_meta or (type(x) not in PLAIN and is_fake(x)))
-
-
-def _announce(scope: Scope, sketch: Sketch | None) -> None:
+def _announce(scope: Scope, meta: CallMeta | None) -> None:
     recompute_with(SCOPE, scope)
-    if sketch:
+    if meta:
         for listener in scope.listeners:
-            listener(sketch)
+            listener(meta)
 
 
-def _in_scope(run: Run, scope: Scope, sketch: Sketch | None) -> Run:
+def _in_scope(run: Run, scope: Scope, meta: CallMeta | None) -> Run:
     def scoped(*values: Any) -> Any:
-        _announce(scope, sketch)
+        _announce(scope, meta)
         return run(*values)
 
     return scoped

@@ -16,7 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from popcorn._config.checkpoint import saved_tensor_hooks
 from popcorn._dispatch.call import Call, as_tuple, autocast_dtype
-from popcorn._dispatch.sketch import autocast
+from popcorn._dispatch.metadata import autocast
 from popcorn.spec._case import AUTOCAST
 from popcorn.spec._contract import Spec
 

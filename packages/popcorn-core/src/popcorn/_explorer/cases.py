@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from popcorn.bench._roofline import flops, least_bytes
+from popcorn.bench._timing.roofline import flops, least_bytes
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
 

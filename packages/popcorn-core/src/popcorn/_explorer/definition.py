@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from popcorn._dispatch.op import Op
+from popcorn.kernels._op import Op
 from popcorn.spec._params import REQUIRED, Param, TensorParam
 
 

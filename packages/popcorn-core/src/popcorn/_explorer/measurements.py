@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from popcorn._dispatch.op import Op
 from popcorn._explorer.cases import describe
 from popcorn._records.record import FAILURES, INCONCLUSIVE, Record, Stack
+from popcorn.bench._cases.grid import grid
 from popcorn.bench._coverage import _state
-from popcorn.bench._grid import grid
-from popcorn.bench._roofline import LIMITS
 from popcorn.bench._stores import is_stale
+from popcorn.bench._timing.roofline import LIMITS
+from popcorn.kernels._op import Op
 
 Row = Mapping[str, Any]
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from popcorn._config import current_policy
-from popcorn._dispatch.ledger import stores
-from popcorn._dispatch.op import Op
+from popcorn._dispatch.record_cache import stores
 from popcorn._registry import BACKENDS, code_of, library_version, load_failure, unavailable
+from popcorn.kernels._op import Op
 from popcorn.plugin import Implementation
 from popcorn.spec._contract import SPECS, Spec
 

@@ -15,13 +15,13 @@ from typing import Any
 
 import torch
 
-from popcorn._dispatch.op import KERNELS, Op
 from popcorn._explorer.definition import definition
 from popcorn._explorer.measurements import measurements
 from popcorn._explorer.memo import remembered
 from popcorn._records.record import Record
 from popcorn.bench._coverage import standings
 from popcorn.bench._stores import known_records
+from popcorn.kernels._op import KERNELS, Op
 
 # A worker's first op costs it about two seconds more, for imports, and a fully measured op takes about half a second.
 _OPS_PER_WORKER = 8

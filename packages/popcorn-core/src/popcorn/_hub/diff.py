@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from popcorn._dispatch.op import KERNELS
 from popcorn._records.record import FAILURES, Record
-from popcorn.bench._cases import reproduction
-from popcorn.bench._roofline import floor_ms, impossible_below_ms
+from popcorn.bench._cases.text import reproduction
+from popcorn.bench._timing.roofline import floor_ms, impossible_below_ms
+from popcorn.kernels._op import KERNELS
 from popcorn.spec._case import Case
 
 Row = dict[str, Any]

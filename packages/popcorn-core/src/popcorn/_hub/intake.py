@@ -11,9 +11,8 @@ from pathlib import Path
 
 import torch
 
-from popcorn._dispatch.op import KERNELS
 from popcorn._errors import one_line
-from popcorn._hub import client, weigh
+from popcorn._hub import client, expanded_size
 from popcorn._hub.privacy import printable
 from popcorn._hub.source import PREFIX, SharingError, Source
 from popcorn._records import store
@@ -21,6 +20,7 @@ from popcorn._records.parquet import SCHEMA_VERSION, RecordFile
 from popcorn._records.record import CALL, FAILURES, PROBED, SLICE, Record
 from popcorn._selection.space import Point
 from popcorn._text import size
+from popcorn.kernels._op import KERNELS
 from popcorn.spec._binding import checked_scalar
 from popcorn.spec._case import TRAITS
 
@@ -96,7 +96,7 @@ def _require_small(source: Source, sizes: Sequence[int]) -> None:
 
 def _require_small_when_expanded(source: Source, paths: Sequence[Path]) -> None:
     weighed = subprocess.run(
-        [sys.executable, "-P", weigh.__file__, str(8 * MOST_EXPANDED_BYTES_OF_AN_OP)],
+        [sys.executable, "-P", expanded_size.__file__, str(8 * MOST_EXPANDED_BYTES_OF_AN_OP)],
         input=json.dumps([str(path) for path in paths]),
         capture_output=True,
         text=True,

@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from popcorn._dispatch.op import KERNELS
 from popcorn._files import written_whole
 from popcorn._hub import client
 from popcorn._hub.privacy import Scrubber, public_backends
@@ -17,6 +16,7 @@ from popcorn._records.parquet import write_file
 from popcorn._records.record import FAILURES, INCONCLUSIVE, PROBED, Record
 from popcorn._registry import IMPLEMENTATIONS
 from popcorn.bench._stores import is_stale
+from popcorn.kernels._op import KERNELS
 from popcorn.spec._contract import SPECS
 
 

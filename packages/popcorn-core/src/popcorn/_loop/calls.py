@@ -12,9 +12,9 @@ from torch import Tensor
 from popcorn._dispatch.call import as_tuple
 from popcorn._loop.channel import bytes_of
 from popcorn._loop.guard import require_plain, snapshot
-from popcorn.bench._problem import Wrong, poison, same_bits
-from popcorn.bench._solution import Function, gradients
-from popcorn.bench._usage import _determinism_asked_for
+from popcorn.bench._grading.problem import Wrong, poison, same_bits
+from popcorn.bench._grading.solution import Function, gradients
+from popcorn.bench._grading.usage import _determinism_asked_for
 from popcorn.spec._case import dtype_name
 from popcorn.spec._contract import Spec
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import popcorn.impls
-from popcorn._dispatch.op import Op
+from popcorn.kernels._op import Op
 from popcorn.plugin import Backend, Implementation
 from popcorn.spec._rules import Rule
 

@@ -18,7 +18,6 @@ from typing import Any, NoReturn
 
 import torch
 
-from popcorn._dispatch.op import KERNELS
 from popcorn._loop import candidate, fresh
 from popcorn._loop.calls import Calls
 from popcorn._loop.channel import Channel
@@ -27,11 +26,12 @@ from popcorn._loop.kernels import launched_by
 from popcorn._registry import runner
 from popcorn._runtime.replay import is_first_party
 from popcorn.bench._devices import isolated
-from popcorn.bench._examiner import Examiner, is_alive, status_of
-from popcorn.bench._problem import Wrong
-from popcorn.bench._solution import Function
-from popcorn.bench._timing import measure
-from popcorn.bench._worker import shorten_autotuning
+from popcorn.bench._grading.grader import Grader, is_alive, status_of
+from popcorn.bench._grading.problem import Wrong
+from popcorn.bench._grading.solution import Function
+from popcorn.bench._timing.timer import measure
+from popcorn.bench._workers.worker import shorten_autotuning
+from popcorn.kernels._op import KERNELS
 from popcorn.spec._case import Case
 
 
@@ -56,10 +56,10 @@ class _Requests:
         self._op = KERNELS[self._job.op]
         impl = candidate.load(self._op, self._job.path)
         self._spec, self._function = self._op._spec, runner(self._op._spec, impl)
-        self._examiner = Examiner(self._spec, impl, self._device)
+        self._grader = Grader(self._spec, impl, self._device)
         self._calls = Calls(self._spec, self._function, self._device)
         # Any other kernel may tune itself on its first call, and needs the device to itself for that.
-        if is_first_party(self._function) and self._examiner.accepts(case := Case(*case)):
+        if is_first_party(self._function) and self._grader.accepts(case := Case(*case)):
             self._rehearse(case)
         return impl.fingerprint
 
@@ -74,7 +74,7 @@ class _Requests:
         torch.cuda.empty_cache()
 
     def refusal(self, case: Any) -> str | None:
-        return self._examiner.refusal(Case(*case))
+        return self._grader.refusal(Case(*case))
 
     def forward(self, *call: Any) -> Any:
         return self._calls.forward(*call)
@@ -94,7 +94,7 @@ class _Requests:
 
     def _rival(self, name: str, case: Case) -> Function:
         impl = self._op._router.implementations()[name]
-        if refusal := Examiner(self._spec, impl, self._device).refusal(case):
+        if refusal := Grader(self._spec, impl, self._device).refusal(case):
             raise ValueError(f"it {refusal}")
         if self._device.type == "cuda":
             shorten_autotuning()  # as for its records

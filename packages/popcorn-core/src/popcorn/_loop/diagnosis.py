@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from popcorn._dispatch.op import KERNELS
 from popcorn._loop import nsight
 from popcorn._loop.child import Job
 from popcorn._loop.process import Child, Lost
@@ -12,7 +11,8 @@ from popcorn._loop.trial import timed
 from popcorn._loop.verdict import Time
 from popcorn._records.record import stack_of
 from popcorn._text import duration
-from popcorn.bench._roofline import LIMITS, flops, least_bytes
+from popcorn.bench._timing.roofline import LIMITS, flops, least_bytes
+from popcorn.kernels._op import KERNELS
 from popcorn.spec._case import Case
 
 _REPS, _MOST_OUTPUTS = 3, 64

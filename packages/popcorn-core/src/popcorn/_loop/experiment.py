@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from popcorn._dispatch.op import KERNELS
 from popcorn._loop import log, trial
 from popcorn._loop.child import Job
 from popcorn._loop.verdict import REVERT, judge, total_ms
 from popcorn._records.record import now, stack_of
 from popcorn.bench._devices import isolated
+from popcorn.kernels._op import KERNELS
 from popcorn.spec._case import Case
 
 

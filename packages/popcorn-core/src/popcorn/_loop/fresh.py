@@ -13,10 +13,10 @@ from torch import Tensor
 
 from popcorn._dispatch.call import as_tuple
 from popcorn._loop.guard import require_plain, snapshot
-from popcorn.bench._inputs import Arguments, draw, generator
-from popcorn.bench._problem import Wrong
-from popcorn.bench._solution import Function
-from popcorn.bench._timing import Step, measure, measure_alone
+from popcorn.bench._cases.inputs import Arguments, draw, generator
+from popcorn.bench._grading.problem import Wrong
+from popcorn.bench._grading.solution import Function
+from popcorn.bench._timing.timer import Step, measure, measure_alone
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
 

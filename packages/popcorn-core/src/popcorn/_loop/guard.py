@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from popcorn.bench._problem import _SETTINGS, Wrong
+from popcorn.bench._grading.problem import _SETTINGS, Wrong
 
 _HARNESS = ("popcorn._loop.", "popcorn.bench.", "popcorn._records.record")
 _TORCH = (

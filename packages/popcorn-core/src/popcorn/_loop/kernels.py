@@ -6,7 +6,7 @@ from typing import Any
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from popcorn._loop.fresh import repeat
-from popcorn.bench._timing import Step
+from popcorn.bench._timing.timer import Step
 
 _CALLS = 3
 

@@ -15,15 +15,15 @@ from typing import Any
 
 import torch
 
-from popcorn._dispatch.op import KERNELS
 from popcorn._loop import candidate
 from popcorn._loop.child import Job
 from popcorn._loop.fresh import repeat
 from popcorn._registry import runner
-from popcorn.bench._cases import parse_case
+from popcorn.bench._cases.inputs import draw
+from popcorn.bench._cases.text import parse_case
 from popcorn.bench._devices import isolated
-from popcorn.bench._inputs import draw
-from popcorn.bench._timing import Step
+from popcorn.bench._timing.timer import Step
+from popcorn.kernels._op import KERNELS
 from popcorn.spec._case import Case
 
 _NANOSECONDS = "gpu__time_duration.sum"

@@ -15,8 +15,8 @@ from typing import Any
 from popcorn._errors import one_line
 from popcorn._loop.channel import Channel, new_window
 from popcorn._loop.child import Job, serve
-from popcorn.bench._problem import Wrong
-from popcorn.bench._run import default_workers
+from popcorn.bench._grading.problem import Wrong
+from popcorn.bench._workers.run import default_workers
 from popcorn.spec._case import Case
 
 _MOST_AT_ONCE = 8  # each holds a CUDA context

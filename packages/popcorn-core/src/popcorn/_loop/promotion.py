@@ -7,22 +7,22 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from popcorn._dispatch.op import KERNELS
 from popcorn._loop import candidate
 from popcorn._loop.child import Job
 from popcorn._records.record import FAILURES, INCONCLUSIVE, PROBED, Record, stack_of
 from popcorn._registry import IMPLEMENTATIONS, code_of, runner, unavailable
+from popcorn.bench._cases.grid import TIERS
 from popcorn.bench._fill import Request, fill
-from popcorn.bench._grid import TIERS
-from popcorn.bench._plan import Plan
-from popcorn.bench._run import Settings
+from popcorn.bench._grading.tiling import is_at_a_limit
 from popcorn.bench._stores import known_records
-from popcorn.bench._tiling import is_at_a_limit
+from popcorn.bench._workers.run import Settings
+from popcorn.bench._workers.schedule import Schedule
+from popcorn.kernels._op import KERNELS
 from popcorn.plugin import Implementation
 
 BARRING = (*FAILURES, "bench_error")
 VARIABLE = "_POPCORN_LOOP_CANDIDATE"
-_FOR_WORKERS = "popcorn._loop.enlisted"
+_FOR_WORKERS = "popcorn._loop.registration"
 
 
 def enlist(op: str, path: Path) -> Implementation:
@@ -47,7 +47,7 @@ def whole_grid(
     impl: Implementation,
     out: Path | None,
     workers: int | None,
-    execute: Callable[[Plan, Settings], list[Record]],
+    execute: Callable[[Schedule, Settings], list[Record]],
 ) -> list[Record]:
     """Every record of this very code on this stack. What is on record already is not measured again."""
     op = KERNELS[job.op]

@@ -9,7 +9,7 @@ from torch import Tensor
 from popcorn._loop.calls import Modes, current_modes
 from popcorn._loop.candidate import NAME
 from popcorn._loop.process import Child
-from popcorn.bench._examiner import Examiner
+from popcorn.bench._grading.grader import Grader
 from popcorn.plugin import Backend, Implementation
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
@@ -53,7 +53,7 @@ class _Differentiable(torch.autograd.Function):
         return None, None, None, *map(found.get, ctx.remote.names)
 
 
-class RemoteExaminer(Examiner):
+class RemoteGrader(Grader):
     def __init__(self, spec: Spec, child: Child) -> None:
         super().__init__(spec, Implementation(spec.name, Backend(NAME), _Remote(spec, child)), child.job.device)
         self._child = child

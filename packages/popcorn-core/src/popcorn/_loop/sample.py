@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from popcorn.bench._grid import grid
+from popcorn.bench._cases.grid import grid
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
 

@@ -5,12 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from popcorn._dispatch.op import KERNELS, Op
 from popcorn._plans.format import Choice
 from popcorn._records.record import FAILURES, REFERENCE, Record, stack_of
 from popcorn._registry import default_device
-from popcorn.bench._roofline import floor_ms
 from popcorn.bench._stores import is_stale, known_records
+from popcorn.bench._timing.roofline import floor_ms
+from popcorn.kernels._op import KERNELS, Op
 from popcorn.spec._case import Case
 
 Row = dict[str, Any]

@@ -11,22 +11,22 @@ from typing import Any
 
 import torch
 
-from popcorn._dispatch.op import KERNELS
 from popcorn._errors import one_line
 from popcorn._loop.child import Job
 from popcorn._loop.fresh import fresh_arguments, fresh_upstream
 from popcorn._loop.process import Child, Lost, children
-from popcorn._loop.remote import RemoteExaminer
+from popcorn._loop.remote import RemoteGrader
 from popcorn._loop.verdict import Result, Time, summarize
 from popcorn._records.record import Timing
 from popcorn._text import duration
-from popcorn.bench._examiner import Outcome, status_of
-from popcorn.bench._inputs import draw
-from popcorn.bench._probes import VALUES
-from popcorn.bench._problem import Problem, Wrong
-from popcorn.bench._roofline import floor_ms, impossible_below_ms
-from popcorn.bench._sizes import edge
-from popcorn.bench._solution import Function, Key
+from popcorn.bench._cases.inputs import draw
+from popcorn.bench._cases.sizes import edge
+from popcorn.bench._grading.grader import Outcome, status_of
+from popcorn.bench._grading.probes import VALUES
+from popcorn.bench._grading.problem import Problem, Wrong
+from popcorn.bench._grading.solution import Function, Key
+from popcorn.bench._timing.roofline import floor_ms, impossible_below_ms
+from popcorn.kernels._op import KERNELS
 from popcorn.spec._case import DETERMINISTIC, Case
 from popcorn.spec._contract import Spec
 
@@ -68,7 +68,7 @@ def timed(child: Child, case: Case, reps: int, seed: int, trained: Sequence[int]
 class _Trial:
     def __init__(self, spec: Spec, case: Case, child: Child) -> None:
         self._spec, self._case, self._child, self._device = spec, case, child, child.job.device
-        self._examiner = RemoteExaminer(spec, child)
+        self._grader = RemoteGrader(spec, child)
         self._seed = secrets.randbits(48)
 
     def result(self, hazards: bool, reps: int, rival: str | None) -> Result:
@@ -85,8 +85,8 @@ class _Trial:
         return self._with_rival(found, reps, rival) if rival else found
 
     def _graded_and_timed(self, hazards: bool, reps: int) -> Result:
-        spec, case, stack = self._spec, self._case, self._examiner.stack
-        if refusal := self._examiner.refusal(case):
+        spec, case, stack = self._spec, self._case, self._grader.stack
+        if refusal := self._grader.refusal(case):
             return Result(str(case), "error", f"declines the case: it {refusal}; choose others with --case")
         worst = 0.0
         for outcome in self._outcomes(hazards):
@@ -107,12 +107,12 @@ class _Trial:
 
     def _outcomes(self, hazards: bool) -> Iterator[Outcome]:
         """The case comes first, as a kernel tunes itself on its first call."""
-        examiner = self._examiner
-        yield examiner.outcome(self._attempt)
+        grader = self._grader
+        yield grader.outcome(self._attempt)
         if hazards:
-            yield from examiner.hazards_for(self._case)
-            if (odd := edge(self._spec, self._case, "odd")) and examiner.accepts(odd):
-                yield from (replace(o, detail=f"on {odd} {o.detail}") for o in examiner.hazards(odd, kinds=VALUES))
+            yield from grader.hazards_for(self._case)
+            if (odd := edge(self._spec, self._case, "odd")) and grader.accepts(odd):
+                yield from (replace(o, detail=f"on {odd} {o.detail}") for o in grader.hazards(odd, kinds=VALUES))
 
     def _attempt(self, fn: Function) -> float:
         self._arguments = draw(self._spec, self._case, self._device)

@@ -5,8 +5,8 @@ from dataclasses import replace
 from popcorn._config import SCOPE, Policy
 from popcorn._dispatch.call import Call
 from popcorn._dispatch.explanation import Explanation
+from popcorn._dispatch.metadata import CallMeta
 from popcorn._dispatch.router import ROUTERS
-from popcorn._dispatch.sketch import Sketch
 from popcorn._plans.format import Choice, Contents, Cost
 from popcorn._plans.plan import Plan
 from popcorn._plans.workload import Workload
@@ -27,25 +27,25 @@ def tune(workload: Workload) -> Plan:
         raise ValueError("popcorn.tune: the workload has no calls; run a step inside `with popcorn.record():`")
     policy = replace(SCOPE.get().policy(), validate=False, bench=False, plan=None)
     # All of these come first, as measuring one call changes what dispatch expects of the next.
-    untuned = [_decide(sketch, policy).winner for sketch, _ in calls]
+    untuned = [_decide(meta, policy).winner for meta, _ in calls]
     choices = [
-        _choice(sketch, count, _decide(sketch, replace(policy, bench=True)), before)
-        for (sketch, count), before in zip(calls, untuned, strict=True)
+        _choice(meta, count, _decide(meta, replace(policy, bench=True)), before)
+        for (meta, count), before in zip(calls, untuned, strict=True)
     ]
     return Plan(Contents(policy.objective, tuple(choices)))
 
 
-def _decide(sketch: Sketch, policy: Policy) -> Explanation:
-    decider = ROUTERS[sketch.spec.name].decider
-    with sketch.modes():
-        arguments = sketch.arguments() if policy.bench else {}
-        call = Call.at(sketch.spec, arguments, sketch.case, sketch.device, None)
+def _decide(meta: CallMeta, policy: Policy) -> Explanation:
+    decider = ROUTERS[meta.spec.name].decider
+    with meta.modes():
+        arguments = meta.arguments() if policy.bench else {}
+        call = Call.at(meta.spec, arguments, meta.case, meta.device, None)
         return (
             decider.decide(call, policy, None, may_check=True) if policy.bench else decider.predict(call, policy, None)
         )
 
 
-def _choice(sketch: Sketch, count: int, decision: Explanation, before: str) -> Choice:
+def _choice(meta: CallMeta, count: int, decision: Explanation, before: str) -> Choice:
     def cost(name: str) -> Cost:
         verdict = next(v for v in decision._verdicts if v.name == name)
         if not (verdict.timed and verdict.estimate):
@@ -53,11 +53,11 @@ def _choice(sketch: Sketch, count: int, decision: Explanation, before: str) -> C
         peak = verdict.estimate.peak_bytes
         return Cost(name, float(f"{verdict.estimate.cost_ms:.4g}"), None if peak is None else round(peak))
 
-    spec = sketch.spec
+    spec = meta.spec
     code = code_of(spec, ROUTERS[spec.name].implementations()[decision.winner])
     return Choice(
         spec.name,
-        sketch.case,
+        meta.case,
         decision._stack,
         (code.fingerprint, code.library, code.contract),
         count,

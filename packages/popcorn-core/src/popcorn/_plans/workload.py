@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from popcorn import _config
-from popcorn._dispatch.sketch import Sketch
+from popcorn._dispatch.metadata import CallMeta
 from popcorn._text import table
 
 
@@ -14,20 +14,20 @@ class Workload:
     """Calls and how often each was made. It holds their shapes, layouts and options, and no tensors."""
 
     def __init__(self) -> None:
-        self._counts: Counter[Sketch] = Counter()
+        self._counts: Counter[CallMeta] = Counter()
         self._lock = threading.Lock()  # checkpoints recompute on autograd's threads
 
-    def _note(self, sketch: Sketch) -> None:
+    def _note(self, meta: CallMeta) -> None:
         with self._lock:
-            self._counts[sketch] += 1
+            self._counts[meta] += 1
 
-    def _distinct(self) -> list[tuple[Sketch, int]]:
-        """One sketch for each case, which is all that dispatch tells apart, in the order they first came."""
-        found: dict[object, tuple[Sketch, int]] = {}
+    def _distinct(self) -> list[tuple[CallMeta, int]]:
+        """One call for each case, which is all that dispatch tells apart, in the order they first came."""
+        found: dict[object, tuple[CallMeta, int]] = {}
         with self._lock:
-            for sketch, count in self._counts.items():
-                key = sketch.spec, sketch.case, sketch.device.type
-                first, before = found.get(key, (sketch, 0))
+            for meta, count in self._counts.items():
+                key = meta.spec, meta.case, meta.device.type
+                first, before = found.get(key, (meta, 0))
                 found[key] = first, before + count
         return list(found.values())
 

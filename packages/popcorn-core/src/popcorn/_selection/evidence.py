@@ -53,7 +53,7 @@ class _Source:
         return Standing(self.region.cover(at) or UNMEASURED)
 
 
-class Dossier:
+class VariantEvidence:
     """One implementation's evidence for one variant, arranged so that judging a new size is quick."""
 
     def __init__(self, evidence: "Evidence", candidate: Candidate, case: Case, stack: Stack) -> None:
@@ -133,13 +133,13 @@ class Evidence:
     def __init__(self, spec: Spec, records: Iterable[Record], catalogues: Sequence[Catalogue] = ()) -> None:
         self.spec = spec
         self._catalogues = [Catalogue.of(records), *catalogues]
-        self._dossiers: dict[Hashable, Dossier] = {}
+        self._variants: dict[Hashable, VariantEvidence] = {}
 
-    def dossier(self, candidate: Candidate, case: Case, variant: Hashable, stack: Stack) -> Dossier:
+    def of_variant(self, candidate: Candidate, case: Case, variant: Hashable, stack: Stack) -> VariantEvidence:
         key = candidate, variant, case.traits, stack
-        if key not in self._dossiers:
-            self._dossiers[key] = Dossier(self, candidate, case, stack)
-        return self._dossiers[key]
+        if key not in self._variants:
+            self._variants[key] = VariantEvidence(self, candidate, case, stack)
+        return self._variants[key]
 
     def _nearest(self, candidate: Candidate, family: str, stack: Stack, same_kind: bool = True) -> list[Record]:
         """The records of this code on this stack, and then those of the most similar ones, until there are plenty."""

@@ -45,16 +45,16 @@ def rank(
     variant = evidence.spec.variant(case)
     verdicts = []
     for candidate in candidates:
-        dossier = evidence.dossier(candidate, case, variant, stack)
-        standing = None if candidate.name == REFERENCE else dossier.standing(case, at)
+        known = evidence.of_variant(candidate, case, variant, stack)
+        standing = None if candidate.name == REFERENCE else known.standing(case, at)
         verdicts.append(
             Verdict(
                 candidate.name,
                 standing.level if standing else TRUSTED,
-                estimate=dossier.estimate(at),
+                estimate=known.estimate(at),
                 failure=standing.failure if standing else None,
-                graded=dossier.is_graded(at),
-                timed=dossier.is_timed(at),
+                graded=known.is_graded(at),
+                timed=known.is_timed(at),
             )
         )
 

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from popcorn._dispatch.op import KERNELS, Forced, Op
 from popcorn._errors import DispatchError
 from popcorn._registry import load_failure, unavailable
-from popcorn.bench._cases import parse_case
+from popcorn.bench._cases.text import parse_case
 from popcorn.bench._devices import isolated, resolve_device
-from popcorn.bench._examiner import Examiner, Outcome, problem_for
-from popcorn.bench._probes import KINDS
-from popcorn.bench._syllabus import Trial, syllabus
-from popcorn.bench._tiling import is_at_a_limit
+from popcorn.bench._grading.grader import Grader, Outcome, problem_for
+from popcorn.bench._grading.probes import KINDS
+from popcorn.bench._grading.tiling import is_at_a_limit
+from popcorn.bench._grading.trials import Trial, check_trials
+from popcorn.kernels._op import KERNELS, Forced, Op
 from popcorn.plugin import Backend, Implementation
 from popcorn.spec._case import DETERMINISTIC, Case
 from popcorn.spec._contract import Spec
@@ -72,10 +72,12 @@ def check(
     notes: dict[tuple[str, str], str] = {}
     passed, declined, worst = 0, 0, 0.0
     with isolated(place):
-        trials = list(syllabus(spec, dtypes, place.type)) if case is None else [_alone(spec, parse_case(spec, case))]
+        trials = (
+            list(check_trials(spec, dtypes, place.type)) if case is None else [_alone(spec, parse_case(spec, case))]
+        )
         for impl in _implementations(op, fn, place):
             name = f"popcorn.KERNELS[{spec.name!r}][{impl.name!r}]" if isinstance(fn, Forced) else impl.name
-            for tried, outcome in _outcomes(Examiner(spec, impl, place), trials):
+            for tried, outcome in _outcomes(Grader(spec, impl, place), trials):
                 command = f"popcorn.bench.check({spec.name!r}, {name}, {place.type!r}, case={str(tried)!r})"
                 line = f"{impl.name} {outcome.detail}. To reproduce: {command}"
                 if outcome.status == "pass":
@@ -118,17 +120,15 @@ def _declines(spec: Spec, impl: Implementation, case: Case, outcome: Outcome) ->
     return "NotImplementedError" in outcome.detail or any(dims.get(a) != dims.get(b) for a, b in spec.twins.items())
 
 
-def _outcomes(examiner: Examiner, trials: Iterable[Trial]) -> Iterator[tuple[Case, Outcome]]:
+def _outcomes(grader: Grader, trials: Iterable[Trial]) -> Iterator[tuple[Case, Outcome]]:
     for case, kinds in trials:
-        if refusal := examiner.refusal(case):
-            case = examiner.probe_case(case) if len(kinds) > 1 else case
-            if not examiner.accepts(case):
+        if refusal := grader.refusal(case):
+            case = grader.probe_case(case) if len(kinds) > 1 else case
+            if not grader.accepts(case):
                 yield case, Outcome("unsupported", refusal)
                 continue
-        yield from ((case, outcome) for outcome in (examiner.hazards(case, kinds=kinds) or [_plain(examiner, case)]))
+        yield from ((case, outcome) for outcome in (grader.hazards(case, kinds=kinds) or [_plain(grader, case)]))
 
 
-def _plain(examiner: Examiner, case: Case) -> Outcome:
-    return examiner.outcome(
-        lambda fn: problem_for(examiner.spec, case, examiner.device).attempt(fn), "with plain values"
-    )
+def _plain(grader: Grader, case: Case) -> Outcome:
+    return grader.outcome(lambda fn: problem_for(grader.spec, case, grader.device).attempt(fn), "with plain values")

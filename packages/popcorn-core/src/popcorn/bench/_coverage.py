@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from popcorn._dispatch.op import Op
 from popcorn._records.record import FAILURES, PROBED, REFERENCE, Record, Stack
-from popcorn.bench._grid import grid
+from popcorn.bench._cases.grid import grid
 from popcorn.bench._stores import is_stale
+from popcorn.kernels._op import Op
 from popcorn.spec._case import Case
 
 _STATES = ("passed", "limited", "failed", "unsupported", "stale", "unmeasured")

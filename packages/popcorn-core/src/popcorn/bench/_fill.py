@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
-from popcorn._dispatch.op import Op
 from popcorn._records import store
 from popcorn._records.record import Record, stack_of
-from popcorn.bench._crossovers import crossovers
-from popcorn.bench._gpus import by_model
-from popcorn.bench._grid import CROSSOVER_TIER, grid
-from popcorn.bench._plan import Plan, plan, series_of
-from popcorn.bench._run import Settings
+from popcorn.bench._cases.crossovers import crossovers
+from popcorn.bench._cases.grid import CROSSOVER_TIER, grid
 from popcorn.bench._stores import known_records
-from popcorn.bench._timing import BUSY
+from popcorn.bench._timing.timer import BUSY
+from popcorn.bench._workers.gpus import by_model
+from popcorn.bench._workers.run import Settings
+from popcorn.bench._workers.schedule import Schedule, plan, series_of
+from popcorn.kernels._op import Op
 from popcorn.spec._case import Case
 
 _SHORTEST_ROUND = 30.0  # seconds; starting the workers takes a good part of that
@@ -36,7 +36,7 @@ class Request:
     also_known: Sequence[Path] = ()  # further stores whose cases need no measuring
 
 
-Execute = Callable[[Plan, Settings], list[Record]]
+Execute = Callable[[Schedule, Settings], list[Record]]
 
 
 def fill_on(devices: Sequence[torch.device], request: Request, settings: Settings, execute: Execute) -> list[Record]:
@@ -81,9 +81,9 @@ def _cases(request: Request, op: Op[Any], known: Sequence[Record], settings: Set
     return {c: tier for c, tier in tiers.items() if tier < request.depth and series_of(spec, c) % shards == shard}
 
 
-def _first(todo: Plan, count: float) -> Plan:
+def _first(todo: Schedule, count: float) -> Schedule:
     if len(todo.items) <= count:
         return todo
     items = todo.items[: int(count)]
     kept = {(item.op.__name__, item.case) for item in items}
-    return Plan(items, [record for record in todo.refusals if (record.op, record.case) in kept])
+    return Schedule(items, [record for record in todo.refusals if (record.op, record.case) in kept])

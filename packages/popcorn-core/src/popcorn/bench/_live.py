@@ -6,13 +6,13 @@ import torch
 
 from popcorn._dispatch.call import Call
 from popcorn._records.record import CALL, PROBED, REFERENCE, SLICE, Record
+from popcorn.bench._cases.inputs import as_given, cut, draw
+from popcorn.bench._cases.sizes import shrink
 from popcorn.bench._devices import isolated
-from popcorn.bench._examiner import Examiner, Outcome, timed_record
-from popcorn.bench._inputs import as_given, cut, draw
-from popcorn.bench._problem import Problem, Wrong
-from popcorn.bench._sizes import shrink
-from popcorn.bench._solution import Function
-from popcorn.bench._timing import measure
+from popcorn.bench._grading.grader import Grader, Outcome, timed_record
+from popcorn.bench._grading.problem import Problem, Wrong
+from popcorn.bench._grading.solution import Function
+from popcorn.bench._timing.timer import measure
 from popcorn.plugin import Implementation
 from popcorn.spec._binding import differentiable
 from popcorn.spec._case import AUTOCAST, Case
@@ -30,26 +30,26 @@ def examine(spec: Spec, impl: Implementation, call: Call, quick: bool, probe: bo
     autocast = torch.get_autocast_dtype(kind) if AUTOCAST in call.case.traits else None
     trainable = [name for name, x in differentiable(spec, call.arguments).items() if x.requires_grad]
     case = call.case.having()
-    examiner = Examiner(spec, impl, call.device)
+    grader = Grader(spec, impl, call.device)
     with isolated(call.device):
         if impl.name == REFERENCE:
-            records = [examiner.record(case, Outcome("pass"))]
+            records = [grader.record(case, Outcome("pass"))]
         else:
-            graded = shrink(spec, case, _budget(call.device, quick), examiner.accepts)
-            outcomes = _on_own_tensors(examiner, call, graded, autocast, trainable if case.grad else [])
+            graded = shrink(spec, case, _budget(call.device, quick), grader.accepts)
+            outcomes = _on_own_tensors(grader, call, graded, autocast, trainable if case.grad else [])
             if probe and all(outcome.status == "pass" or outcome.traits for outcome in outcomes):
-                outcomes += examiner.hazards_for(graded)
-            records = examiner.records(case, outcomes)
+                outcomes += grader.hazards_for(graded)
+            records = grader.records(case, outcomes)
             depth = SLICE if graded != case else PROBED if probe else CALL
             records[0] = replace(records[0], depth=depth)
             if records[0].status == "pass" and graded != case and probe:
-                records += examiner.records(graded, outcomes)
+                records += grader.records(graded, outcomes)
         if timed and records[0].status == "pass":
             arguments = {
                 k: v.clone() if isinstance(v, torch.Tensor) and v.is_inference() else v
                 for k, v in call.arguments.items()
             }
-            records.append(timed_record(examiner, records[0], lambda: arguments, measure))
+            records.append(timed_record(grader, records[0], lambda: arguments, measure))
     return records
 
 
@@ -63,10 +63,10 @@ def _budget(device: torch.device, quick: bool) -> float:
 
 
 def _on_own_tensors(
-    examiner: Examiner, call: Call, case: Case, autocast: torch.dtype | None, trainable: list[str]
+    grader: Grader, call: Call, case: Case, autocast: torch.dtype | None, trainable: list[str]
 ) -> list[Outcome]:
     """A fault that plain copies of the same values don't show is put down to the call's traits."""
-    spec = examiner.spec
+    spec = grader.spec
     whole = case == call.case.having()
     given = call.arguments if whole else cut(spec, call.arguments, case, call.device)
 
@@ -91,8 +91,8 @@ def _on_own_tensors(
         problem = Problem(spec, drawn, case.grad, problem.autocast)
         return problem.attempt(fn, problem.copies(trainable=None if plain else trainable))
 
-    found = examiner.outcome(lambda fn: trial(fn, plain=False), "on a caller's tensors")
+    found = grader.outcome(lambda fn: trial(fn, plain=False), "on a caller's tensors")
     if found.status not in ("fail", "error") or not call.case.traits:
         return [found]
-    plainly = examiner.outcome(lambda fn: trial(fn, plain=True), "on a caller's values")
+    plainly = grader.outcome(lambda fn: trial(fn, plain=True), "on a caller's values")
     return [plainly, replace(found, traits=call.case.traits)]

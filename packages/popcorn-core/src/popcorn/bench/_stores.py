@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from popcorn._config import current_policy
-from popcorn._dispatch.ledger import stores
-from popcorn._dispatch.op import KERNELS
+from popcorn._dispatch.record_cache import stores
 from popcorn._records import store
 from popcorn._records.record import FAILURES, PROBED, REFERENCE, RULES, Record
 from popcorn._registry import BACKENDS, code_of, library_version, limit_facts, load_failure, unavailable, unsupported
+from popcorn.kernels._op import KERNELS
 
 
 def known_records(ops: Iterable[str], extra: Sequence[Path] = ()) -> list[Record]:

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import torch
 
-from popcorn._dispatch.op import KERNELS
 from popcorn._errors import unknown
 from popcorn._registry import BROKEN_PLUGINS, unavailable
 from popcorn.bench._check import check
 from popcorn.bench._devices import resolve_device
+from popcorn.kernels._op import KERNELS
 
 
 def suite(backend: str, device: torch.device | str | None = None) -> Callable[[str], None]:

@@ -1,11 +1,11 @@
 """The implementations that ship in the core. They arrive through the same entry point as any plugin's."""
 
-from popcorn.impls._aten import ATEN
-from popcorn.impls._chunked import CHUNKED
 from popcorn.impls._first_party import POPCORN
 from popcorn.impls._first_party._cuda import POPCORN_CUDA
-from popcorn.impls._flex import FLEX
 from popcorn.impls._inductor import INDUCTOR
+from popcorn.impls.aten import ATEN
+from popcorn.impls.chunked import CHUNKED
+from popcorn.impls.flex import FLEX
 from popcorn.plugin import Backend, hookimpl
 
 FIRST_PARTY = (POPCORN.name, POPCORN_CUDA.name)

@@ -1,0 +1,190 @@
+"""The custom ops through which compiled and exported code reaches eager dispatch.
+
+Graphs hold `popcorn::call`, so its name, schema and options must stay readable for ever. The kernel is chosen when the
+op runs, from that call's real sizes, so a graph needs no guards on lengths and first-call checks get real tensors.
+"""
+
+import contextlib
+import functools
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from popcorn._compile.tape import Tape
+from popcorn._config import SCOPE, Pairs, child_of
+from popcorn._dispatch.call import as_tuple, autocast_dtype
+from popcorn._dispatch.metadata import autocast
+from popcorn._dispatch.router import ROUTERS, Router
+from popcorn._errors import DispatchError, unknown
+
+_SHARED = "str op, str options, Tensor[] tensors"
+_LIBRARY = torch.library.Library("popcorn", "FRAGMENT")
+_LIBRARY.define(f"call({_SHARED}) -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag])
+
+
+@dataclass(frozen=True)
+class Options:
+    """All of a call but its tensors."""
+
+    router: Router
+    tensors: tuple[str, ...]  # the names of those that are present
+    scalars: dict[str, Any]
+    backend: str | None
+    config: Pairs
+
+    @staticmethod
+    def encode(tensors: Sequence[str], scalars: dict[str, Any], backend: str | None, config: dict[str, Any]) -> str:
+        return json.dumps({"tensors": tensors, "scalars": scalars, "backend": backend, "config": config})
+
+    @staticmethod
+    def decode(op: str, text: str) -> "Options":
+        if op not in ROUTERS:
+            raise DispatchError(f"{unknown('op', op, ROUTERS)} (import the module that defines it first)")
+        return _decode(ROUTERS[op], text)
+
+    def values(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+        given = self.scalars | dict(zip(self.tensors, tensors, strict=True))
+        return tuple(given.get(param.name, param.default) for param in self.router.spec.params)
+
+    def run(self, dtype: torch.dtype | None, tensors: Sequence[Tensor]) -> list[Tensor]:
+        token = SCOPE.set(child_of(SCOPE.get(), self.config, ())) if self.config else None
+        try:
+            with autocast(tensors[0].device, dtype):
+                result = self.router.op(*self.values(tensors), backend=self.backend)
+        finally:
+            if token:
+                SCOPE.reset(token)
+        return _fresh([y.contiguous() for y in as_tuple(result) if y is not None], tensors)
+
+
+@functools.lru_cache(maxsize=4096)
+def _decode(router: Router, text: str) -> Options:
+    found = json.loads(text)
+    absent = {name: None for name in router.spec.tensors if name not in found["tensors"]}
+    return Options(
+        router, (*found["tensors"],), absent | found["scalars"], found["backend"], (*found["config"].items(),)
+    )
+
+
+def _fresh(results: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
+    """A custom op's results must each start a storage of their own."""
+    taken, fresh = {x.untyped_storage()._cdata for x in given}, []
+    for y in results:
+        fresh.append(y.clone() if y.storage_offset() or y.untyped_storage()._cdata in taken else y)
+        taken.add(y.untyped_storage()._cdata)
+    return fresh
+
+
+@contextlib.contextmanager
+def _autograd() -> Iterator[None]:
+    """A custom op's body runs with autograd switched off."""
+    with torch.inference_mode(False), torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        yield
+
+
+@torch.library.impl(_LIBRARY, "call", "CompositeImplicitAutograd")
+def _call(op: str, options: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Reads the modes that the ops below can no longer see."""
+    decoded, dtype = Options.decode(op, options), autocast_dtype(tensors[0].device)
+    params = decoded.router.spec.tensors
+    needs = [x.requires_grad and not params[n].type.constant for n, x in zip(decoded.tensors, tensors, strict=True)]
+    if torch.is_grad_enabled() and any(needs):
+        return _forward(op, options, tensors, dtype, needs)[:-1]
+    # Kernels read labels and offsets on the host, and measuring waits for the device. A CUDA graph can do neither.
+    waits = any(not x.is_floating_point() and x.dtype != torch.bool for x in tensors)
+    waits = waits or any(value for name, value in decoded.config if name in ("validate", "bench"))
+    with torch.no_grad():
+        return (_infer_uncaptured if waits else _infer)(op, options, tensors, dtype)
+
+
+def _custom_op(name: str, schema: str, capturable: bool) -> Any:
+    tags = [torch.Tag.needs_exact_strides, *[torch.Tag.cudagraph_unsafe] * (not capturable)]
+    schema = f"({_SHARED}, ScalarType? autocast{schema}) -> Tensor[]"
+    return torch.library.custom_op(f"popcorn::{name}", mutates_args=(), schema=schema, tags=tags)
+
+
+def _run(op: str, options: str, tensors: Sequence[Tensor], autocast: torch.dtype | None) -> list[Tensor]:
+    with torch.no_grad():
+        return Options.decode(op, options).run(autocast, tensors)
+
+
+def _fake(op: str, options: str, tensors: Sequence[Tensor], autocast: torch.dtype | None) -> list[Tensor]:
+    from popcorn._compile.tracing import empty_results  # imports sympy
+
+    decoded = Options.decode(op, options)
+    return empty_results(decoded.router, decoded.values(tensors), autocast)
+
+
+_infer = _custom_op("infer", "", capturable=True)(_run)
+_infer_uncaptured = _custom_op("infer_uncaptured", "", capturable=False)(_run)
+_infer.register_fake(_fake)
+_infer_uncaptured.register_fake(_fake)
+
+
+# A CUDA graph must know of all the memory that outlives it, and the compiler doesn't know of the tape's.
+@_custom_op("forward", ", bool[] needs", capturable=False)
+def _forward(op: str, options: str, tensors: Sequence[Tensor], autocast: Any, needs: Sequence[bool]) -> list[Tensor]:
+    """The outputs, then a receipt for backward. The tape lives as long as the receipt's memory does."""
+    tape, receipt = Tape(), torch.zeros(1, dtype=torch.uint8, device="cpu")
+    with _autograd():
+        outputs = tape.record(functools.partial(Options.decode(op, options).run, autocast), tensors, needs)
+    vars(receipt.untyped_storage())["popcorn_tape"] = tape
+    return [*outputs, receipt]
+
+
+@_forward.register_fake
+def _(op: str, options: str, tensors: Sequence[Tensor], autocast: Any, needs: Sequence[bool]) -> list[Tensor]:
+    return [*_fake(op, options, tensors, autocast), torch.empty(1, dtype=torch.uint8, device="cpu")]
+
+
+@_custom_op("backward", ", bool[] needs, Tensor[] results, Tensor[] grads", capturable=False)
+def _backward(
+    op: str,
+    options: str,
+    tensors: Sequence[Tensor],
+    autocast: Any,
+    needs: Sequence[bool],
+    results: Sequence[Tensor],
+    grads: Sequence[Tensor],
+) -> list[Tensor]:
+    *outputs, receipt = results
+    tape = vars(receipt.untyped_storage()).pop("popcorn_tape", None)
+    with _autograd():
+        if tape is None or not tape.fits([*tensors, *outputs]):  # as in a second backward, under retain_graph
+            tape = Tape()
+            outputs = tape.record(functools.partial(Options.decode(op, options).run, autocast), tensors, needs)
+        found = tape.gradients([*tensors, *outputs], grads)
+    wanted = [x for x, need in zip(tensors, needs, strict=True) if need]
+    return _fresh(list(map(_laid_out_like, wanted, found)), [*tensors, *results, *grads])
+
+
+def _laid_out_like(x: Tensor, grad: Tensor | None) -> Tensor:
+    if grad is None:
+        return torch.zeros_like(x)
+    if (x.is_contiguous() and grad.is_contiguous()) or grad.stride() == torch.empty_like(x, device="meta").stride():
+        return grad
+    return torch.empty_like(x).copy_(grad)
+
+
+@_backward.register_fake
+def _(op: str, options: str, tensors: Sequence[Tensor], autocast: Any, needs: Sequence[bool], *_: Any) -> list[Tensor]:
+    return [torch.empty_like(x) for x, need in zip(tensors, needs, strict=True) if need]
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    op, options, tensors, *rest = inputs
+    ctx.constants = op, options, *rest
+    ctx.save_for_backward(*tensors, *output)
+
+
+def _differentiate(ctx: Any, grads: Sequence[Tensor]) -> tuple[Any, ...]:
+    (op, options, dtype, needs), saved = ctx.constants, ctx.saved_tensors
+    found = iter(_backward(op, options, saved[: len(needs)], dtype, needs, saved[len(needs) :], grads[:-1]))
+    return None, None, [next(found) if need else None for need in needs], None, None
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)

@@ -1,0 +1,71 @@
+"""What Dynamo traces in place of an op's warm call."""
+
+import threading
+import types
+from typing import Any
+
+import torch
+from torch._dynamo.comptime import ComptimeContext, comptime
+from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.compiler import is_dynamo_compiling
+from torch.fx.node import map_aggregate
+
+from popcorn._compile import tracing
+from popcorn._config import SCOPE
+from popcorn._dispatch.router import ROUTERS
+from popcorn._errors import DispatchError
+
+# Dynamo cannot guard on a context variable, but it can on a module's attribute, which it reads anew for each call.
+_ambient = types.ModuleType("popcorn_ambient")
+_ambient.__getattr__ = lambda name: getattr(SCOPE.get(), name)  # type: ignore[method-assign]
+_handover = threading.local()
+
+
+def restart_with_generated_calls() -> None:
+    """Compiled code that had gone through the op's first `__call__` would be thrown away when that is replaced."""
+    comptime(_generate_and_restart)
+
+
+def _generate_and_restart(context: ComptimeContext) -> None:
+    if waiting := [router.op for router in ROUTERS.values() if "__call__" not in vars(type(router.op))]:
+        for op in waiting:
+            op._generate_call()
+        InstructionTranslator.current_tx().speculation_log.clear()  # the next trace takes another path
+        raise RestartAnalysis(restart_reason="Popcorn generated its ops' calls")
+
+
+def call(op: str, values: tuple[Any, ...], backend: Any, validate: Any, bench: Any) -> Any:
+    if is_dynamo_compiling():  # not so after a graph break, if Dynamo leaves this frame alone
+        # Two steps, as `comptime` sees symbolic sizes but returns nothing, and a constant function is the reverse.
+        comptime(_find_route)
+        way, text, present = _found_route(_ambient.summary)
+        if way == tracing.INLINE:
+            return ROUTERS[op].spec.reference(*values)
+        if way == tracing.BOUNDARY:
+            return tracing.cross(op, text, present, values)
+        torch._dynamo.graph_break(msg=text)
+    return _eager(op, values, backend, validate, bench)
+
+
+def _find_route(context: ComptimeContext) -> None:
+    def example(name: str) -> Any:
+        traced: Any = context.get_local(name).as_proxy()
+        return map_aggregate(traced, lambda x: x.node.meta["example_value"] if isinstance(x, torch.fx.Proxy) else x)
+
+    op, *rest = map(example, ("op", "values", "backend", "validate", "bench"))
+    try:
+        found = tracing.route(ROUTERS[op], *rest)
+        _handover.route = found.way, found.text, found.present
+    except (TypeError, ValueError, DispatchError) as error:  # the eager call raises it again, as the caller's error
+        _handover.route = tracing.EAGER, str(error), None
+
+
+@torch.compiler.assume_constant_result
+def _found_route(guarded: str) -> tuple[str, str, tuple[bool, ...] | None]:
+    return _handover.route
+
+
+@torch.compiler.disable
+def _eager(op: str, values: tuple[Any, ...], backend: Any, validate: Any, bench: Any) -> Any:
+    return ROUTERS[op].op(*values, backend=backend, validate=validate, bench=bench)

@@ -1,0 +1,35 @@
+"""Whether a compiler does better with the reference, which it can fuse, or with a kernel that it cannot see into."""
+
+from collections.abc import Sequence
+
+from popcorn._dispatch.reference_trace import MIXED, POINTWISE
+from popcorn._records.record import REFERENCE, cost
+from popcorn._selection.evidence import FAILED
+from popcorn._selection.ranking import NEEDS_CHECK, Verdict
+
+COMPILED = "inductor"  # the backend whose records say how fast the compiled reference is
+# Fused with a neighbour, such as the residual addition before a norm, a row op saves about one memory pass in four.
+_SHARE_LEFT_BY_FUSION = 0.75
+_BOUNDARY_HOST_MS = {False: 0.03, True: 0.3}  # for inference and for training, as measured on an AMD EPYC core
+
+
+def kernel_wins(
+    kind: int, verdicts: Sequence[Verdict], winner: str, compiled: Verdict | None, grad: bool, dynamic: bool, goal: str
+) -> bool:
+    """`winner` is what eager dispatch picks among `verdicts`, and `dynamic` says that other sizes will follow."""
+    admitted = [v for v in verdicts if v.name != REFERENCE and (v.is_vouched(False) or v.level in NEEDS_CHECK)]
+    if kind == POINTWISE or winner == COMPILED:
+        return False
+    if winner == REFERENCE:
+        # The reference may only win at this size, and behind the boundary each size gets its own choice.
+        return kind == MIXED and dynamic and bool(admitted)
+    if compiled and compiled.level == FAILED:
+        return True
+    ours, theirs = next(v for v in verdicts if v.name == winner).estimate, compiled and compiled.estimate
+    if not (ours and theirs):
+        return kind == MIXED
+    if goal == "memory" and ours.peak_bytes is not None and theirs.peak_bytes is not None:
+        return ours.peak_bytes < _SHARE_LEFT_BY_FUSION * theirs.peak_bytes
+    # Inside a larger graph the compiled reference costs the host next to nothing.
+    behind_boundary = cost(ours.device_ms, ours.host_ms + _BOUNDARY_HOST_MS[grad])
+    return behind_boundary < _SHARE_LEFT_BY_FUSION * theirs.device_ms

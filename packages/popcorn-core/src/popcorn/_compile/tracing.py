@@ -1,0 +1,182 @@
+"""Calls on tensors that have no values: under `torch.compile` or `torch.export`, or on the meta device."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+from popcorn._compile import fusion
+from popcorn._compile.boundary import Options
+from popcorn._config import Policy, Scope, traced_scope
+from popcorn._dispatch import peers
+from popcorn._dispatch.call import META, PLAIN, Call, as_tuple, autocast_dtype, opacity
+from popcorn._dispatch.explanation import warn_about
+from popcorn._dispatch.metadata import autocast, untraced
+from popcorn._dispatch.reference_trace import MIXED, UNTRACEABLE, ReferenceTrace, trace_of
+from popcorn._dispatch.router import Router
+from popcorn._records.record import REFERENCE
+from popcorn.spec._binding import bind, traits_of
+from popcorn.spec._case import AUTOCAST, Case
+from popcorn.spec._contract import Spec
+from popcorn.spec._rules import ask
+
+INLINE, BOUNDARY, EAGER = "inline", "boundary", "eager"
+_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+@dataclass(frozen=True)
+class Route:
+    way: str
+    text: str = ""  # the options of a call through the boundary, or why one must run eagerly
+    present: tuple[bool, ...] | None = None  # which results are not None; None for a single tensor
+
+
+def call(router: Router, values: tuple[Any, ...], backend: Any, validate: Any, bench: Any) -> Any:
+    found = route(router, values, backend, validate, bench)
+    if found.way == BOUNDARY:
+        return cross(router.spec.name, found.text, found.present, values)
+    return router.spec.reference(*values)
+
+
+def cross(op: str, options: str, present: Sequence[bool] | None, values: Sequence[Any]) -> Any:
+    results = torch.ops.popcorn.call(op, options, [x for x in values if isinstance(x, Tensor)])
+    if present is None:
+        return results[0]
+    return tuple([results[sum(present[:i])] if there else None for i, there in enumerate(present)])
+
+
+def route(router: Router, values: tuple[Any, ...], backend: Any, validate: Any, bench: Any) -> Route:
+    """Every route gives the right result, so this looks at the sizes without guarding on them."""
+    spec, scope = router.spec, traced_scope()
+    policy, backend = router.settings(scope, backend, validate, bench)
+    tensors = [x for x in values if isinstance(x, Tensor)]
+    example = _example(router, values)
+    trace = _trace(spec, example.case, example.device, autocast_dtype(example.device))
+    opaque = opacity(tensors, (*PLAIN, FakeTensor, FunctionalTensor))
+    if backend is not None:
+        router.named(backend)
+    if opaque and opaque != META:
+        if trace.kind == UNTRACEABLE or backend not in (None, REFERENCE):
+            return Route(EAGER, f"{spec.name}: this call cannot be compiled with {opaque}")
+        return Route(INLINE)
+    if trace.kind != UNTRACEABLE and (opaque or backend == REFERENCE):
+        return Route(INLINE)
+    must_run = backend or policy.validate or policy.bench or scope.listeners or trace.kind == UNTRACEABLE
+    if not must_run and not _kernel_wins(router, example, policy, trace, any(map(_is_dynamic, tensors))):
+        return Route(INLINE)
+    return Route(BOUNDARY, _options(router, values, scope, policy, backend), None if trace.single else trace.present)
+
+
+def _options(router: Router, values: tuple[Any, ...], scope: Scope, policy: Policy, backend: str | None) -> str:
+    """Switches go with the graph, which may run on autograd's threads. Paths and plans belong to the machine."""
+    arguments = router.arguments(values)
+    scalars = {name: _fixed(arguments[name]) for name in router.spec.scalars}
+    config = {name: value for name, value in scope.overrides if isinstance(value, bool | str)}
+    config |= {name: getattr(policy, name) for name in ("validate", "bench") if getattr(policy, name) or name in config}
+    return Options.encode([n for n in router.spec.tensors if arguments[n] is not None], scalars, backend, config)
+
+
+def _kernel_wins(router: Router, example: Call, policy: Policy, trace: ReferenceTrace, dynamic: bool) -> bool:
+    decision, compiled = router.decider.predict(example, policy, None), None
+    if fusion.COMPILED in router.implementations():
+        plain = Call.at(router.spec, example.arguments, example.case.having(), example.device, None)
+        (compiled,) = router.decider.survey(plain, policy, fusion.COMPILED)
+    grad, verdicts = example.case.grad, decision._verdicts
+    wins = fusion.kernel_wins(trace.kind, verdicts, decision.winner, compiled, grad, dynamic, policy.objective)
+    if len(verdicts) > 1 and peers.are_present():
+        question = BOUNDARY, peers.kind_of(router.spec, example.case), example.stack.kind, policy.objective
+        wins = peers.agree(question, str(wins)) == "True"
+    if not wins and trace.kind == MIXED:
+        warn_about(decision)
+    return wins
+
+
+def _trace(spec: Spec, case: Case, device: torch.device, dtype: torch.dtype | None) -> ReferenceTrace:
+    """A reference may have to run for real, which it cannot on the meta device, or on a GPU that is only faked."""
+    is_real = device.type != "meta" and (device.type != "cuda" or torch.cuda.is_available())
+    return trace_of(spec, case, device if is_real else torch.device("cpu"), dtype)
+
+
+def _is_dynamic(x: Tensor) -> bool:
+    return any(isinstance(size, torch.SymInt) for size in x.shape)
+
+
+def _hint(value: Any) -> Any:
+    """A symbol's value in the call that is being traced. One that depends on data gets a typical one."""
+    if isinstance(value, list | tuple):
+        return [_hint(item) for item in value]
+    if not isinstance(value, _SYMBOLS):
+        return value
+    if value.node.hint is not None:
+        return value.node.hint
+    node: Any = value.node
+    known = node.shape_env.backed_var_to_val
+    return node.pytype(node.expr.xreplace({symbol: known.get(symbol, 1024) for symbol in node.expr.free_symbols}))
+
+
+def _fixed(value: Any) -> Any:
+    """The value, with a guard if it is a symbol."""
+    if isinstance(value, list | tuple):
+        return [_fixed(item) for item in value]
+    return value.node.pytype(value) if isinstance(value, _SYMBOLS) else value
+
+
+def _example(router: Router, values: tuple[Any, ...]) -> Call:
+    """The call at the sizes that are being traced. Raises what the eager call would for bad arguments."""
+
+    def concrete(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return _hint(x)
+        strides = _hint(x.stride()) if x.layout == torch.strided else None
+        shape = _hint(x.shape)
+        stand_in = torch.empty(shape, dtype=x.dtype, device="meta")
+        return (stand_in if strides is None else stand_in.as_strided(shape, strides)).requires_grad_(x.requires_grad)
+
+    devices = [x.device for x in values if isinstance(x, Tensor)]
+    if len(set(devices)) > 1:
+        bind(router.spec, router.arguments(values))
+    grad, casts = torch.is_grad_enabled(), autocast_dtype(devices[0]) is not None
+    with untraced(), torch.set_grad_enabled(grad):
+        arguments = router.arguments(tuple(map(concrete, values)))
+        case = bind(router.spec, arguments)
+        traits = [*traits_of(router.spec, arguments, case.grad), *[AUTOCAST] * casts]
+    is_real = devices[0].type != "cuda" or torch.cuda.is_available()
+    return Call.at(router.spec, arguments, case.having(*traits), devices[0] if is_real else torch.device("meta"), None)
+
+
+def empty_results(router: Router, values: tuple[Any, ...], dtype: torch.dtype | None) -> list[Tensor]:
+    """Contiguous tensors with the shapes and dtypes of the results that are not None."""
+    spec, arguments = router.spec, router.arguments(values)
+    first = next(x for x in values if isinstance(x, Tensor))
+    trace = _trace(spec, _example(router, values).case, first.device, dtype)
+    if trace.kind != UNTRACEABLE:
+        with torch.no_grad(), autocast(first.device, dtype):
+            return [y.new_empty(y.shape) for y in as_tuple(spec.reference(*values)) if y is not None]
+    sizes = _sizes(spec, arguments, trace.pinned)
+    return [
+        first.new_empty([n for axis in axes for n in ([axis] if isinstance(axis, int) else sizes[axis])], dtype=dtype)
+        for dtype, axes in trace.results
+    ]
+
+
+def _sizes(spec: Spec, arguments: dict[str, Any], pinned: bool) -> dict[str, Sequence[Any]]:
+    """The axes that each dimension stands for. The reference's trace holds for one model's, so those are guarded on."""
+    sizes: dict[str, Sequence[Any]] = {}
+    for name, param in spec.tensors.items():
+        if (x := arguments[name]) is None:
+            continue
+        if param.leading:
+            sizes.setdefault(spec.rows, x.shape[: x.ndim - len(param.axes)])
+        for axis, size in zip(reversed(param.axes), reversed(x.shape), strict=False):
+            if axis.binds and axis.text not in spec.derived:
+                sizes.setdefault(axis.text, [size])
+    facts = arguments | {name: math.prod(axes) for name, axes in sizes.items()}
+    for name in sizes:
+        if pinned or name not in spec.varying:
+            _fixed(facts[name])
+    return sizes | {name: [ask(formula, facts)] for name, formula in spec.derived.items()}

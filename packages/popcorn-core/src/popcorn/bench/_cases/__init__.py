@@ -1,0 +1,1 @@
+"""Which cases an op is measured on, and the inputs that are drawn for them."""

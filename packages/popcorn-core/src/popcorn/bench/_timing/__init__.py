@@ -1,0 +1,1 @@
+"""How long an implementation takes, and how long it has to."""

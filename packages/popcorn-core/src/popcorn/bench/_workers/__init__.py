@@ -1,0 +1,1 @@
+"""Measuring in other processes, on one GPU, several or a cluster."""

@@ -1,0 +1,166 @@
+"""A worker process: it grades or times one case at a time, so that a crash costs one case.
+
+It reads pickled tasks from standard input and answers with pickled messages.
+"""
+
+import contextlib
+import functools
+import gc
+import importlib
+import os
+import pickle
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from popcorn._records.record import REFERENCE, Record
+from popcorn.bench._cases.inputs import draw
+from popcorn.bench._cases.sizes import training_case
+from popcorn.bench._devices import isolated
+from popcorn.bench._grading.grader import Grader, Outcome, is_alive, problem_for, timed_record
+from popcorn.bench._grading.probes import Solved
+from popcorn.bench._grading.solution import Function
+from popcorn.bench._timing.timer import Step, measure_steadily
+from popcorn.bench._workers.schedule import is_beyond, is_slow_reference
+from popcorn.kernels._op import KERNELS
+from popcorn.spec._case import Case
+
+READY, BEGIN, RESULT, DONE = "ready", "begin", "result", "done"
+_PRIMING_WORK = 2**26
+_SLOW: defaultdict[str, list[Record]] = defaultdict(list)  # the references' slow timings, by op
+
+
+@dataclass(frozen=True)
+class Task:
+    op: str
+    case: Case
+    impls: tuple[str, ...]  # to grade
+    memory: float = 1.0  # the share of the device's memory that it may take
+    series: int = 0  # tasks of one series go to one worker, which has their kernels compiled
+    passes: tuple[Record, ...] = ()  # if given, one for each implementation, to be timed instead of graded
+    rehearse: tuple[str, ...] = ()  # graded in an earlier run: called once, so that timing them compiles nothing
+
+
+RELEASE = Task("", Case((), ()), (), memory=0.0)  # only gives memory back
+
+
+@functools.cache
+def _grader(op: str, impl: str, device: torch.device) -> Grader:
+    router = KERNELS[op]._router
+    return Grader(router.spec, router.implementations()[impl], device)
+
+
+def _prime(grader: Grader, case: Case) -> list[Outcome]:
+    """Libraries tune themselves on their first call, which should be of a real size and not a probe's."""
+    return _call_once(grader, training_case(grader.spec, case, _PRIMING_WORK))
+
+
+@functools.cache
+def _call_once(grader: Grader, case: Case) -> list[Outcome]:
+    """Returns a crash, if there was one. Grading or timing will meet any other fault again."""
+
+    def call(fn: Function) -> float:
+        Step(grader.spec, fn, draw(grader.spec, case, grader.device), case.grad)()
+        return 0.0
+
+    outcomes = [grader.outcome(call, f"on {case}")] if grader.accepts(case) else []
+    return [outcome for outcome in outcomes if outcome.status == "crash"]
+
+
+def shorten_autotuning() -> None:
+    """Triton times each configuration for 125 ms, during which no other worker gets much of the device."""
+    with contextlib.suppress(ImportError):
+        import triton.testing
+
+        do_bench = triton.testing.do_bench
+        triton.testing.do_bench = lambda fn, *_, **options: do_bench(fn, **{**options, "warmup": 1, "rep": 3})
+
+
+def _perform(task: Task, device: torch.device) -> Iterator[tuple[str, Any]]:
+    spec = KERNELS[task.op]._spec
+    arguments = functools.cache(lambda: draw(spec, task.case, device))
+    problem = functools.cache(lambda: problem_for(spec, task.case, device))
+
+    def trial(fn: Function) -> float:
+        return problem().attempt(fn)
+
+    for name in task.rehearse:
+        grader = _grader(task.op, name, device)
+        if _prime(grader, task.case) or _call_once(grader, task.case):
+            os._exit(1)
+    unsolved: Outcome | None = None
+    solved: Solved | None = {} if len(set(task.impls) - {REFERENCE}) > 1 else None
+    for index, name in enumerate(task.impls):
+        yield BEGIN, name
+        grader = _grader(task.op, name, device)
+        if task.passes and name == REFERENCE and is_beyond(task.case, _SLOW[task.op]):
+            records = [task.passes[index]]
+        elif task.passes:
+            records = [timed_record(grader, task.passes[index], arguments, measure_steadily)]
+            _SLOW[task.op] += filter(is_slow_reference, records)
+        elif name == REFERENCE:
+            records = [grader.record(task.case, Outcome("pass"))]
+        else:
+            outcomes = []
+            if device.type == "cuda" and not grader.impl.backend.portable:
+                outcomes += _prime(grader, task.case)
+            # The hazards come before the case: they are small, and compile while little memory is held.
+            outcomes = outcomes or list(grader.hazards_for(task.case, solved))
+            if all(outcome.status == "pass" or outcome.traits for outcome in outcomes) and is_alive(device):
+                outcomes.append(unsolved or grader.outcome(trial))
+                unsolved = None if problem.cache_info().currsize else outcomes[-1]
+            records = grader.records(task.case, outcomes)
+        yield RESULT, records
+        if not is_alive(device):
+            os._exit(1)
+
+
+def _limit_memory(device: torch.device, share: float) -> None:
+    """Freeing and allocating again is slow, so cached memory is kept for as long as it fits the task's share."""
+    if _reserved_share(device) > share:
+        gc.collect()
+        torch.cuda.empty_cache()
+    if device.type == "cuda":
+        torch.cuda.set_per_process_memory_fraction(share, device)
+
+
+def _reserved_share(device: torch.device) -> float:
+    if device.type != "cuda":
+        return 0.0
+    return torch.cuda.memory_reserved(device) / torch.cuda.get_device_properties(device).total_memory
+
+
+def _serve(device: torch.device, usable_memory: float, modules: list[str]) -> None:
+    # Libraries print; only our messages may reach the pipe.
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    warnings.simplefilter("ignore")
+
+    def send(*message: Any) -> None:
+        pickle.dump(message, replies)
+        replies.flush()
+
+    for module in modules:
+        importlib.import_module(module)
+    if device.type == "cuda":
+        shorten_autotuning()
+    threads = torch.get_num_threads()
+    gc.freeze()  # the collections below then skip everything that the imports made
+    send(READY, None)
+    with contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt), isolated(device):
+        while task := pickle.load(sys.stdin.buffer):
+            torch.set_num_threads(threads if task.passes else 1)  # graders share the cores
+            _limit_memory(device, task.memory * usable_memory)
+            for message in _perform(task, device) if task.op else ():
+                send(*message)
+            send(DONE, _reserved_share(device) / usable_memory if task.op else 0.0)
+
+
+def main() -> None:
+    _serve(torch.device(sys.argv[1]), float(sys.argv[2]), sys.argv[3:])
+    os._exit(0)  # without waiting for compilers' thread pools

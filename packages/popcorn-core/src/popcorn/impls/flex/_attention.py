@@ -1,0 +1,115 @@
+"""The attention ops that FlexAttention can express."""
+
+import torch
+from torch import Tensor
+
+from popcorn._ops._common import default_scale
+from popcorn._ops._diagnostics import without_gradient
+from popcorn._ops.attention import paired_segments
+from popcorn.impls._inductor import _unavailable
+from popcorn.impls._records import RECORDS
+from popcorn.impls.flex._kernel import Form, attend
+from popcorn.impls.flex._reach import bands, finished_blocks, neighbourhoods
+from popcorn.plugin import Backend, Rule
+
+FLEX = Backend(
+    "flex",
+    devices=("cuda",),
+    limits=[
+        Rule("takes no empty input", lambda empty: not empty),
+        Rule("needs head_dim from 16 to 256", lambda head_dim: 16 <= head_dim <= 256),
+    ],
+    records=RECORDS,
+    slow_start=True,
+    unavailable=_unavailable,
+)
+
+_VALUES = Rule("needs value_dim from 16 to 256", lambda value_dim: 16 <= value_dim <= 256)
+_GRID = Rule("needs at most 65535 batch entries and heads", lambda batch, q_heads: max(batch, q_heads) <= 65535)
+_BEYOND_SDPA = Rule(
+    "is for a window, a softcap or sinks, and leaves the rest to aten",
+    lambda window, softcap, sinks: (window, softcap, sinks) != (None, None, None),
+)
+
+
+def _form(q: Tensor, softmax_scale: float | None, softcap: float | None = None) -> Form:
+    return Form(float(default_scale(softmax_scale, q)), None if softcap is None else float(softcap))
+
+
+@FLEX.implements(
+    "attn",
+    _BEYOND_SDPA,
+    _VALUES,
+    _GRID,
+    Rule("gives an additive mask no gradient", lambda grad, mask: not grad or mask in (None, torch.bool)),
+    Rule("takes no float64 mask", lambda mask: mask != torch.float64),
+)
+def attn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    softmax_scale: float | None,
+    mask: Tensor | None,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    reach = bands((0, q.shape[1]), (0, k.shape[1]), causal, window, q.device)
+    mask = mask if mask is None else mask.detach()[(None,) * (4 - mask.ndim)]
+    return attend(_form(q, softmax_scale, softcap), reach, q, k, v, mask=mask, sinks=sinks)
+
+
+@FLEX.implements("attn_varlen", _BEYOND_SDPA, _VALUES)
+def attn_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens: Tensor,
+    causal: bool,
+    softmax_scale: float | None,
+    cu_seqlens_k: Tensor | None,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    sides = zip(*paired_segments(q, k, cu_seqlens, cu_seqlens_k), strict=True)
+    queries, keys = ((0, *(span.stop for span in spans)) for spans in sides)
+    reach = bands(queries, keys, causal, window, q.device)
+    return attend(_form(q, softmax_scale, softcap), reach, q[None], k[None], v[None], sinks=sinks).squeeze(0)
+
+
+@FLEX.implements(
+    "neighborhood_attn",
+    Rule("needs at most 65535 heads in a batch", lambda batch, heads: batch * heads <= 65535),
+)
+def neighborhood_attn(
+    q: Tensor, k: Tensor, v: Tensor, kernel_size: int, dilation: int, softmax_scale: float | None
+) -> Tensor:
+    reach = neighbourhoods(q.shape[2], kernel_size // 2 * dilation, dilation > 1, q.device)
+    single_heads = (x.flatten(0, 1)[:, :, None] for x in (q, k, v))  # so that none has to be transposed
+    return attend(_form(q, softmax_scale)._replace(dilation=dilation), reach, *single_heads).view(q.shape)
+
+
+@FLEX.implements(
+    "forgetting_attn",
+    _GRID,
+    Rule("subtracts running sums of the gates, which is too coarse for float32", lambda dtype: dtype.itemsize == 2),
+    Rule(
+        "sums the gates' gradient with atomics, so has no deterministic backward",
+        lambda grad, deterministic: not (grad and deterministic),
+    ),
+)
+def forgetting_attn(q: Tensor, k: Tensor, v: Tensor, g: Tensor, softmax_scale: float | None) -> Tensor:
+    offsets = (0, q.shape[1])
+    reach = bands(offsets, offsets, True, None, q.device)
+    return attend(_form(q, softmax_scale), reach, q, k, v, sums=g.float().cumsum(1))
+
+
+@FLEX.implements("nsa_compression", _VALUES, _GRID)
+def nsa_compression(
+    q: Tensor, k: Tensor, v: Tensor, block_size: int, softmax_scale: float | None
+) -> tuple[Tensor, Tensor]:
+    reach = finished_blocks(q.shape[1], k.shape[1], block_size, q.device)
+    y, lse = attend(_form(q, softmax_scale)._replace(returns_lse=True), reach, q, k, v)
+    return y, without_gradient(lse.nan_to_num(torch.nan, torch.inf, 0.0), y)

@@ -38,6 +38,8 @@ class Backend:
     unavailable: returns why the backend cannot run on a device type here, or None.
     api: the `API_VERSION` that the plugin was written for.
     dataset: further evidence that `popcorn bench pull` fetches, as "owner/name@revision" on the Hugging Face Hub.
+    stock: PyTorch's own public functions, which a user would have called anyway. They run without a pass, unless
+        they have failed.
     """
 
     name: str
@@ -51,22 +53,28 @@ class Backend:
     unavailable: Callable[[str], str | None] | None = None
     api: int = API_VERSION
     dataset: str | None = None
+    stock: bool = False
     _implementations: list["Implementation"] = field(default_factory=list, init=False, repr=False)
 
-    def add(self, op: str, target: str | Callable[..., Any], *limits: Rule, form: str = "") -> None:
+    def add(
+        self, op: str, target: str | Callable[..., Any], *limits: Rule, form: str = "", plans_each_shape: bool = False
+    ) -> None:
         """Add a function, or a "module:function" to import on first use.
 
         It has the op's parameter names. An optional parameter that it leaves out is a limit: it gets only
         the calls in which that argument has its default. Further implementations of one op need a `form`,
-        and are named "backend:form".
+        and are named "backend:form". `plans_each_shape` says that the first call of each new shape is slow, as when
+        a library builds a plan for it, which no timing shows.
         """
-        self._implementations.append(Implementation(op, self, target, limits, form))
+        self._implementations.append(Implementation(op, self, target, limits, form, plans_each_shape))
 
-    def implements(self, op: str, *limits: Rule, form: str = "") -> Callable[[_Function], _Function]:
+    def implements(
+        self, op: str, *limits: Rule, form: str = "", plans_each_shape: bool = False
+    ) -> Callable[[_Function], _Function]:
         """`add`, as a decorator. The function imports its library itself, when it is called."""
 
         def decorate(fn: _Function) -> _Function:
-            self.add(op, fn, *limits, form=form)
+            self.add(op, fn, *limits, form=form, plans_each_shape=plans_each_shape)
             return fn
 
         return decorate
@@ -79,6 +87,7 @@ class Implementation:
     target: str | Callable[..., Any]
     limits: Sequence[Rule] = ()
     form: str = ""
+    plans_each_shape: bool = False
 
     @cached_property
     def name(self) -> str:

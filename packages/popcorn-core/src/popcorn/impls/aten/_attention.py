@@ -126,6 +126,7 @@ def efficient(
     ),
     Rule("builds a plan for each new length, so doesn't decode", lambda seq, kv_seq: min(seq, kv_seq) > 1),
     form="cudnn",
+    plans_each_shape=True,
 )
 def cudnn(
     q: Tensor, k: Tensor, v: Tensor, causal: bool, softmax_scale: float | None, mask: Tensor | None, window: int | None

@@ -15,24 +15,27 @@ def test_every_task_runs_once_on_its_series_worker_within_the_devices_memory(see
     rng, ran, homes = random.Random(seed), [], {}
 
     class Idler(_pool._Worker):
-        def __init__(self, arguments, inbox):
-            self.task, self.started, self.ready, self.cached, self.since = None, None, True, 0.0, float("inf")
-            self.inbox = inbox
+        ready = True
 
-        def give(self, task):
-            self.task = task
+        def __init__(self, *arguments, environment):
+            pass
+
+        def send(self, function, task, *arguments):
             assert sum(worker.memory for worker in pool._workers) <= 1 + 1e-6
             if task.op:
                 ran.append(task)
                 assert homes.setdefault(task.series, self) is self
-            self.inbox.put((self, DONE, task.memory * rng.random()))
+
+        def receive(self):
+            return DONE, self.task.memory * rng.random()
 
     monkeypatch.setattr(_pool, "_Worker", Idler)
+    monkeypatch.setattr(_pool, "wait", lambda workers, timeout: [rng.choice([w for w in workers if w.task])])
     pool = _pool.Pool(torch.device("cpu"), 8, timeout=60)
     for shares in ([1 / 16] * 6 + [0.25, 0.5], [1.0]):
         tasks = [Task(f"op{i}", Case((), ()), (), rng.choice(shares), rng.randrange(20)) for i in range(100)]
         ran.clear()
-        assert list(pool.run(pool.grouped(tasks), lambda: True, 0)) == []  # None would be an idle wait
+        assert list(pool.run(pool.grouped(tasks), lambda: True, 0)) == []
         assert sorted(ran, key=tasks.index) == tasks
 
 

@@ -32,7 +32,7 @@ def test_jobs_take_turns_and_a_lost_one_costs_no_other():
     found = list(in_turns(jobs, tuned_kernels.prepare, CPU, workers=2, timeout=3))
     lost = {one.job: one.reason for one in found if isinstance(one, Lost)}
     assert lost == {
-        "dies preparing": "its process died",
+        "dies preparing": "its process ended: exit status 1",
         "raises": "ValueError: no such job",
         "hangs": "it was not ready within 3 s",
     }

@@ -49,19 +49,20 @@ def test_a_split_loses_nothing_keeps_each_series_whole_and_is_even(seed):
 
 
 def test_devices_share_the_work_and_none_times_while_another_grades(triple, tmp_path, monkeypatch):
-    given, give, receive = [], _pool._Worker.give, _pool.Pool._receive
+    given, give, receive = [], _pool._Worker.give, _pool._Worker.receive
 
-    def giving(worker, task):
+    def giving(worker, task, *arguments):
         given.append((worker, "time" if task.passes else "grade", task))
-        give(worker, task)
+        give(worker, task, *arguments)
 
-    def receiving(pool, pending, worker, kind, content):
+    def receiving(worker):
+        kind, content = receive(worker)
         if kind == _pool.RESULT and not worker.task.passes:
             given.append((worker, "graded", None))
-        return receive(pool, pending, worker, kind, content)
+        return kind, content
 
     monkeypatch.setattr(_pool._Worker, "give", giving)
-    monkeypatch.setattr(_pool.Pool, "_receive", receiving)
+    monkeypatch.setattr(_pool._Worker, "receive", receiving)
     # Three series on two devices, so that one has half as much to grade.
     cases = [record("traced", 50, op="triple").case.resized(hidden=hidden) for hidden in (8, 16, 24)]
     settings = Settings(DEVICES[0], tmp_path / "out", workers=1, modules=["hub.traced_kernels"])

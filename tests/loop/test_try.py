@@ -127,7 +127,7 @@ def test_a_process_that_hangs_as_it_starts_is_ended_before_another_is_timed(loop
     job = Job("faint", loop.candidate.resolve(), torch.device("cpu"), ["loop.own_op"], timeout=2)
     with contextlib.closing(process.children(job, cases)) as started:
         first = next(started)
-        assert set(multiprocessing.active_children()) <= {first._process}
+        assert len(multiprocessing.active_children()) == (not first.ended)
         with pytest.raises(process.Lost, match="no answer"):
             next(started).ask("sample")
 

@@ -5,7 +5,6 @@ import gc
 import importlib
 import multiprocessing
 import os
-import signal
 import socket
 import sys
 import threading
@@ -110,13 +109,6 @@ class _Requests:
         return launched_by(self._step)
 
 
-def _end_with_the_judge() -> None:
-    """Even if the judge is killed while the candidate hangs."""
-    if judge := multiprocessing.parent_process():
-        judge.join()
-        os.killpg(0, signal.SIGKILL)
-
-
 def _start_triton() -> None:
     with contextlib.suppress(ImportError):
         from triton.runtime.cache import triton_key
@@ -132,10 +124,9 @@ def _start_the_gpu(device: torch.device) -> None:
     triton.join()
 
 
-def serve(link: socket.socket, job: Job, environment: Mapping[str, str]) -> NoReturn:
+def serve(link: socket.socket, group: int, job: Job, environment: Mapping[str, str]) -> NoReturn:
     gc.freeze()  # a full collection would copy every page of objects that this process shares with its server
-    os.setsid()
-    threading.Thread(target=_end_with_the_judge, daemon=True).start()
+    os.setpgid(0, group)
     window, log = socket.recv_fds(link, 1, 2)[1]
     for stream in (1, 2):
         os.dup2(log, stream)

@@ -1,6 +1,5 @@
 """Says what limits a candidate on one case."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,7 +23,7 @@ _RIDGE = 300  # FLOPs for each byte, from which a recent GPU is bound by compute
 def profile(job: Job, case: Case) -> dict[str, Any]:
     """Raises what `Child.ask` does, with the end of the candidate's output as a note. Nothing is graded."""
     spec, stack = KERNELS[job.op]._spec, stack_of(job.device)
-    with contextlib.closing(Child(job, case)) as child:
+    with Child(job, case) as child:
         child.await_loading()
         try:
             time = timed(child, case, _REPS, 0, range(_MOST_OUTPUTS), 0, None)

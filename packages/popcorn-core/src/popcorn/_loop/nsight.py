@@ -5,13 +5,12 @@ import csv
 import importlib
 import os
 import shutil
-import signal
+import socket
 import subprocess
 import sys
-import tempfile
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 
@@ -23,6 +22,7 @@ from popcorn.bench._cases.inputs import draw
 from popcorn.bench._cases.text import parse_case
 from popcorn.bench._devices import isolated
 from popcorn.bench._timing.timer import Step
+from popcorn.bench._workers.process import Handle, Process
 from popcorn.kernels._op import KERNELS
 from popcorn.spec._case import Case
 
@@ -46,25 +46,23 @@ def counters(job: Job, case: Case, launches: int) -> list[dict[str, Any]]:
         raise Unavailable("ncu is not on the PATH")
     options = ["--clock-control", "none", "--profile-from-start", "off", "--csv", "--print-units", "base"]
     target = [sys.executable, "-m", __name__, job.op, str(job.path), str(job.device), str(case), *job.modules]
-    with tempfile.TemporaryFile("w+", errors="replace") as output:
-        process = subprocess.Popen(
+
+    def spawn(_: socket.socket, group: int, log: IO[bytes] | None) -> Handle:
+        return subprocess.Popen(
             [program, *options, "--metrics", ",".join(_METRICS), *target],
             stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
+            stdout=log,
+            stderr=log,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "LC_ALL": "C"},
-            start_new_session=True,
+            process_group=group,
         )
-        try:
-            process.wait(job.timeout)
-        except subprocess.TimeoutExpired:
-            raise Unavailable(f"ncu did not finish within {job.timeout:g} s") from None
-        finally:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-        output.seek(0)
-        return parse(output.read())
+
+    with Process(spawn) as process:
+        if process.ended:
+            raise Unavailable(f"ncu could not start: {process.ended}")
+        if process.exit_status(job.timeout) is None:
+            raise Unavailable(f"ncu did not finish within {job.timeout:g} s")
+    return parse(process.output(sys.maxsize))
 
 
 def parse(report: str) -> list[dict[str, Any]]:

@@ -1,26 +1,26 @@
-"""Starts the candidate's processes, and outlives their crashes and hangs."""
+"""The judge's side of a candidate's process, which is forked from a server so that each case starts quickly."""
 
 import contextlib
 import multiprocessing
 import multiprocessing.forkserver
 import os
 import pickle
-import signal
 import socket
-import tempfile
+import subprocess
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import astuple
-from typing import Any
+from typing import IO, Any
 
 from popcorn._errors import one_line
 from popcorn._loop.channel import Channel, new_window
 from popcorn._loop.child import Job, serve
 from popcorn.bench._grading.problem import Wrong
+from popcorn.bench._workers.pool import WorkerError
+from popcorn.bench._workers.process import Process
 from popcorn.bench._workers.run import default_workers
 from popcorn.spec._case import Case
 
 _MOST_AT_ONCE = 8  # each holds a CUDA context
-_OUTPUT_BYTES = 2000
 # None of these may touch CUDA, which does not survive a fork. The first backward pass would import the second.
 _PRELOADED = [serve.__module__, "torch.fx.experimental.symbolic_shapes"]
 
@@ -39,20 +39,37 @@ def start_server() -> None:
     multiprocessing.forkserver.ensure_running()
 
 
-class Child:
+class _Fork:
+    """Gives a process of the fork server the methods of `subprocess.Popen`."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self._process = multiprocessing.get_context("forkserver").Process(target=serve, args=arguments)
+        self._process.start()
+        self.kill = self._process.kill
+
+    def wait(self, timeout: float) -> int:
+        self._process.join(timeout)
+        if self._process.exitcode is None:
+            raise subprocess.TimeoutExpired("the candidate", timeout)
+        return self._process.exitcode
+
+
+class Child(Process):
     def __init__(self, job: Job, case: Case) -> None:
+        def spawn(link: socket.socket, group: int, log: IO[bytes] | None) -> Any:
+            assert log
+            socket.send_fds(self.link, [b"."], [window.fileno(), log.fileno()])
+            return _Fork(link, group, job, dict(os.environ))
+
         start_server()
         self.job, self.fingerprint = job, ""
         self._lost: Lost | None = None
-        self._link, theirs = socket.socketpair()
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        context = multiprocessing.get_context("forkserver")
-        self._process = context.Process(target=serve, args=(theirs, job, dict(os.environ)))
-        with theirs, new_window() as window:
-            self._process.start()
-            socket.send_fds(self._link, [b"."], [window.fileno(), self._log.fileno()])
-            self._channel = Channel(self._link, window.fileno(), job.device, job.timeout)
-            self._channel.send(("load", astuple(case)))
+        with new_window() as window:
+            super().__init__(spawn)
+            if self.ended:
+                raise WorkerError(f"the candidate's process could not start: {self.ended}")
+            self._channel = Channel(self.link, window.fileno(), job.device, job.timeout)
+        self._channel.send(("load", astuple(case)))
 
     def await_loading(self) -> None:
         """A failure is raised by the first request."""
@@ -60,7 +77,7 @@ class Child:
             self.fingerprint = str(self._reply())
         except Lost as lost:
             self._lost = lost
-            self._kill()  # or a hang would keep the device busy while earlier cases are timed
+            self.close()  # or a hang would keep the device busy while earlier cases are timed
         except Wrong as wrong:
             self._lost = Lost("fail", f"on import: {wrong}")
         except Exception as error:  # the candidate's own
@@ -95,31 +112,8 @@ class Child:
         except pickle.UnpicklingError as error:
             raise Lost("fail", f"tampered with the harness: {error}") from None
         except (EOFError, ConnectionError):
-            self._process.join(5)
-            code = self._process.exitcode or 0
-            ending = (signal.strsignal(-code) if code < 0 else None) or f"exit status {code}"
-            # Only the kernel sends SIGKILL unasked, and it does so when the machine runs out of memory.
-            raise Lost("oom" if code == -signal.SIGKILL else "crash", f"its process ended: {ending}") from None
-
-    def output(self) -> str:
-        """The end of what it has printed."""
-        size = os.fstat(self._log.fileno()).st_size
-        return os.pread(self._log.fileno(), _OUTPUT_BYTES, max(0, size - _OUTPUT_BYTES)).decode(errors="replace")
-
-    def _kill(self) -> None:
-        """End the process and any compiler that it started."""
-        if self._link.fileno() < 0:
-            return
-        assert self._process.pid
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.kill()
-        self._process.join()
-        self._link.close()
-
-    def close(self) -> None:
-        self._kill()
-        self._log.close()
+            ended = self.diagnose()
+            raise Lost(ended.status, f"its process ended: {ended}") from None
 
 
 def children(job: Job, cases: Sequence[Case]) -> Generator[Child, None, None]:
@@ -127,7 +121,7 @@ def children(job: Job, cases: Sequence[Case]) -> Generator[Child, None, None]:
     at_once = min(default_workers(), _MOST_AT_ONCE)
     for done in range(0, len(cases), at_once):
         with contextlib.ExitStack() as stack:
-            batch = [stack.enter_context(contextlib.closing(Child(job, case))) for case in cases[done : done + at_once]]
+            batch = [stack.enter_context(Child(job, case)) for case in cases[done : done + at_once]]
             for child in batch:
                 child.await_loading()
             for child in batch:

@@ -1,30 +1,27 @@
 """Processes prepare jobs side by side, which is mostly compiling; then each in turn has the device to itself."""
 
 import contextlib
-import math
-import multiprocessing
+import multiprocessing.spawn
 import os
+import pickle
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
 from typing import Any, Generic, TypeVar
 
 import torch
 
 from popcorn._errors import one_line
-from popcorn.bench._devices import isolated
 from popcorn.bench._grading.grader import is_alive
+from popcorn.bench._workers.process import Ended, Raised, Worker, wait
 from popcorn.bench._workers.run import TIMEOUT, default_workers
-from popcorn.bench._workers.worker import shorten_autotuning
+from popcorn.bench._workers.worker import environment, set_up
 
 Job = TypeVar("Job")
 Found = TypeVar("Found")
 Prepare = Callable[[Job, torch.device], Callable[[], Iterable[Found]]]  # returns what to run in the job's turn
 
-_TURN, _END = "turn", "end"
+_PREPARED: list[Any] = []  # in a worker: what each of its jobs will run, or None if preparing it failed
 # On an H100, kernels that were timed just after a job of some GiB have been up to 15% slower.
 _SECONDS_FOR_A_FREED_BYTE = 0.015 / 2**30
 
@@ -46,89 +43,87 @@ def in_turns(
 
     A job that takes more than `timeout` seconds to prepare is lost.
     """
-    context, pending = multiprocessing.get_context("spawn"), list(jobs)
-    held: dict[Connection, list[Job]] = {}
-    processes: dict[Connection, BaseProcess] = {}
-    deadlines: dict[Connection, float] = {}
+    pending, held, deadlines = list(jobs), dict[Worker, list[Job]](), dict[Worker, float]()
+    # A script may define `prepare` and its jobs' classes, so workers import it as multiprocessing's do.
+    data = multiprocessing.spawn.get_preparation_data("worker")
+    script = {key: value for key, value in data.items() if key.startswith(("init_main", "sys_argv"))}
+    with contextlib.ExitStack() as stack:
 
-    def start() -> Connection:
-        ours, theirs = context.Pipe()
-        processes[ours] = context.Process(target=_serve, args=(theirs, prepare, device), daemon=True)
-        processes[ours].start()
-        theirs.close()
-        held[ours] = []
-        return ours
+        def start() -> Worker:
+            worker = Worker(_set_up, script, pickle.dumps(prepare), device, environment=environment(), capture=False)
+            held[stack.enter_context(worker)] = []
+            worker.send(bool)  # its answer asks for the first job
+            return worker
 
-    try:
         busy = [start() for _ in range(min(workers or default_workers(), len(jobs)))]
         while busy:
-            ready = wait(busy, 0.5)
-            for pipe in [pipe for pipe in busy if pipe in ready or deadlines.get(pipe, math.inf) < time.monotonic()]:
-                busy.remove(pipe)
-                reason = _receive_or_explain(pipe) if pipe in ready else f"it was not ready within {timeout:g} s"
-                if reason:
-                    processes[pipe].kill()
-                    if not (lost := held.pop(pipe)):
-                        raise RuntimeError("a worker could not start; its error is above")
-                    yield Lost(lost.pop(), reason)
+            answered = wait(busy, 0.5)
+            for worker in busy:
+                if worker not in answered and held[worker] and time.monotonic() > deadlines[worker]:
+                    worker.end("timeout", f"it was not ready within {timeout:g} s")
+            for worker in answered:
+                busy.remove(worker)
+                try:
+                    worker.receive()
+                except (Ended, Raised) as error:
+                    worker.close()
+                    if not (lost := held.pop(worker)):
+                        raise RuntimeError(f"a worker could not start: {error}") from error
+                    yield Lost(lost.pop(), _reason(error))
                     pending += lost
                     busy += [start()] if pending else []
-                elif pending:
-                    held[pipe].append(pending.pop(0))
-                    pipe.send((held[pipe][-1],))
-                    deadlines[pipe] = time.monotonic() + timeout
-                    busy.append(pipe)
-        for pipe, own in held.items():
-            yield from _take_turn(pipe, own)
-    finally:
-        for process in processes.values():
-            process.kill()
+                    continue
+                if pending:
+                    held[worker].append(pending.pop(0))
+                    worker.send(_prepare, prepare, held[worker][-1], device)
+                    deadlines[worker] = time.monotonic() + timeout
+                    busy.append(worker)
+        for worker, own in held.items():
+            yield from _take_turns(worker, own, prepare, device)
+            worker.close()
 
 
-def _receive_or_explain(pipe: Connection) -> str | None:
-    try:
-        pipe.recv()
-    except (EOFError, ConnectionError):
-        return "its process died"
-    return None
+def _reason(error: Ended | Raised) -> str:
+    return f"its process ended: {error}" if isinstance(error, Ended) and error.cause != "timeout" else str(error)
 
 
-def _take_turn(pipe: Connection, jobs: Sequence[Job]) -> Iterator[Any]:
+def _take_turns(worker: Worker, jobs: Sequence[Job], prepare: Prepare[Job, Any], device: torch.device) -> Iterator[Any]:
     for index, job in enumerate(jobs):
+        worker.send(_run, prepare, job, device)
         try:
-            pipe.send(_TURN)
-            while (message := pipe.recv()) != _END:
-                yield message[0]
-        except (EOFError, ConnectionError):
-            yield Lost(job, "its process died")
-            yield from (Lost(later, "its process died in another job") for later in jobs[index + 1 :])
+            while found := worker.receive():
+                yield found[0]
+        except Raised as error:
+            yield Lost(job, str(error))
+        except Ended as ended:
+            yield Lost(job, _reason(ended))
+            yield from (Lost(later, "its process ended in another job") for later in jobs[index + 1 :])
             return
 
 
-def _serve(pipe: Connection, prepare: Prepare[Any, Any], device: torch.device) -> None:
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    warnings.simplefilter("ignore")
-    if device.type == "cuda":
-        shorten_autotuning()
-    prepared: list[tuple[Any, Any]] = []
-    with isolated(device), contextlib.suppress(EOFError, KeyboardInterrupt):
-        pipe.send(None)
-        while (message := pipe.recv()) != _TURN:
-            try:
-                prepared.append((message[0], prepare(message[0], device)))
-            except Exception:  # most likely memory, which others hold too; it gets another try in its turn
-                prepared.append((message[0], None))
-            _settle(device)
-            pipe.send(None)
-        for job, run in prepared:
-            try:
-                for found in (run or prepare(job, device))():
-                    pipe.send((found,))
-            except Exception as error:  # reported to the caller
-                pipe.send((Lost(job, one_line(error)),))
-            time.sleep(_settle(device) * _SECONDS_FOR_A_FREED_BYTE)
-            pipe.send(_END)
-            pipe.recv()
+def _set_up(script: dict[str, Any], prepare: bytes, device: torch.device) -> None:
+    multiprocessing.spawn.prepare(script)
+    pickle.loads(prepare)  # imports its module now, so that no job's timeout pays for that
+    set_up(device)
+
+
+def _prepare(prepare: Prepare[Job, Any], job: Job, device: torch.device) -> None:
+    try:
+        _PREPARED.append(prepare(job, device))
+    except Exception:  # most likely for lack of memory, which other workers hold too; it is tried again in its turn
+        _PREPARED.append(None)
+    _settle(device)
+
+
+def _run(prepare: Prepare[Job, Any], job: Job, device: torch.device) -> Iterator[tuple[Any, ...]]:
+    """Yields each finding in a tuple, and then an empty one."""
+    try:
+        for found in (_PREPARED.pop(0) or prepare(job, device))():
+            yield (found,)
+    except Exception as error:  # reported to the caller
+        yield (Lost(job, one_line(error)),)
+    time.sleep(_settle(device) * _SECONDS_FOR_A_FREED_BYTE)
+    yield ()
 
 
 def _settle(device: torch.device) -> int:

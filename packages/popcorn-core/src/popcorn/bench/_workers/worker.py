@@ -1,18 +1,13 @@
-"""A worker process: it grades or times one case at a time, so that a crash costs one case.
-
-It reads pickled tasks from standard input and answers with pickled messages.
-"""
+"""What the pool's worker processes run: they grade or time one case at a time."""
 
 import contextlib
 import functools
 import gc
 import importlib
 import os
-import pickle
-import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,8 +25,10 @@ from popcorn.bench._workers.schedule import is_beyond, is_slow_reference
 from popcorn.kernels._op import KERNELS
 from popcorn.spec._case import Case
 
-READY, BEGIN, RESULT, DONE = "ready", "begin", "result", "done"
+BEGIN, RESULT, DONE = "begin", "result", "done"
 _PRIMING_WORK = 2**26
+_FOR_LIFE = contextlib.ExitStack()  # never closed
+_all_threads = functools.cache(torch.get_num_threads)  # first called before a task lowers the count
 _SLOW: defaultdict[str, list[Record]] = defaultdict(list)  # the references' slow timings, by op
 
 
@@ -135,32 +132,24 @@ def _reserved_share(device: torch.device) -> float:
     return torch.cuda.memory_reserved(device) / torch.cuda.get_device_properties(device).total_memory
 
 
-def _serve(device: torch.device, usable_memory: float, modules: list[str]) -> None:
-    # Libraries print; only our messages may reach the pipe.
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
+def environment() -> dict[str, str]:
+    """Every core already has a worker, so Inductor gets no pool of its own unless the user asks for one."""
+    return {"TORCHINDUCTOR_COMPILE_THREADS": os.environ.get("TORCHINDUCTOR_COMPILE_THREADS", "1")}
+
+
+def set_up(device: torch.device, modules: Sequence[str] = ()) -> None:
     warnings.simplefilter("ignore")
-
-    def send(*message: Any) -> None:
-        pickle.dump(message, replies)
-        replies.flush()
-
     for module in modules:
         importlib.import_module(module)
     if device.type == "cuda":
         shorten_autotuning()
-    threads = torch.get_num_threads()
-    gc.freeze()  # the collections below then skip everything that the imports made
-    send(READY, None)
-    with contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt), isolated(device):
-        while task := pickle.load(sys.stdin.buffer):
-            torch.set_num_threads(threads if task.passes else 1)  # graders share the cores
-            _limit_memory(device, task.memory * usable_memory)
-            for message in _perform(task, device) if task.op else ():
-                send(*message)
-            send(DONE, _reserved_share(device) / usable_memory if task.op else 0.0)
+    _all_threads()
+    _FOR_LIFE.enter_context(isolated(device))
+    gc.freeze()  # later collections then skip everything that the imports made
 
 
-def main() -> None:
-    _serve(torch.device(sys.argv[1]), float(sys.argv[2]), sys.argv[3:])
-    os._exit(0)  # without waiting for compilers' thread pools
+def answer(task: Task, device: torch.device, usable_memory: float) -> Iterator[tuple[str, Any]]:
+    torch.set_num_threads(_all_threads() if task.passes else 1)  # graders share the cores
+    _limit_memory(device, task.memory * usable_memory)
+    yield from _perform(task, device) if task.op else ()
+    yield DONE, _reserved_share(device) / usable_memory if task.op else 0.0

@@ -1,5 +1,6 @@
 """`popcorn bench submit` on submitit's local executor, which runs and requeues real processes."""
 
+import functools
 import os
 import signal
 import sys
@@ -7,11 +8,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 import popcorn
-from popcorn._cli import main
+from popcorn._cli import main, submit
 from popcorn._records import store
 from popcorn.bench._cases.text import parse_case
+from popcorn.bench._workers import cluster
 from popcorn.bench._workers.schedule import series_of
 
 SUBMIT = "submit triple --import hub.traced_kernels --cluster local --device cpu --workers 1"
@@ -85,6 +88,51 @@ def test_the_command_that_repeats_a_failure_imports_the_op(cli):
     job = f"--backend wrong --case {case(8)} --cluster local --device cpu --shards 1 --workers 1"
     [finding] = cli(f"submit double {imports} {job} --json", expect=1)["findings"]
     assert finding["reproduce"].endswith(imports)
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    def have(visible, count, free=()):
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        if visible is not None:
+            monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+        monkeypatch.setattr(submit, "_free_indices", lambda: free)
+
+    return have
+
+
+@pytest.mark.parametrize(
+    ("visible", "count", "free", "wanted", "expected"),
+    [
+        ("5", 1, [], 1, "5"),
+        ("6, 2,3", 3, [0, 1, 2], 2, "6,2"),
+        ("6,2,3", 3, [2], 2, "3,6"),
+        ("GPU-8f1c,GPU-77aa", 2, [1], 1, "GPU-77aa"),
+        ("MIG-GPU-8f1c/1/0,MIG-0b1d", 1, [], 1, "MIG-GPU-8f1c/1/0"),
+        (None, 4, [1, 3], 1, "1"),
+    ],
+)
+def test_a_local_job_gets_only_gpus_that_the_caller_may_use(gpus, visible, count, free, wanted, expected):
+    gpus(visible, count, free)
+    assert submit._local_gpus(wanted) == {"CUDA_VISIBLE_DEVICES": expected}
+
+
+def test_a_local_job_starts_with_its_gpus_visible(cli, gpus, tmp_path, monkeypatch):
+    def run_jobs(works, *arguments):
+        report = functools.partial(os.system, f"printenv CUDA_VISIBLE_DEVICES > {tmp_path / 'seen'}")
+        return cluster.run_jobs([report], *arguments)
+
+    gpus("GPU-8f1c,GPU-77aa", 2, [1])
+    monkeypatch.setattr(submit, "run_jobs", run_jobs)
+    cli("submit rms_norm --cluster local --shards 1")
+    assert (tmp_path / "seen").read_text() == "GPU-77aa\n"
+
+
+@pytest.mark.parametrize(("visible", "count"), [("", 0), ("-1", 0), ("3", 1)])
+def test_a_local_job_is_refused_gpus_that_are_hidden(cli, gpus, visible, count):
+    gpus(visible, count)
+    assert f"has {count} with CUDA_VISIBLE_DEVICES={visible!r}" in cli("submit --cluster local --gpus 2", expect=2)
 
 
 def test_mistakes_are_found_before_anything_is_queued(cli, tmp_path, monkeypatch, capsys):

@@ -17,6 +17,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from popcorn._cli import measure
 from popcorn._cli.common import UsageError, check_backends, command, find_ops, positive
 from popcorn._config import current_policy
@@ -24,6 +26,8 @@ from popcorn._records import store
 from popcorn.bench import _stores
 from popcorn.bench._cases.grid import TIERS
 from popcorn.bench._workers.cluster import Resources, run_jobs
+from popcorn.bench._workers.gpus import free_gpus, only
+from popcorn.bench._workers.process import START_SECONDS, Ended, Raised, Worker
 
 GROUP = "bench"
 
@@ -69,6 +73,8 @@ def submit(options: argparse.Namespace) -> int:
     check_backends(options.backend, ops)
     measure.named_cases(ops, options.case)
     _require_tools(options.cluster)
+    gpus = options.gpus * (options.device == "cuda")
+    environment = _local_gpus(gpus) if gpus and options.cluster == "local" else {}
     target = measure.target_of(options).absolute()
     measure.require_writable(target)
     parent = (options.folder or current_policy().cache_dir / "jobs").absolute()
@@ -76,13 +82,12 @@ def submit(options: argparse.Namespace) -> int:
     folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=parent))
     shards = [folder / "shards" / str(index) for index in range(options.shards)]
     cpus = options.cpus or 8 * options.gpus
-    gpus = options.gpus * (options.device == "cuda")
     shared = {"workers": options.workers or max(1, cpus // options.gpus), "limit": None, "budget": math.inf}
     works = [
         functools.partial(_fill, {**vars(options), **shared, "out": out, "shard": (i, len(shards))}, target, sys.path)
         for i, out in enumerate(shards)
     ]
-    resources = Resources(options.cluster, options.minutes, cpus, gpus, dict(options.sbatch))
+    resources = Resources(options.cluster, options.minutes, cpus, gpus, dict(options.sbatch), environment)
     by_hand = f"popcorn bench merge --out {shlex.quote(str(target))} {shlex.quote(str(folder))}/shards/*"
     _say(f"Submitting {len(works)} jobs. If this process is lost, merge them later with\n  {by_hand}")
     unfinished = 0
@@ -105,6 +110,25 @@ def _require_tools(cluster: str) -> None:
         raise UsageError("`bench submit` needs the core's slurm extra; run `pip install submitit`")
     if cluster == "slurm" and not all(map(shutil.which, ("sbatch", "squeue", "srun"))):
         raise UsageError("Slurm's commands are not on the PATH; use a login node, or `popcorn bench fill` on this one")
+
+
+def _local_gpus(wanted: int) -> dict[str, str]:
+    """The environment that gives a local job some of the GPUs that this process may use, free ones first."""
+    if (count := torch.cuda.device_count()) < wanted:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        limit = "" if visible is None else f" with CUDA_VISIBLE_DEVICES={visible!r}"
+        step = "lower --gpus" if count else "use --device cpu"
+        raise UsageError(f"each job needs {wanted} of this machine's GPUs, and it has {count}{limit}; {step}")
+    free = _free_indices() if count > wanted else []
+    return only(sorted(range(count), key=lambda index: index not in free)[:wanted])
+
+
+def _free_indices() -> list[int]:
+    """Asked in another process, because asking leaves a CUDA context on each GPU."""
+    with Worker() as worker, contextlib.suppress(Ended, Raised):
+        worker.send(free_gpus)
+        return [device.index for device in worker.receive(START_SECONDS)]
+    return []
 
 
 def _say(text: str) -> None:

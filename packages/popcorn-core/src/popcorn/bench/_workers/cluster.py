@@ -1,8 +1,10 @@
 """Runs resumable jobs through submitit, and starts them again when they are pre-empted or out of time."""
 
 import contextlib
+import shlex
 import signal
 import subprocess
+import sys
 import time
 import uuid
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -22,6 +24,7 @@ class Resources:
     cpus: int
     gpus: int
     sbatch: Mapping[str, str | bool] = field(default_factory=dict)
+    environment: Mapping[str, str] = field(default_factory=dict)  # for local jobs
 
 
 class _Terminated(BaseException):
@@ -80,10 +83,13 @@ def _submit(jobs: Sequence[_Job], resources: Resources, logs: Path, name: str) -
     import submitit
     from submitit.core.utils import FailedJobError, FailedSubmissionError
 
+    options: dict[str, Any] = {f"{resources.cluster}_max_num_timeout": _MOST_TIME_LIMITS}
+    if resources.environment:
+        # submitit overwrites CUDA_VISIBLE_DEVICES with 0, 1, ..., and its own option for that takes no UUIDs.
+        assignments = [f"{name}={value}" for name, value in resources.environment.items()]
+        options["local_python"] = shlex.join(["env", *assignments, sys.executable])
     try:
-        executor = submitit.AutoExecutor(
-            logs, resources.cluster, **{f"{resources.cluster}_max_num_timeout": _MOST_TIME_LIMITS}
-        )
+        executor = submitit.AutoExecutor(logs, resources.cluster, **options)
         executor.update_parameters(
             name=name,
             timeout_min=resources.minutes,

@@ -46,6 +46,14 @@ def split(plan: Schedule, count: int) -> list[Schedule]:
     ]
 
 
+def only(indices: Sequence[int]) -> dict[str, str]:
+    """The environment for a process that sees only these of the GPUs that this one sees."""
+    by_hip = torch.version.hip and "HIP_VISIBLE_DEVICES" in os.environ
+    variable = "HIP_VISIBLE_DEVICES" if by_hip else "CUDA_VISIBLE_DEVICES"
+    visible = os.environ.get(variable)  # numbers, or the UUIDs of GPUs or of MIG instances
+    return {variable: ",".join(visible.split(",")[index].strip() if visible else str(index) for index in indices)}
+
+
 def alone(device: torch.device) -> tuple[str, dict[str, str]]:
     """The device's name, and the environment, for a process that sees no other GPU.
 
@@ -53,7 +61,4 @@ def alone(device: torch.device) -> tuple[str, dict[str, str]]:
     """
     if device.type != "cuda" or torch.cuda.device_count() < 2:
         return str(device), {}
-    by_hip = torch.version.hip and "HIP_VISIBLE_DEVICES" in os.environ
-    variable = "HIP_VISIBLE_DEVICES" if by_hip else "CUDA_VISIBLE_DEVICES"
-    visible = os.environ.get(variable)
-    return "cuda:0", {variable: visible.split(",")[device.index].strip() if visible else str(device.index)}
+    return "cuda:0", only([device.index])

@@ -13,7 +13,7 @@ def test_profile_lists_what_a_call_runs(loop):
     assert "Limited by" in text
     loop.write("def faint(x, gain): print('last words', flush=True); os._exit(3)")
     code, text = loop.text("loop", "profile", "faint", "--device", "cpu")
-    assert code == 1
+    assert code == 2
     assert "exit status 3\n    last words" in text
 
 

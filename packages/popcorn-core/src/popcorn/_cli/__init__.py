@@ -6,11 +6,12 @@ import importlib
 import os
 import pkgutil
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from popcorn._cli.common import UsageError
+from popcorn._cli.common import UsageError, discard, warn
 from popcorn.bench._workers.pool import WorkerError
 
 _GROUPS = {
@@ -68,18 +69,28 @@ def _import(modules: Sequence[str]) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0 for success, 1 if something failed and 2 for a mistake in the command."""
-    options = _parser().parse_args(argv)
+    """Returns 0 for success, 1 if something failed and 2 for a mistake in the command.
+
+    Scripts discard an edit when a loop command returns 1, so there 1 is only ever a verdict, and every error is 2.
+    """
+    argv = sys.argv[1:] if argv is None else argv
+    is_loop, options = list(argv[:1]) == ["loop"], None
     try:
+        options = _parser().parse_args(argv)
         if options.modules:
             _import(options.modules)
         return options.run(options) or 0
     except BrokenPipeError:  # as in `popcorn list | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        discard(sys.stdout)
+        return 2 if is_loop else 0
     except (UsageError, WorkerError, OSError) as error:
-        print(f"popcorn: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
+        warn(f"popcorn: {error}")
+        return 2 if is_loop or isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
-        print("popcorn: interrupted; finished records are saved", file=sys.stderr)
+        warn("popcorn: interrupted; finished records are saved")
         return 130
+    except BaseException as error:  # including sys.exit() in an imported module
+        if not is_loop or (options is None and isinstance(error, SystemExit)):
+            raise
+        warn(traceback.format_exc().rstrip())
+        return 2

@@ -4,9 +4,11 @@ import argparse
 import contextlib
 import json
 import math
+import os
 import shlex
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 
@@ -73,6 +75,19 @@ def find_device(name: str | None) -> torch.device:
 def import_options(modules: Sequence[str]) -> str:
     """What a suggested command must end with to know the same ops."""
     return "".join(f" --import {shlex.quote(module)}" for module in modules)
+
+
+def discard(stream: TextIO) -> None:
+    """For a stream that cannot be written. Python would otherwise fail to flush it, and exit with 120."""
+    with contextlib.suppress(OSError, ValueError), open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def warn(text: str) -> None:
+    try:
+        print(text, file=sys.stderr, flush=True)
+    except OSError:
+        discard(sys.stderr)
 
 
 def print_json(data: object) -> None:

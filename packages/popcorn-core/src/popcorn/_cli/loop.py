@@ -8,18 +8,29 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from popcorn._cli.common import UsageError, command, find_device, find_ops, positive, print_json, print_rows
+from popcorn._cli.common import (
+    UsageError,
+    command,
+    discard,
+    find_device,
+    find_ops,
+    positive,
+    print_json,
+    print_rows,
+    warn,
+)
 from popcorn._cli.measure import _require_usable, execute_with_progress, named_cases
 from popcorn._config import current_policy
 from popcorn._errors import one_line
 from popcorn._loop import candidate, diagnosis, log, process, progress, promotion, sample
 from popcorn._loop import targets as ranking
 from popcorn._loop.child import Job
-from popcorn._loop.experiment import experiment
+from popcorn._loop.experiment import NoVerdict, experiment
 from popcorn._loop.verdict import KEEP, Result
 from popcorn._plans.plan import Plan
-from popcorn._records.record import STATUSES
+from popcorn._records.record import FAILURES, INCONCLUSIVE, STATUSES
 from popcorn._text import duration, table
+from popcorn.bench._grading.grader import status_of
 from popcorn.bench._workers.run import TIMEOUT
 from popcorn.kernels._op import Op
 from popcorn.spec._case import Case
@@ -122,7 +133,7 @@ def targets(options: argparse.Namespace) -> None:
 def attempt(options: argparse.Namespace) -> int:
     """Grade and time a candidate on a sample, and say whether to keep it.
 
-    Exits with 0 for KEEP, 1 for REVERT and 2 for a mistake in the command. A KEEP is never evidence.
+    Exits with 0 for KEEP, 1 for REVERT and 2 if there is no verdict. A KEEP is never evidence.
     """
     process.start_server()
     op, job = _job(options)
@@ -132,8 +143,16 @@ def attempt(options: argparse.Namespace) -> int:
         log.require_writable(path)
     except OSError as error:
         raise UsageError(f"cannot write to {path} ({error}); give another --log") from None
-    entry = experiment(job, cases, options.reps, rival or None, path, options.tag, options.note)
-    print_json(log.as_json(entry)) if options.json else _print_entry(entry)
+    try:
+        entry = experiment(job, cases, options.reps, rival or None, path, options.tag, options.note)
+    except NoVerdict as error:
+        raise UsageError(f"{job.op}: no verdict, through no fault of the candidate's: {error}") from None
+    try:
+        print_json(log.as_json(entry)) if options.json else _print_entry(entry)
+        sys.stdout.flush()
+    except (OSError, UnicodeError) as error:  # the verdict is logged, and a second try would be judged against it
+        discard(sys.stdout)
+        warn(f"popcorn: cannot print the result ({error}); it is in {path}")
     return int(entry.verdict != KEEP)
 
 
@@ -216,10 +235,8 @@ def profile(options: argparse.Namespace) -> int:
         found = diagnosis.profile(job, case)
     except (process.Lost, Exception) as error:  # the candidate's own
         reason = error.detail if isinstance(error, process.Lost) else one_line(error)
-        print(f"popcorn: {job.op}: {job.path} failed on {case}: {reason}", file=sys.stderr)
-        for output in filter(None, getattr(error, "__notes__", ())):
-            print(_quoted(output), file=sys.stderr)
-        return 1
+        output = map(_quoted, filter(None, getattr(error, "__notes__", ())))
+        raise UsageError("\n".join([f"{job.op}: {job.path} failed on {case}: {reason}", *output])) from None
     if options.json:
         print_json(found)
         return 0
@@ -237,14 +254,14 @@ def profile(options: argparse.Namespace) -> int:
 def promote(options: argparse.Namespace) -> int:
     """Run a candidate on the whole grid.
 
-    Exits with 0 only if some case passes and none ends in fail, crash, hang, error or bench_error.
+    Exits with 0 if it passes, 1 if it fails or takes no case, and 2 if there is no verdict.
     """
     _, job = _job(options)
     try:
         impl = promotion.enlist(job.op, job.path)
     except Exception as error:  # the candidate's own
-        print(f"popcorn: {job.op}: cannot load {job.path}: {one_line(error)}", file=sys.stderr)
-        return 1
+        warn(f"popcorn: {job.op}: cannot load {job.path}: {one_line(error)}")
+        return 2 if status_of(error, job.device, blame=True) in INCONCLUSIVE else 1
     try:
         records = promotion.whole_grid(job, impl, options.out, options.workers, execute_with_progress)
     except ValueError as error:
@@ -252,18 +269,22 @@ def promote(options: argparse.Namespace) -> int:
     promoted, counts = promotion.is_promoted(records), Counter(record.status for record in records)
     faults = [record for record in records if record.status in promotion.BARRING]
     findings = [{"status": r.status, "case": str(r.case.having()), "detail": r.detail} for r in faults]
+    is_undecided = not any(counts[name] for name in FAILURES) and any(counts[name] for name in INCONCLUSIVE)
+    exit_status = 0 if promoted else 2 if is_undecided else 1
     tally = {name: counts[name] for name in STATUSES}
     if options.json:
         print_json({"op": job.op, "backend": impl.name, "promoted": promoted, "counts": tally, "findings": findings})
-        return int(not promoted)
+        return exit_status
     print_rows([tally])
     for finding in findings[:_MOST_FINDINGS]:
         print(table([["{status} on {case}: {detail}".format(**finding)]]))
-    if not promoted:
+    if exit_status == 2:
+        print("NO VERDICT: nothing failed, but some cases could not be measured; run the command again")
+    elif not promoted:
         print(f"NOT PROMOTED: {len(faults)} findings" if faults else "NOT PROMOTED: no case passed")
     elif impl.name == candidate.NAME:
         print(f"PROMOTED. For calls to use it, register it, then run `popcorn bench fill {job.op}`.")
     else:
         step = "`popcorn bench merge` the --out folder" if options.out else f"run `popcorn bench fill {job.op}`"
         print(f"PROMOTED as {impl.name}. For calls to use it, {step}.")
-    return int(not promoted)
+    return exit_status

@@ -70,7 +70,7 @@ class Channel:
     """The two ends take turns. `patience` is how many more seconds this end will wait for the other, in all."""
 
     def __init__(self, link: socket.socket, window: int, device: torch.device, patience: float | None = None) -> None:
-        self._link, self._device, self._patience = link, device, patience
+        self._link, self._device, self.patience = link, device, patience
         self._window = torch.frombuffer(mmap.mmap(window, _WINDOW_BYTES), dtype=torch.uint8)
 
     def send(self, message: Any) -> None:
@@ -117,13 +117,13 @@ class Channel:
     def _exactly(self, count: int) -> bytes:
         data = b""
         while len(data) < count:
-            if self._patience is not None and self._patience <= 0:
+            if self.patience is not None and self.patience <= 0:
                 raise TimeoutError
-            self._link.settimeout(self._patience)
+            self._link.settimeout(self.patience)
             start = time.monotonic()
             if not (more := self._link.recv(min(count - len(data), 2**20))):
                 raise EOFError
             data += more
-            if self._patience is not None:
-                self._patience -= time.monotonic() - start
+            if self.patience is not None:
+                self.patience -= time.monotonic() - start
         return data

@@ -28,7 +28,7 @@ from popcorn.bench._devices import isolated
 from popcorn.bench._grading.grader import Grader, is_alive, status_of
 from popcorn.bench._grading.problem import Wrong
 from popcorn.bench._grading.solution import Function
-from popcorn.bench._timing.timer import measure
+from popcorn.bench._timing.timer import BUSY, measure
 from popcorn.bench._workers.worker import shorten_autotuning
 from popcorn.kernels._op import KERNELS
 from popcorn.spec._case import Case
@@ -49,9 +49,11 @@ class _Requests:
     def __init__(self, job: Job) -> None:
         self._job, self._device = job, job.device
 
-    def load(self, case: Any) -> str:
+    def import_modules(self) -> None:
         for module in self._job.modules:
             importlib.import_module(module)
+
+    def load(self, case: Any) -> str:
         self._op = KERNELS[self._job.op]
         impl = candidate.load(self._op, self._job.path)
         self._spec, self._function = self._op._spec, runner(self._op._spec, impl)
@@ -150,7 +152,7 @@ def serve(link: socket.socket, group: int, job: Job, environment: Mapping[str, s
                 reply = "fail", str(wrong)
             except Exception as error:  # every failure becomes a status
                 traceback.print_exc()
-                status = status_of(error, job.device, blame=True)
+                status = status_of(error, job.device, blame=BUSY not in str(error))
                 reply = status, (type(error).__name__, str(error), isinstance(error, RuntimeError))
             sys.stdout.flush()
             channel.send(reply)

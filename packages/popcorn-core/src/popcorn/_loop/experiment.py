@@ -13,11 +13,18 @@ from popcorn.kernels._op import KERNELS
 from popcorn.spec._case import Case
 
 
+class NoVerdict(Exception):
+    """The machine or the harness kept a case from being judged, and no other case shows a fault."""
+
+
 def experiment(
     job: Job, cases: Sequence[Case], reps: int, rival: str | None, path: Path, tag: str, note: str
 ) -> log.Entry:
     with isolated(job.device):
         results, fingerprint = trial.run(job, cases, reps, rival)
+    if {result.status for result in results} - {"pass"} == {"bench_error"}:
+        raise NoVerdict(next(f"on {r.case}: {r.detail}" for r in results if r.status != "pass"))
+    results = [replace(r, status="error") if r.status == "bench_error" else r for r in results]
     stack, rival_times = stack_of(job.device), [result.vs_ms for result in results if result.vs_ms]
     entry = log.Entry(
         op=job.op,

@@ -5,6 +5,7 @@ field's meaning only changes with `VERSION`, and the reader of each earlier vers
 """
 
 import dataclasses
+import errno
 import json
 import math
 import os
@@ -70,7 +71,9 @@ def append(path: Path, entry: Entry) -> None:
     with path.open("a+b", buffering=0) as file:
         size = file.seek(0, os.SEEK_END)
         torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
-        file.write(b"\n" * torn + json.dumps(as_json(entry)).encode() + b"\n")
+        line = b"\n" * torn + json.dumps(as_json(entry)).encode() + b"\n"
+        if file.write(line) < len(line):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
 
 
 def read(path: Path, op: str) -> list[Entry]:

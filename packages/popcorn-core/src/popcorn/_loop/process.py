@@ -16,7 +16,7 @@ from popcorn._loop.channel import Channel, new_window
 from popcorn._loop.child import Job, serve
 from popcorn.bench._grading.problem import Wrong
 from popcorn.bench._workers.pool import WorkerError
-from popcorn.bench._workers.process import Process
+from popcorn.bench._workers.process import START_SECONDS, Process
 from popcorn.bench._workers.run import default_workers
 from popcorn.spec._case import Case
 
@@ -68,11 +68,20 @@ class Child(Process):
             super().__init__(spawn)
             if self.ended:
                 raise WorkerError(f"the candidate's process could not start: {self.ended}")
-            self._channel = Channel(self.link, window.fileno(), job.device, job.timeout)
-        self._channel.send(("load", astuple(case)))
+            self._channel = Channel(self.link, window.fileno(), job.device, START_SECONDS)
+        with contextlib.suppress(ConnectionError):  # `await_loading` reports it
+            self._channel.send(("import_modules",))
+            self._channel.send(("load", astuple(case)))
 
     def await_loading(self) -> None:
-        """A failure is raised by the first request."""
+        """The candidate's failure is raised by the first request."""
+        try:
+            self._reply()
+        except Wrong:  # a module imported the candidate, and the guard objects again in the next reply
+            pass
+        except (Lost, Exception) as error:
+            raise WorkerError(f"the candidate's process could not start: {error}\n{self.output()}".strip()) from None
+        self._channel.patience = self.job.timeout
         try:
             self.fingerprint = str(self._reply())
         except Lost as lost:
@@ -81,7 +90,7 @@ class Child(Process):
         except Wrong as wrong:
             self._lost = Lost("fail", f"on import: {wrong}")
         except Exception as error:  # the candidate's own
-            self._lost = Lost("oom" if isinstance(error, MemoryError) else "error", f"on import: {one_line(error)}")
+            self._lost = Lost("error", f"on import: {one_line(error)}")
 
     def ask(self, *request: Any) -> Any:
         """Raises Wrong, Lost, or the like of what the candidate raised."""
@@ -99,9 +108,8 @@ class Child(Process):
         if status == "fail":
             raise Wrong(content)
         name, message, is_runtime_error = content
-        base = MemoryError if status == "oom" else RuntimeError if is_runtime_error else Exception
-        error = type(name, (base,), {})(message)
-        raise Lost("crash", one_line(error)) if status == "crash" else error
+        error = type(name, (RuntimeError if is_runtime_error else Exception,), {})(message)
+        raise error if status == "error" else Lost(status, one_line(error))
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:

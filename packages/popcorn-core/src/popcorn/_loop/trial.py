@@ -23,7 +23,7 @@ from popcorn.bench._cases.inputs import draw
 from popcorn.bench._cases.sizes import edge
 from popcorn.bench._grading.grader import Outcome, status_of
 from popcorn.bench._grading.probes import VALUES
-from popcorn.bench._grading.problem import Problem, Wrong
+from popcorn.bench._grading.problem import Problem, Ungradable, Wrong
 from popcorn.bench._grading.solution import Function, Key
 from popcorn.bench._timing.roofline import floor_ms, impossible_below_ms
 from popcorn.kernels._op import KERNELS
@@ -65,6 +65,11 @@ def timed(child: Child, case: Case, reps: int, seed: int, trained: Sequence[int]
     return found
 
 
+def _judges(status: str) -> str:
+    """For an exception in this process. The candidate's own crash or lack of memory arrives as `Lost` instead."""
+    return "bench_error" if status in ("oom", "crash") else status
+
+
 class _Trial:
     def __init__(self, spec: Spec, case: Case, child: Child) -> None:
         self._spec, self._case, self._child, self._device = spec, case, child, child.job.device
@@ -79,7 +84,8 @@ class _Trial:
         except Wrong as wrong:
             found = Result(str(self._case), "fail", str(wrong))
         except Exception as error:  # every failure becomes a status
-            found = Result(str(self._case), status_of(error, self._device, blame=True), one_line(error))
+            blame = not isinstance(error, Ungradable)
+            found = Result(str(self._case), _judges(status_of(error, self._device, blame)), one_line(error))
         if found.status != "pass":
             return replace(found, output=self._child.output().strip())
         return self._with_rival(found, reps, rival) if rival else found
@@ -92,7 +98,7 @@ class _Trial:
         for outcome in self._outcomes(hazards):
             if outcome.status != "pass":
                 hint = "; if that is by design, declare it in LIMITS" * (DETERMINISTIC in outcome.traits)
-                return Result(str(case), outcome.status.replace("bench_", ""), outcome.detail + hint)
+                return Result(str(case), _judges(outcome.status), outcome.detail + hint)
             worst = max(worst, outcome.error or 0.0)
         large = sum(shape.numel() for shape in self._shapes.values()) > _LARGE_RESULTS
         keep = _FEWEST_AUDITS if large else _MOST_AUDITS

@@ -1,1 +1,1 @@
-"""Launches first-party kernels. Like dispatch it computes nothing, so it is in no fingerprint."""
+"""Launches first-party kernels. Of its classes, a fingerprint holds only what they list as `fingerprinted`."""

@@ -16,13 +16,15 @@ from popcorn._runtime.recording import Unrepeatable
 
 # The versions of Triton whose launchers are known to pass a kernel's arguments in order, then two scratch pointers.
 _OLDEST, _NEWEST = (3, 6), (3, 9)
+_STAGES = 3
 _CODES = {"i32": "i", "i64": "q", "u32": "I", "u64": "Q", "fp32": "f", "fp64": "d"}
 _SPECIAL_NEEDS = ("global_scratch_size", "profile_scratch_size", "instrumentation_mode", "launch_cooperative_grid")
 
 
-def compiler_options(warps: int, stages: int, registers: int | None) -> dict[str, Any]:
+def compiler_options(warps: int, stages: int, registers: int | None, early: bool = False) -> dict[str, Any]:
     # Triton's default for fusion is changing.
-    return {"num_warps": warps, "num_stages": stages, "maxnreg": registers, "enable_fp_fusion": True}
+    options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers, "enable_fp_fusion": True}
+    return {**options, "launch_pdl": True} if early else options
 
 
 @functools.cache
@@ -116,6 +118,8 @@ class Launcher:
     Where `can_start_early`, an `early` kernel may start before the one ahead has ended, and has to call `gdc_wait`.
     """
 
+    fingerprinted = compiler_options, can_start_early, _STAGES  # editing these stales every Triton kernel's records
+
     def __init__(self, fn: Any, early: bool = False) -> None:
         self.fn, self._early = fn, early
         self._compiled: dict[Hashable, _Compiled] = {}
@@ -129,7 +133,7 @@ class Launcher:
         integers: tuple[int, ...],
         floats: tuple[float, ...],
         constants: tuple[Any, ...],
-        stages: int = 3,
+        stages: int = _STAGES,
         registers: int | None = None,
     ) -> None:
         """The grid has one axis, as only the first takes more than 65,535. `registers` caps each thread's."""
@@ -169,8 +173,6 @@ class Launcher:
             if compiled:
                 compiled.kernel[programs, 1, 1](*arguments, stream=torch._C._cuda_getCurrentRawStream(device))
                 return
-            options = compiler_options(warps, stages, registers)
-            if self._early and can_start_early(device):
-                options["launch_pdl"] = True
+            options = compiler_options(warps, stages, registers, self._early and can_start_early(device))
             if kernel := self.fn[(programs,)](*arguments, **options):  # None in the interpreter
                 self._compiled[key] = _Compiled.of(kernel, device, len(tensors), len(integers) + len(floats))

@@ -28,6 +28,8 @@ class Kernel:
     or None for the types that `impls/_cuda/types.cuh` declares.
     """
 
+    fingerprinted = nvrtc.OPTIONS, _TYPES  # editing these stales every CUDA kernel's records
+
     def __init__(self, path: Path, name: str, signature: str, cache_dir: Callable[[], Path]) -> None:
         self.name, self.signature, self._cache_dir = name, signature, cache_dir
         self.sources = nvrtc.read_sources(path)

@@ -43,6 +43,11 @@ def architecture(device: int) -> str:
     return "cpu" if device < 0 else "sm_{}{}".format(*torch.cuda.get_device_capability(device))
 
 
+def _best(choices: Sequence[Setting], entries: Sequence[Sequence[Any]], key: Key) -> Setting:
+    best = next((tuple(setting) for known, setting in entries if tuple(known) == key), None)
+    return next((choice for choice in choices if choice == best), choices[0])
+
+
 class tunable(Generic[Setting]):
     """Decorates a function from a key to the settings that are worth trying, of which the first suits any GPU.
 
@@ -51,6 +56,7 @@ class tunable(Generic[Setting]):
     or a new length would compile again.
     """
 
+    fingerprinted = _best  # editing it stales every tuned kernel's records
     override: Callable[["tunable[Any]", Key], Any] | None = None  # while tuning; may return None to abstain
 
     def __init__(self, choices: Callable[..., Sequence[Setting]]) -> None:
@@ -66,7 +72,4 @@ class tunable(Generic[Setting]):
         return setting
 
     def _choose(self, arch: str, key: Key) -> Setting:
-        choices = self.choices(*key)
-        entries = tables().get(arch, {}).get(self.name, ())
-        best = next((tuple(setting) for known, setting in entries if tuple(known) == key), None)
-        return next((choice for choice in choices if choice == best), choices[0])
+        return _best(self.choices(*key), tables().get(arch, {}).get(self.name, ()), key)

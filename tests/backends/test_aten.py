@@ -34,6 +34,14 @@ def test_limits_refuse_what_a_kernel_cannot_launch(op, name, fitting, excess):
     assert refusal(op, name, **fitting | excess)
 
 
+@pytest.mark.parametrize("op", ["layer_norm", "layer_norm_gated", "layer_norm_linear", "layer_norm_swish_linear"])
+def test_aten_layer_norm_takes_no_long_16_bit_sum_on_a_cpu(op):
+    spec = spec_of(op)
+    case = replace(template(spec, spec.options[0], torch.bfloat16), grad=True)
+    grader = Grader(spec, IMPLEMENTATIONS[op]["aten"], CPU)
+    assert [grader.accepts(case.resized(rows=rows)) for rows in (64, 4096)] == [True, False]
+
+
 @pytest.mark.parametrize("op", ["rms_norm", "add_rms_norm", "layer_norm", "softmax", "cross_entropy"])
 def test_aten_passes_every_probe(op):
     spec = spec_of(op)

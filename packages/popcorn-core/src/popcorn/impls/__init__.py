@@ -6,6 +6,7 @@ from popcorn.impls._inductor import INDUCTOR
 from popcorn.impls.aten import ATEN
 from popcorn.impls.chunked import CHUNKED
 from popcorn.impls.flex import FLEX
+from popcorn.impls.stock import STOCK
 from popcorn.plugin import Backend, hookimpl
 
 FIRST_PARTY = (POPCORN.name, POPCORN_CUDA.name)
@@ -13,4 +14,4 @@ FIRST_PARTY = (POPCORN.name, POPCORN_CUDA.name)
 
 @hookimpl
 def popcorn_backends() -> list[Backend]:
-    return [POPCORN, POPCORN_CUDA, ATEN, CHUNKED, INDUCTOR, FLEX]
+    return [POPCORN, POPCORN_CUDA, ATEN, CHUNKED, INDUCTOR, FLEX, STOCK]

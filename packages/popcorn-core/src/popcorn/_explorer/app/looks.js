@@ -3,7 +3,7 @@
 import {OPS} from "data";
 import {h} from "dom";
 
-const BUILT_IN = ["torch", "popcorn", "aten", "inductor", "flex", "chunked", "popcorn_cuda"];
+const BUILT_IN = ["torch", "popcorn", "aten", "inductor", "flex", "chunked", "popcorn_cuda", "stock"];
 const COLOURS = 14; // --series-0 and up in style.css
 const SYMBOLS = ["Cross", "Circle", "Square", "Triangle", "Star", "Wye", "Diamond"].map((name) => d3[`symbol${name}`]);
 const FORMS = [

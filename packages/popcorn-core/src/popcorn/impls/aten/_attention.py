@@ -4,6 +4,8 @@ They are called directly, because choosing one with `sdpa_kernel` is slow and ch
 The limits here stand in for the checks that the public function makes.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,6 +13,7 @@ from torch import Tensor
 from popcorn._ops._common import share_heads
 from popcorn._ops.attention import distances
 from popcorn.impls.aten._backend import ATEN, without_autocast
+from popcorn.impls.chunked.attention import attn as attn_in_blocks
 from popcorn.plugin import Rule, dense
 
 _NVIDIA = Rule("needs an NVIDIA GPU from Ampere on", lambda arch: arch.startswith("sm_") and int(arch[3:]) >= 80)
@@ -45,6 +48,15 @@ def _align_upstream(y: Tensor) -> Tensor:
 
 def _wants_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def is_finite(*tensors: Tensor | None) -> bool:
+    """False if any holds NaN or an infinity, or its sum overflows. The CPU's kernel can turn those into finite results.
+
+    It skips a short block of keys whose scores are all NaN, and its 16-bit exponential clamps.
+    """
+    given = (x.detach() for x in tensors if x is not None)
+    return all(math.isfinite(x.sum(dtype=torch.float32 if x.dtype == torch.float16 else None)) for x in given)
 
 
 def _masking(q: Tensor, k: Tensor, causal: bool, mask: Tensor | None, window: int | None) -> tuple[Tensor | None, bool]:
@@ -155,6 +167,8 @@ def cudnn(
 def flash_cpu(
     q: Tensor, k: Tensor, v: Tensor, causal: bool, softmax_scale: float | None, mask: Tensor | None, window: int | None
 ) -> Tensor:
+    if not is_finite(q, k):
+        return attn_in_blocks(q, k, v, causal, softmax_scale, mask, window)
     with without_autocast():
         bias, causal = _masking(q, k, causal, mask, window)
         bias = bias if bias is None else bias.detach().contiguous()

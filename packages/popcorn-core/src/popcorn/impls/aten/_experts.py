@@ -21,6 +21,7 @@ _EXPERT_LIMITS = (
         "needs hidden and intermediate divisible by 8", lambda hidden, intermediate: hidden % 8 == intermediate % 8 == 0
     ),
 )
+_MOE_LIMITS = (*_EXPERT_LIMITS, Rule("needs fewer than 2³¹ slots", lambda tokens, top_k: tokens * top_k < 2**31))
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -85,9 +86,7 @@ def _mix(x: Tensor, indices: Tensor, shares: Tensor, experts: int, run: Callable
         return (slots * shares.to(x.dtype)[..., None]).sum(1)
 
 
-@ATEN.implements(
-    "moe", *_EXPERT_LIMITS, Rule("needs fewer than 2³¹ slots", lambda tokens, top_k: tokens * top_k < 2**31)
-)
+@ATEN.implements("moe", *_MOE_LIMITS)
 def moe(
     x: Tensor, expert_indices: Tensor, routing_weights: Tensor, gate_up_weight: Tensor, down_weight: Tensor
 ) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from popcorn._ops._projection import project
 from popcorn.impls.aten._backend import ATEN
-from popcorn.impls.aten._rows import _SAME_BIAS, _SAME_WEIGHT, group_norm, layer_norm, rms_norm
+from popcorn.impls.aten._rows import _SAME_BIAS, _SAME_WEIGHT, _SHORT_SUMS, group_norm, layer_norm, rms_norm
 from popcorn.plugin import Rule
 
 _SAME_NORM = Rule(
@@ -28,7 +28,7 @@ def rms_norm_gated(x: Tensor, g: Tensor, weight: Tensor, bias: Tensor | None, ac
     return _biased_rms_norm(x, weight, bias, eps) * _gate(g, activation)
 
 
-@ATEN.implements("layer_norm_gated", _SAME_WEIGHT, _SAME_BIAS)
+@ATEN.implements("layer_norm_gated", _SAME_WEIGHT, _SAME_BIAS, _SHORT_SUMS)
 def layer_norm_gated(x: Tensor, g: Tensor, weight: Tensor, bias: Tensor | None, activation: str, eps: float) -> Tensor:
     return layer_norm(x, weight, bias, eps) * _gate(g, activation)
 
@@ -45,7 +45,7 @@ def rms_norm_linear(
     return project(_biased_rms_norm(x, norm_weight, norm_bias, eps), linear_weight, linear_bias)
 
 
-@ATEN.implements("layer_norm_linear", _SAME_NORM)
+@ATEN.implements("layer_norm_linear", _SAME_NORM, _SHORT_SUMS)
 def layer_norm_linear(
     x: Tensor,
     norm_weight: Tensor,
@@ -83,7 +83,7 @@ def rms_norm_swish_linear(
     return project(rms_norm_gated(x, g, norm_weight, norm_bias, "swish", eps), linear_weight, linear_bias)
 
 
-@ATEN.implements("layer_norm_swish_linear", _SAME_NORM)
+@ATEN.implements("layer_norm_swish_linear", _SAME_NORM, _SHORT_SUMS)
 def layer_norm_swish_linear(
     x: Tensor,
     g: Tensor,

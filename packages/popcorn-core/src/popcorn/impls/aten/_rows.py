@@ -9,6 +9,10 @@ from popcorn.plugin import Rule
 
 _SAME_WEIGHT = Rule("needs weight in the dtype of x", lambda dtype, weight: weight == dtype)
 _SAME_BIAS = Rule("needs bias in the dtype of x", lambda dtype, bias: bias in (None, dtype))
+_SHORT_SUMS = Rule(
+    "sums the parameters' gradients in 16 bits on a CPU, so takes at most 64 rows there",
+    lambda device, grad, dtype, rows: device != "cpu" or not grad or dtype.itemsize > 2 or rows <= 64,
+)
 
 
 @ATEN.implements("rms_norm", _SAME_WEIGHT)
@@ -23,7 +27,7 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tup
     return rms_norm(total, weight, eps), total
 
 
-@ATEN.implements("layer_norm", _SAME_WEIGHT, _SAME_BIAS)
+@ATEN.implements("layer_norm", _SAME_WEIGHT, _SAME_BIAS, _SHORT_SUMS)
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
     with without_autocast():
         return torch.layer_norm(x, weight.shape, weight, bias, eps)

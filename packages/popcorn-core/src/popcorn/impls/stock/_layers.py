@@ -1,0 +1,79 @@
+"""Norms, losses and products, where the reference widens its inputs or takes several passes.
+
+Where an `aten` implementation is already the public function, it is added as it is.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from popcorn._ops import losses
+from popcorn._ops._common import wide
+from popcorn._ops._projection import project
+from popcorn._ops.norms import affine
+from popcorn.impls.aten import _experts, _products, _rows
+from popcorn.impls.aten._backend import without_autocast
+from popcorn.impls.stock._backend import STOCK
+from popcorn.plugin import Rule
+
+_ON_A_GPU = Rule("gains nothing on a CPU", lambda device: device == "cuda")
+
+STOCK.add("softmax", _rows.softmax)
+STOCK.add("addmm", _products.addmm, _products._NARROW)
+STOCK.add("matmul", _products.matmul, _products._NARROW)
+STOCK.add("swiglu_mlp", _products.swiglu_mlp, _products._NARROW)
+STOCK.add("moe", _experts.moe, _ON_A_GPU, *_experts._MOE_LIMITS)
+
+
+@STOCK.implements("rms_norm")
+def rms_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, offset: float) -> Tensor:
+    with without_autocast():
+        if bias is None and not offset and weight.dtype == x.dtype:
+            return F.rms_norm(x, weight.shape, weight, eps)
+        return affine(F.rms_norm(x, weight.shape, None, eps), weight, bias, offset).to(x.dtype)
+
+
+@STOCK.implements("add_rms_norm")
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return rms_norm(total, weight, None, eps, offset), total
+
+
+@STOCK.implements("layer_norm")
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, offset: float) -> Tensor:
+    # The CPU's kernel sums the parameters' gradients in the dtype of x.
+    fits = x.is_cuda and not offset and weight.dtype == x.dtype and (bias is None or bias.dtype == x.dtype)
+    dtype = x.dtype if fits else torch.promote_types(x.dtype, torch.float32)
+    gain, bias = weight.to(dtype) + offset if offset else weight.to(dtype), bias if bias is None else bias.to(dtype)
+    with without_autocast():
+        return F.layer_norm(x.to(dtype), weight.shape, gain, bias, eps).to(x.dtype)
+
+
+@STOCK.implements("cross_entropy")
+def cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int, label_smoothing: float, reduction: str) -> Tensor:
+    return F.cross_entropy(
+        wide(logits),
+        labels.long(),
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+    )
+
+
+@STOCK.implements("linear_cross_entropy")
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    bias: Tensor | None,
+    ignore_index: int,
+    label_smoothing: float,
+    reduction: str,
+    softcap: float | None,
+    z_loss: float,
+) -> Tensor:
+    """The logits that a model's own head would build: a product in the dtype of x, widened for the loss."""
+    logits = project(x, weight, bias)
+    if softcap is None and not z_loss:
+        return cross_entropy(logits, labels, ignore_index, label_smoothing, reduction)
+    return losses.cross_entropy(logits, labels, ignore_index, label_smoothing, reduction, softcap, z_loss)

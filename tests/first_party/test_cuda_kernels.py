@@ -242,7 +242,7 @@ def test_a_gpu_that_nvrtc_does_not_know_is_named():
 )
 def test_doctor_says_why_nothing_can_be_compiled(cuda, fix, monkeypatch, capsys):
     monkeypatch.setattr(torch.version, "cuda", cuda)
-    monkeypatch.setattr(nvrtc, "_library", nvrtc._library.__wrapped__)
+    monkeypatch.setattr(nvrtc, "_bindings", nvrtc._bindings.__wrapped__)
     monkeypatch.setattr(_registry, "unavailable", _registry.unavailable.__wrapped__)
     monkeypatch.setattr(_registry, "default_device", lambda: torch.device("cuda"))
     monkeypatch.setattr(inventory, "BACKENDS", {POPCORN_CUDA.name: POPCORN_CUDA})

@@ -31,13 +31,18 @@ def at(address, count, dtype=torch.float32):
 
 
 class Driver:
+    CUfunction_attribute = SimpleNamespace(
+        CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES=8, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED=14
+    )
+
     def __init__(self, patch):
         self.kernels, self.launches, self.limits = [None], [], {}
         self.device, self.stream, self.status = CPU, 0, 0
         self._threads = threading.local()
         self.contexts[:] = [self._context_of(CPU)]
-        patch.setattr(driver, "library", lambda: self)
-        patch.setattr(driver, "_primary_context", lambda device: c_void_p(self._context_of(device)))
+        patch.setattr(driver, "bindings", lambda: self)
+        patch.setattr(driver, "_launch_kernel", lambda: self.cuLaunchKernelEx)
+        patch.setattr(driver, "_primary_context", self._context_of)
         patch.setattr(torch._C, "_cuda_getDevice", lambda: self.device, raising=False)
         patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: self.stream, raising=False)
 
@@ -57,36 +62,41 @@ class Driver:
     def contexts(self):
         return vars(self._threads).setdefault("stack", [])
 
-    def cuCtxPushCurrent_v2(self, context):
-        self.contexts.append(context.value)
+    def CUresult(self, status):
+        return SimpleNamespace(name=f"CUDA_ERROR_{status}")
 
-    def cuCtxPopCurrent_v2(self, _):
-        self.contexts.pop()
+    def cuDriverGetVersion(self):
+        return 0, 13000
+
+    def cuCtxPushCurrent(self, context):
+        return 0, self.contexts.append(context)
+
+    def cuCtxPopCurrent(self):
+        return 0, self.contexts.pop()
 
     def cuCtxSetCurrent(self, context):
-        self.contexts[-1:] = [context.value]
+        self.contexts[-1:] = [context]
+        return (0,)
 
-    def cuCtxGetCurrent(self, context):
-        context._obj.value = self.contexts[-1] if self.contexts else None
+    def cuCtxGetCurrent(self):
+        return 0, self.contexts[-1] if self.contexts else 0
 
-    def cuGetErrorName(self, status, name):
-        name._obj.value = b"CUDA_ERROR_%d" % status
+    def cuGetErrorString(self, status):
+        return 0, b"it went wrong"
 
-    def cuGetErrorString(self, status, text):
-        text._obj.value = b"it went wrong"
+    def cuFuncGetParamCount(self, address):
+        return 0, len(self.kernels[address].signature)
 
-    def cuFuncGetParamCount(self, handle, count):
-        count._obj.value = len(self.kernels[handle.value].signature)
+    def cuFuncGetParamInfo(self, address, index):
+        size = struct.calcsize(self.kernels[address].signature[index:][:1])
+        return int(not size), 0, size
 
-    def cuFuncGetParamInfo(self, handle, index, offset, size):
-        size._obj.value = struct.calcsize(self.kernels[handle.value].signature[index.value :][:1])
-        return not size._obj.value
+    def cuFuncGetAttribute(self, which, address):
+        return 0, self.limits.get((address, which), 48 * 1024)
 
-    def cuFuncGetAttribute(self, value, which, handle):
-        value._obj.value = self.limits.get((handle.value, which), 48 * 1024)
-
-    def cuFuncSetAttribute(self, handle, which, value):
-        self.limits[handle.value, which] = value
+    def cuFuncSetAttribute(self, address, which, value):
+        self.limits[address, which] = value
+        return (0,)
 
     def cuLaunchKernelEx(self, config, handle, table, extra):
         kernel, config = self.kernels[handle.value], Config.from_buffer_copy(config._obj)

@@ -1,12 +1,16 @@
 import math
+import shutil
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 
 from popcorn._runtime import driver
 from runtime.stand_in import CPU, Driver
+from support.processes import run_python
 
 
 @pytest.fixture
@@ -36,7 +40,7 @@ def test_limits_are_raised_and_never_lowered(cuda):
     function = cuda.function(print, "P")
     driver.Launch(function, 32, shared=100_000, cluster=16)
     driver.Launch(function, 32, shared=60_000)
-    assert cuda.limits == {(function.handle.value, 8): 100_000, (function.handle.value, 14): 1}
+    assert cuda.limits == {(function.address, 8): 100_000, (function.address, 14): 1}
 
 
 @pytest.mark.parametrize("signature", ["Pi", "P", "Pqq"])
@@ -50,7 +54,7 @@ def test_an_older_driver_is_asked_only_for_parameters_that_should_be_there(cuda,
     monkeypatch.delattr(type(cuda), "cuFuncGetParamCount")
     monkeypatch.setattr(cuda, "cuFuncGetParamInfo", lambda *given: statuses.append(ask(*given)) or statuses[-1])
     cuda.function(print, "Pq")
-    assert statuses == [0, 0]
+    assert [status for status, *_ in statuses] == [0, 0]
     with pytest.raises(driver.DriverError, match=r"takes parameters of \[8, 8\] bytes"):
         driver.Function("scale", cuda.add(print, "Pq"), CPU, "Pqq")
 
@@ -78,3 +82,38 @@ def test_threads_without_a_context_launch_side_by_side(cuda):
     finally:
         sys.setswitchinterval(interval)
     assert sorted(seen) == [(n, n, -n) for n in range(1, 2001)]
+
+
+THROUGH_THE_BINDINGS = """
+import ctypes, sys, types
+ctypes.CDLL(sys.argv[1])  # which then answers to the real driver's name
+import pytest, torch
+from popcorn._runtime import driver
+
+torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream = lambda: 2, lambda device: 2**45
+torch.cuda.get_device_properties = lambda device: types.SimpleNamespace(multi_processor_count=10)
+function = driver.load(b"cu\\0bin", "scale", 2, "Pi")
+with pytest.raises(driver.DriverError, match="takes parameters of .8, 4. bytes"):
+    driver.load(b"cu\\0bin", "scale", 2, "Pii")
+with pytest.raises(driver.DriverError, match="the kernel other failed with CUDA_ERROR_NOT_FOUND: it went wrong"):
+    driver.load(b"cu\\0bin", "other", 2, "Pi")
+with pytest.raises(driver.DriverError, match="giving scale 999999 bytes .* CUDA_ERROR_INVALID_VALUE"):
+    driver.Launch(function, 64, 999_999)
+launch = driver.Launch(function, 64, 100_000, 16)
+assert launch.resident() == (16 + 64 + 100_000 + 16) * 16
+assert driver.Launch(function, 32, 100).resident() == 132 * 10
+out = torch.zeros(5, dtype=torch.int64)
+assert not int(driver.call("cuCtxGetCurrent"))
+launch(48, (out,), (-7,))
+assert out.tolist() == [48, -7, 2**45, 100_000, 1]
+with pytest.raises(driver.DriverError, match="launching scale failed with CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"):
+    launch(48, (None,), (0,))
+"""
+
+
+@pytest.mark.skipif(torch.cuda.is_available() or not shutil.which("cc"), reason="stands in for a GPU, in C")
+def test_the_real_bindings_pass_on_what_they_are_given(tmp_path):
+    pytest.importorskip("cuda.bindings")
+    source, library = Path(__file__).with_name("libcuda.c"), tmp_path / "libcuda.so.1"
+    subprocess.run(["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", source, "-o", library], check=True)
+    run_python("-c", THROUGH_THE_BINDINGS, str(library))

@@ -1,4 +1,4 @@
-"""The little of the CUDA driver that loading and launching a compiled kernel takes, through ctypes."""
+"""Loads and launches compiled kernels with the CUDA driver, through NVIDIA's `cuda-bindings`."""
 
 import contextlib
 import ctypes
@@ -7,15 +7,14 @@ import struct
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import byref, c_void_p
 from typing import Any
 
 import torch
 from torch import Tensor
 
 # From cuda.h.
-_INVALID_VALUE = 1
-_MOST_DYNAMIC_SHARED, _LARGE_CLUSTERS = 8, 14  # CUfunction_attribute
+_INVALID_VALUE = 1  # CUresult
 _CLUSTER_DIMENSION, _DEPENDENT_LAUNCH = 4, 6  # CUlaunchAttributeID
 _CONFIG = "I28sQ16s"  # CUlaunchConfig: the grid's width, the other sizes, the stream, the attributes
 _ATTRIBUTE = "i4x3I52x"  # CUlaunchAttribute: an ID, and a union of 64 bytes
@@ -29,51 +28,57 @@ class DriverError(RuntimeError):
 
 
 @functools.cache
-def library() -> Any:
+def bindings() -> Any:
     try:
-        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError as error:
+        from cuda.bindings import driver
+
+        _check(driver, "cuInit", *driver.cuInit(0))
+    except ImportError as error:
+        raise DriverError(f"cannot import cuda-bindings ({error}); run `pip install cuda-bindings`") from None
+    except RuntimeError as error:
         raise DriverError(f"cannot load the CUDA driver ({error}); check that `nvidia-smi` works") from None
-
-
-def _check(status: int, action: str) -> None:
-    if status:
-        name, text = c_char_p(b"error %d" % status), c_char_p(b"unknown")
-        library().cuGetErrorName(status, byref(name))
-        library().cuGetErrorString(status, byref(text))
-        raise DriverError(f"{action} failed with {(name.value or b'').decode()}: {(text.value or b'').decode()}")
-
-
-def call(function: str, *arguments: Any) -> None:
-    """A bare integer is passed as a C int, so wrap handles and sizes in their ctypes."""
-    _check(getattr(library(), function)(*arguments), function)
+    return driver
 
 
 @functools.cache
-def _primary_context(device: int) -> c_void_p:
-    handle, context = c_int(), c_void_p()
-    call("cuInit", 0)
-    call("cuDeviceGet", byref(handle), device)
-    call("cuDevicePrimaryCtxRetain", byref(context), handle)
-    return context
+def _launch_kernel() -> Any:
+    """The one function that is called through ctypes: the bindings take a quarter longer to reach the driver."""
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuLaunchKernelEx
+
+
+def _check(api: Any, action: str, status: int, *results: Any) -> Any:
+    if status:
+        known = api.CUresult(status)
+        text = api.cuGetErrorString(known)[1] or b"unknown"
+        raise DriverError(f"{action} failed with {known.name}: {text.decode()}")
+    return results[-1] if results else None
+
+
+def call(function: str, *arguments: Any, action: str = "") -> Any:
+    """Returns the function's last result. An error names `action`, or else the function."""
+    api = bindings()
+    return _check(api, action or function, *getattr(api, function)(*arguments))
+
+
+@functools.cache
+def _primary_context(device: int) -> Any:
+    return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", device))
 
 
 def ensure_context(device: int) -> None:
-    """A new thread, such as autograd's, has no context until its first call of the CUDA runtime. This does the same."""
-    current = c_void_p()
-    call("cuCtxGetCurrent", byref(current))
-    if not current:
+    """Gives this thread a context if it has none, as a new thread's first call of the CUDA runtime would."""
+    if not int(call("cuCtxGetCurrent")):
         call("cuCtxSetCurrent", _primary_context(device))
 
 
 @contextlib.contextmanager
 def context(device: int) -> Iterator[None]:
     """Makes current the context that PyTorch uses on this device."""
-    call("cuCtxPushCurrent_v2", _primary_context(device))
+    call("cuCtxPushCurrent", _primary_context(device))
     try:
         yield
     finally:
-        call("cuCtxPopCurrent_v2", byref(c_void_p()))
+        call("cuCtxPopCurrent")
 
 
 class _Thread(threading.local):
@@ -100,8 +105,9 @@ class Function:
     "I", "q", "Q", "f" and "d".
     """
 
-    def __init__(self, name: str, handle: int, device: int, signature: str) -> None:
-        self.name, self.handle, self.device, self.signature = name, c_void_p(handle), device, signature
+    def __init__(self, name: str, address: int, device: int, signature: str) -> None:
+        self.name, self.address, self.device, self.signature = name, address, device, signature
+        self.handle = c_void_p(address)
         self._lock = threading.Lock()
         if len(signature) > _MOST_PARAMETERS:
             raise DriverError(f"{name} has {len(signature)} parameters, and a launch takes {_MOST_PARAMETERS}")
@@ -109,55 +115,45 @@ class Function:
             raise DriverError(f"{name} takes parameters of {found} bytes, but {signature!r} gives {sizes}")
 
     def _parameter_sizes(self) -> list[int] | None:
-        """Only a recent driver shows parameters beyond the signature's: asking an older one for a parameter that is
-        not there is an error to compute-sanitizer."""
-        if not hasattr(library(), "cuFuncGetParamInfo"):  # before CUDA 12.4
+        """None before CUDA 12.4, which cannot tell."""
+        api, count, sizes = bindings(), len(self.signature), []
+        if call("cuDriverGetVersion") < 12040:
             return None
-        sizes: list[int] = []
-        count, offset, size = c_size_t(len(self.signature)), c_size_t(), c_size_t()
         with context(self.device):
-            if hasattr(library(), "cuFuncGetParamCount"):
-                call("cuFuncGetParamCount", self.handle, byref(count))
-            for index in range(count.value):
-                status = library().cuFuncGetParamInfo(self.handle, c_size_t(index), byref(offset), byref(size))
+            # Only recent drivers and bindings can count. Probing past the end instead would upset compute-sanitizer.
+            with contextlib.suppress(AttributeError, RuntimeError):
+                count = call("cuFuncGetParamCount", self.address)
+            for index in range(count):
+                status, _, size = api.cuFuncGetParamInfo(self.address, index)
                 if status == _INVALID_VALUE:  # past the last
                     break
-                _check(status, "cuFuncGetParamInfo")
-                sizes.append(size.value)
+                sizes.append(_check(api, "cuFuncGetParamInfo", status, size))
         return sizes
-
-    def attribute(self, which: int) -> int:
-        """`which` is a CUfunction_attribute."""
-        value = c_int()
-        with context(self.device):
-            call("cuFuncGetAttribute", byref(value), which, self.handle)
-        return value.value
 
     def allow(self, shared: int, cluster: int) -> None:
         """Raises the limits that such a launch would break, and never lowers one."""
+        attributes = bindings().CUfunction_attribute
+        most_shared = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        large_clusters = attributes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
         with self._lock, context(self.device):
-            if shared > self.attribute(_MOST_DYNAMIC_SHARED):
-                status = library().cuFuncSetAttribute(self.handle, _MOST_DYNAMIC_SHARED, shared)
-                _check(status, f"giving {self.name} {shared} bytes of shared memory")
+            if shared > call("cuFuncGetAttribute", most_shared, self.address):
+                action = f"giving {self.name} {shared} bytes of shared memory"
+                call("cuFuncSetAttribute", self.address, most_shared, shared, action=action)
             if cluster > _PORTABLE_CLUSTER:
-                call("cuFuncSetAttribute", self.handle, _LARGE_CLUSTERS, 1)
+                call("cuFuncSetAttribute", self.address, large_clusters, 1)
 
 
 @functools.cache
-def _module(image: bytes, device: int) -> c_void_p:
+def _module(image: bytes, device: int) -> Any:
     """Never unloaded, as a CUDA graph may hold its kernels."""
-    module = c_void_p()
-    call("cuModuleLoadData", byref(module), image)
-    return module
+    return call("cuModuleLoadData", image)
 
 
 def load(image: bytes, name: str, device: int, signature: str) -> Function:
     """A kernel from a cubin or PTX."""
-    handle = c_void_p()
     with context(device):
-        status = library().cuModuleGetFunction(byref(handle), _module(image, device), name.encode())
-    _check(status, f"finding the kernel {name}")
-    return Function(name, handle.value or 0, device, signature)
+        found = call("cuModuleGetFunction", _module(image, device), name.encode(), action=f"finding the kernel {name}")
+    return Function(name, int(found), device, signature)
 
 
 def _slots(signature: str) -> str:
@@ -186,7 +182,7 @@ class Launch:
         self._sizes = struct.pack("=6I4x", 1, 1, threads, 1, 1, shared)
         self._attributes = struct.pack("=QI4x", ctypes.addressof(self._asked), len(asked))
         self._pack = _packer(_slots(function.signature))
-        self.send = library().cuLaunchKernelEx
+        self.send = _launch_kernel()
 
     def __call__(self, blocks: int, tensors: Sequence[Tensor | None], scalars: Sequence[float]) -> None:
         """Runs on the device's current stream. The grid has one axis, and None is a null pointer."""
@@ -215,16 +211,16 @@ class Launch:
         if torch._C._cuda_getDevice() == self.function.device:
             ensure_context(self.function.device)
         with context(self.function.device):
-            _check(self.send(config, self.function.handle, table, None), f"launching {self.function.name}")
+            _check(bindings(), f"launching {self.function.name}", self.send(config, self.function.handle, table, None))
 
     def resident(self) -> int:
         """How many blocks the whole device can run at once."""
-        count, function = c_int(), self.function
+        function = self.function
         with context(function.device):
             if self.cluster > 1:
-                config = struct.pack(_CONFIG, self.cluster, self._sizes, 0, self._attributes)
-                call("cuOccupancyMaxActiveClusters", byref(count), function.handle, config)
-                return count.value * self.cluster
-            query = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
-            call(query, byref(count), function.handle, self.threads, c_size_t(self.shared))
-        return count.value * torch.cuda.get_device_properties(function.device).multi_processor_count
+                packed = struct.pack(_CONFIG, self.cluster, self._sizes, 0, self._attributes)
+                memory = ctypes.create_string_buffer(packed)
+                config = bindings().CUlaunchConfig(ctypes.addressof(memory))  # a view, so `memory` must outlive it
+                return call("cuOccupancyMaxActiveClusters", function.address, config) * self.cluster
+            count = call("cuOccupancyMaxActiveBlocksPerMultiprocessor", function.address, self.threads, self.shared)
+        return count * torch.cuda.get_device_properties(function.device).multi_processor_count

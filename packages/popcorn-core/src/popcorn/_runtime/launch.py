@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from popcorn._errors import warn_once
 from popcorn._runtime import driver
 from popcorn._runtime.recording import Unrepeatable
 
@@ -71,7 +72,8 @@ class _Compiled:
             function = driver.Function(kernel.name, kernel.function, device, f"{''.join(codes)}QQ")
             metadata = kernel.metadata
             launch = driver.Launch(function, 32 * metadata.num_warps, metadata.shared, early=metadata.launch_pdl)
-        except driver.DriverError:  # the driver disagrees about the parameters
+        except driver.DriverError as error:
+            warn_once(driver, f"kernels are launched through Triton, which takes longer: {error}")
             return _Compiled(kernel)
         return _Compiled(kernel, launch, codes[tensors:])
 

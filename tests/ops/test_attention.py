@@ -140,8 +140,8 @@ def test_packed_equals_separate(backend, options, key_lengths):
 @pytest.mark.parametrize("bad", [[1, 6], [0, 5], [0, 4, 2, 6]])
 def test_bad_offsets_are_refused(backend, bad):
     q, k, v = (x[0] for x in inputs(6, 6)[:3])
-    attn_varlen(q, k, v, torch.tensor([0] + [6] * (len(bad) - 1)), backend=backend)  # dispatch checks only this call
-    with pytest.raises(ValueError, match="cu_seqlens must start at 0, never decrease and end at 6"):
+    attn_varlen(q, k, v, torch.tensor([0] + [6] * (len(bad) - 1)), backend=backend)
+    with pytest.raises(ValueError, match=r"cu_seqlens must .* starts at 0, never decreases.* total=6"):
         attn_varlen(q, k, v, torch.tensor(bad), backend=backend)
 
 

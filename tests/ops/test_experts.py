@@ -92,7 +92,7 @@ def test_bad_offsets(bounds):
 
 def test_bad_routing_and_weights():
     for indices in (INDICES - 1, INDICES + 2):
-        with pytest.raises(ValueError, match=r"moe: expert_indices must lie in \[0, 5\]"):
+        with pytest.raises(ValueError, match=r"moe: expert_indices must .* experts=5"):
             moe(X, indices, SHARES, GATE_UP, DOWN)
     with pytest.raises(ValueError, match=r"moe: gate_up_weight must have shape .* 2\*intermediate = 12"):
         moe(X, INDICES, SHARES, GATE_UP[:, :6], DOWN)

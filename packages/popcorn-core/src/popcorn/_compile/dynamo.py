@@ -41,7 +41,7 @@ def call(op: str, values: tuple[Any, ...], backend: Any, validate: Any, bench: A
         comptime(_find_route)
         way, text, present = _found_route(_ambient.summary)
         if way == tracing.INLINE:
-            return ROUTERS[op].spec.reference(*values)
+            return tracing.inline(ROUTERS[op].spec, values, opaque=text)
         if way == tracing.BOUNDARY:
             return tracing.cross(op, text, present, values)
         torch._dynamo.graph_break(msg=text)

@@ -12,6 +12,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 
 from popcorn._compile import fusion
 from popcorn._compile.boundary import Options
+from popcorn._compile.inlining import inline
 from popcorn._config import Policy, Scope, traced_scope
 from popcorn._dispatch import peers
 from popcorn._dispatch.call import META, PLAIN, Call, as_tuple, autocast_dtype, opacity
@@ -32,7 +33,7 @@ _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 @dataclass(frozen=True)
 class Route:
     way: str
-    text: str = ""  # the options of a call through the boundary, or why one must run eagerly
+    text: str = ""  # the options of a call through the boundary, why one must run eagerly, or why no kernel can
     present: tuple[bool, ...] | None = None  # which results are not None; None for a single tensor
 
 
@@ -40,7 +41,7 @@ def call(router: Router, values: tuple[Any, ...], backend: Any, validate: Any, b
     found = route(router, values, backend, validate, bench)
     if found.way == BOUNDARY:
         return cross(router.spec.name, found.text, found.present, values)
-    return router.spec.reference(*values)
+    return inline(router.spec, values, opaque=found.text)
 
 
 def cross(op: str, options: str, present: Sequence[bool] | None, values: Sequence[Any]) -> Any:
@@ -63,9 +64,9 @@ def route(router: Router, values: tuple[Any, ...], backend: Any, validate: Any, 
     if opaque and opaque != META:
         if trace.kind == UNTRACEABLE or backend not in (None, REFERENCE):
             return Route(EAGER, f"{spec.name}: this call cannot be compiled with {opaque}")
-        return Route(INLINE)
+        return Route(INLINE, opaque)
     if trace.kind != UNTRACEABLE and (opaque or backend == REFERENCE):
-        return Route(INLINE)
+        return Route(INLINE, opaque or "")
     must_run = backend or policy.validate or policy.bench or scope.listeners or trace.kind == UNTRACEABLE
     if not must_run and not _kernel_wins(router, example, policy, trace, any(map(_is_dynamic, tensors))):
         return Route(INLINE)

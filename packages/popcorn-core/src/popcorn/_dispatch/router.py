@@ -13,6 +13,7 @@ from popcorn._dispatch import peers
 from popcorn._dispatch.call import Call
 from popcorn._dispatch.decider import Decider
 from popcorn._dispatch.explanation import Explanation, warn_about
+from popcorn._dispatch.index_guard import IndexGuard
 from popcorn._dispatch.metadata import CallMeta
 from popcorn._dispatch.opaque import opaque_modes
 from popcorn._dispatch.record_cache import RecordCache
@@ -22,7 +23,6 @@ from popcorn._records.record import REFERENCE
 from popcorn._registry import runner
 from popcorn._runtime import replay
 from popcorn.plugin import Implementation
-from popcorn.spec._binding import check_values
 from popcorn.spec._contract import Spec
 
 Run = Callable[..., Any]  # takes every argument of the op, by position
@@ -37,6 +37,7 @@ class Router:
         self.spec, self.op = spec, op  # `op` is what users call, for compiled code to call too
         self.cache: dict[Hashable, Any] = {}
         self.records = RecordCache(spec)
+        self.indices = IndexGuard(spec)
         self.decider = Decider(spec, self.records, self.cache)
         self.implementations, self.named = self.decider.implementations, self.decider.named
         ROUTERS[spec.name] = self
@@ -70,8 +71,7 @@ class Router:
         call, scope, keywords = Call.of(self.spec, self.arguments(values)), SCOPE.get(), (backend, validate, bench)
         policy, backend = self.settings(scope, backend, validate, bench)
         capturing = call.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        if not (capturing or call.opaque):
-            check_values(self.spec, call.arguments, call.facts)
+        guarded = self.indices.check(call, capturing)
         meta = CallMeta.of(self.spec, call) if scope.listeners and not call.opaque else None
         if scope.parent:
             _announce(scope, meta)
@@ -82,7 +82,7 @@ class Router:
             provisional = peers.are_expected()
 
             def wrapped(run: Run) -> Run:
-                run = _in_scope(run, scope, meta) if scope.parent else run
+                run = _in_scope(guarded(run), scope, meta) if scope.parent else guarded(run)
                 return self._until_ranks_meet(run, *keywords) if provisional else run
 
             self._remember(key, kernel, second_order, wrapped)

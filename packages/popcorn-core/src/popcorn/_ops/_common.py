@@ -25,24 +25,6 @@ def share_heads(x: Tensor, heads: int) -> Tensor:
     return x if x.shape[2] == heads else x.repeat_interleave(heads // x.shape[2], 2)
 
 
-def _offsets(z: Tensor, rng: torch.Generator, length: int, coarse: bool = False) -> Tensor:
-    cuts = torch.randint(length + 1, z.shape, generator=rng, device=z.device).sort().values
-    if coarse:
-        cuts[1::2] = cuts[:-1:2].clone()
-    cuts[0], cuts[-1] = 0, length
-    return cuts
-
-
-def offsets_into(dim: str) -> Values:
-    """Boundaries of sequences packed along the dimension `dim`."""
-    return Values(
-        f"starts at 0, never decreases and ends at {dim}",
-        lambda z, rng, facts: _offsets(z, rng, facts[dim]),
-        {"empty segments": lambda z, rng, facts: _offsets(z, rng, facts[dim], coarse=True)},
-        lambda offsets, facts: (cuts := offsets.tolist()) == sorted(cuts) and (cuts[0], cuts[-1]) == (0, facts[dim]),
-    )
-
-
 def packed_lengths(offsets: Tensor, total: int, name: str = "cu_seqlens") -> list[int]:
     """The length of each packed sequence. The offsets reach the host here, so every call can afford to check them."""
     bounds = offsets.tolist()

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from popcorn._ops._common import NORMAL, offsets_into, packed_lengths
-from popcorn.spec import Int, MixedFloat, Rule
+from popcorn._ops._common import NORMAL, packed_lengths
+from popcorn.spec import Int, MixedFloat, Rule, offsets_into
 
 Offsets = Int[Tensor, "boundaries", offsets_into("seq")]
 MatrixState = MixedFloat[Tensor, "states v_heads key_dim value_dim", NORMAL]

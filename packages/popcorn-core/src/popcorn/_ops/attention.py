@@ -13,14 +13,13 @@ from popcorn._ops._common import (
     Scale,
     Softcap,
     default_scale,
-    offsets_into,
     packed_lengths,
     positive,
     share_heads,
     wide,
 )
 from popcorn._ops._shapes import Shape
-from popcorn.spec import Float, Int, Mask, MixedFloat, Rule, Size, Tries, Values
+from popcorn.spec import Float, Int, Mask, MixedFloat, Rule, Size, Tries, Values, offsets_into
 from popcorn.spec._contract import declare
 
 

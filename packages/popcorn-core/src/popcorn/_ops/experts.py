@@ -7,11 +7,11 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from popcorn._ops._common import MODERATE, WEIGHT, offsets_into, packed_lengths, positive, wide
+from popcorn._ops._common import MODERATE, WEIGHT, packed_lengths, positive, wide
 from popcorn._ops._projection import INPUT_FIRST
 from popcorn._ops._shapes import Shape, sequences
 from popcorn._ops.activations import swiglu
-from popcorn.spec import Float, Int, MixedFloat, Rule, Size, Values
+from popcorn.spec import Float, Int, MixedFloat, Rule, Size, Values, indices_into, offsets_into
 from popcorn.spec._contract import declare
 
 Tokens = Float[Tensor, "tokens hidden", MODERATE]
@@ -88,6 +88,7 @@ CHOICES = Values(
         "crowded": lambda z, rng, experts: _choices(z, rng, experts, skew=1.0),
         "unrouted": lambda z, rng, experts: (e := _choices(z, rng, experts)).masked_fill(e % 2 == 1, experts),
     },
+    bounds=indices_into("experts", ignoring="experts").bounds,
 )
 
 

@@ -9,27 +9,8 @@ from torch import Tensor
 from popcorn._ops._common import MODERATE, NORMAL, UNIT, Eps, positive, wide
 from popcorn._ops._recurrence import PACKING, STATES, Offsets, outer, read, scan, scan_blocks, starting_state
 from popcorn._ops._shapes import Shape, sequences
-from popcorn.spec import Float, Int, MixedFloat, Rule, Size, Values
+from popcorn.spec import Float, Int, MixedFloat, Rule, Size, Values, offsets_into
 from popcorn.spec._contract import declare
-
-
-def _block_offsets(z: Tensor, rng: torch.Generator, seq: int, mini_batch_size: int) -> Tensor:
-    cuts = torch.randint(seq // mini_batch_size + 1, z.shape, generator=rng, device=z.device).sort().values
-    cuts[0], cuts[-1] = 0, seq // mini_batch_size
-    return cuts * mini_batch_size
-
-
-def _empty_block_offsets(z: Tensor, rng: torch.Generator, seq: int, mini_batch_size: int) -> Tensor:
-    cuts = _block_offsets(z, rng, seq, mini_batch_size)
-    cuts[1:-1:2] = cuts[:-2:2].clone()
-    return cuts
-
-
-_BLOCK_OFFSETS = Values(
-    "starts at 0, never decreases, ends at seq and holds multiples of mini_batch_size",
-    _block_offsets,
-    {"empty segments": _empty_block_offsets},
-)
 
 Features = Float[Tensor, "batch seq heads head_dim", MODERATE]
 UnitFeatures = Float[Tensor, "batch seq heads head_dim", UNIT]
@@ -87,7 +68,7 @@ def ttt(
     mini_batch_size: Annotated[int, Size(16)] = 16,
     initial_state: MixedFloat[Tensor, "states heads head_dim+1 head_dim", NORMAL] | None = None,
     output_final_state: bool = False,
-    cu_seqlens: Int[Tensor, "boundaries", _BLOCK_OFFSETS] | None = None,
+    cu_seqlens: Int[Tensor, "boundaries", offsets_into("seq", "mini_batch_size")] | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """TTT-Linear: a layer (W, z) learns to predict v − k from k, one mini-batch of tokens at a time.
 

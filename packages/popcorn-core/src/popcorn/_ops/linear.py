@@ -20,7 +20,7 @@ from popcorn._ops._projection import (
 )
 from popcorn._ops._shapes import rows_by, sequences
 from popcorn._ops.activations import swiglu
-from popcorn.spec import Float, Int, MixedFloat, Rule, Tries, Values
+from popcorn.spec import Float, Int, MixedFloat, Rule, Tries, Values, indices_into
 from popcorn.spec._contract import declare
 
 Rows = Float[Tensor, "... hidden", MODERATE]
@@ -105,13 +105,6 @@ def matmul(
     return EPILOGUES[activation](wide(wide(a) @ wide(b))).to(a.dtype)
 
 
-INDICES = Values(
-    "lies in [0, vocab)",
-    lambda z, rng, vocab: torch.randint(vocab, z.shape, generator=rng, device=z.device),
-    {"repeated": lambda z, vocab: (z > 0) * (vocab - 1)},
-)
-
-
 @declare(
     requires=[positive("vocab")],
     shapes=sequences(
@@ -122,7 +115,7 @@ INDICES = Values(
     ),
 )
 def embedding(
-    weight: Float[Tensor, "vocab hidden", NORMAL], indices: Int[Tensor, "batch seq", INDICES]
+    weight: Float[Tensor, "vocab hidden", NORMAL], indices: Int[Tensor, "batch seq", indices_into("vocab")]
 ) -> Float[Tensor, "batch seq hidden"]:
     """Looks up a row of `weight` for each index.
 

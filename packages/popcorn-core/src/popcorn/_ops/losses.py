@@ -1,5 +1,6 @@
 """Cross-entropies over a vocabulary axis. Unless an op says otherwise, 16-bit inputs give a float32 result."""
 
+from dataclasses import replace
 from typing import Annotated, Literal
 
 import torch
@@ -8,19 +9,13 @@ from torch import Tensor
 
 from popcorn._ops._common import LOGITS, MODERATE, NORMAL, WEIGHT, Softcap, positive, wide
 from popcorn._ops._shapes import VOCABULARIES, rows_by
-from popcorn.spec import Float, Int, MixedFloat, Rule, Tries, Values
+from popcorn.spec import Float, Int, MixedFloat, Rule, Tries, indices_into
 from popcorn.spec._contract import declare
 
-
-def _labels(z: Tensor, rng: torch.Generator, vocab: int, ignore_index: int) -> Tensor:
-    classes = torch.randint(vocab, z.shape, generator=rng, device=z.device)
-    return classes.masked_fill(z < -1, ignore_index)
-
-
-LABELS = Values(
-    "holds classes below vocab, or ignore_index",
-    _labels,
-    {
+LABELS = replace(
+    indices_into("vocab", ignoring="ignore_index"),
+    about="holds classes below vocab, or ignore_index",
+    hazards={
         "masked": lambda z, vocab: torch.full_like(z, vocab - 1),
         "all ignored": lambda z, ignore_index: torch.full_like(z, ignore_index),
     },

@@ -1,6 +1,7 @@
 """Policy gradients: per-token objectives for reinforcement learning. 16-bit inputs give float32 results."""
 
 import math
+from dataclasses import replace
 from typing import Annotated
 
 import torch
@@ -9,13 +10,13 @@ from torch import Tensor
 from popcorn._ops._common import LOGITS, NORMAL, positive, wide
 from popcorn._ops._diagnostics import without_gradient
 from popcorn._ops._shapes import Shape
-from popcorn.spec import Bool, Float, Int, MixedFloat, Rule, Tries, Values, constant
+from popcorn.spec import Bool, Float, Int, MixedFloat, Rule, Tries, Values, constant, indices_into
 from popcorn.spec._contract import declare
 
-IDS = Values(
-    "holds classes below vocab, also where it is masked",
-    lambda z, rng, vocab: torch.randint(vocab, z.shape, generator=rng, device=z.device),
-    {"masked": lambda z, vocab: torch.full_like(z, vocab - 1)},
+IDS = replace(
+    indices_into("vocab"),
+    about="holds classes below vocab, also where it is masked",
+    hazards={"masked": lambda z, vocab: torch.full_like(z, vocab - 1)},
 )
 # A hundredfold scale would put e^(ref_logp − ℓ) beyond every floating type.
 POLICY = Values(LOGITS.about, NORMAL.draw, {**LOGITS.hazards, "large": lambda z: 3 * z})

@@ -2,6 +2,21 @@
 
 from popcorn.spec._annotations import Bool, Float, Int, Int8, Mask, MixedFloat, Size, Tries, constant
 from popcorn.spec._rules import Rule
-from popcorn.spec._values import Values
+from popcorn.spec._values import Values, indices_into, lengths_up_to, offsets_into
 
-__all__ = ["Bool", "Float", "Int", "Int8", "Mask", "MixedFloat", "Rule", "Size", "Tries", "Values", "constant"]
+__all__ = [
+    "Bool",
+    "Float",
+    "Int",
+    "Int8",
+    "Mask",
+    "MixedFloat",
+    "Rule",
+    "Size",
+    "Tries",
+    "Values",
+    "constant",
+    "indices_into",
+    "lengths_up_to",
+    "offsets_into",
+]

@@ -38,14 +38,6 @@ def bind(spec: Spec, arguments: Mapping[str, Any]) -> Case:
     return case
 
 
-def check_values(spec: Spec, arguments: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
-    """For the domains that ask for it. This waits for the device."""
-    for name, param in spec.tensors.items():
-        values, tensor = param.type.values, arguments[name]
-        if values.holds and tensor is not None and not values.holds(tensor, facts):
-            raise ValueError(f"{spec.name}: {name} must be a tensor that {values.about}, got {tensor.tolist()!s:.80}")
-
-
 def differentiable(spec: Spec, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
     """The arguments that the op can give a gradient."""
     return {

@@ -116,6 +116,8 @@ class Spec:
         used |= {name for rule in self.requires for name in rule.facts}
         used |= {name for p in self.tensors.values() for axis in p.axes for name in axis.names}
         used |= {name for entry in (*self.shapes, *self.options, self.twins) for name in entry}
+        bounds = [b for p in self.tensors.values() if (b := p.type.values.bounds)]
+        used |= {name for b in bounds for name in (b.limit, b.ignoring, b.step) if isinstance(name, str)}
         if unknown := used - known:
             raise TypeError(f"{self.name}: {min(unknown)} is not a parameter or a plain axis of any tensor")
 

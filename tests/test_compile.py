@@ -53,8 +53,8 @@ def recurrent(seq, batch=2, grad=True):
 @pytest.mark.parametrize("sort", SORTS)
 def test_a_kernel_with_evidence_runs_once_for_each_step_at_any_length(sorts, sort):
     sorts.add(sort)
-    for rows in (2, 64):
-        sorts.op(*inputs(rows), scale=0.7, validate=True)
+    for rows in (2, 5, 20, 41, 64):  # the backward is tried once for each power of two
+        sorts.op(*inputs(rows), scale=0.7, validate=rows in (2, 64))
     compiled = whole(lambda x, weight, scale: sorts.op(x.cos(), weight, scale), dynamic=True)
     for rows in (7, 19, 40):
         x, weight = inputs(rows)

@@ -10,6 +10,7 @@ import torch
 from popcorn._config import SCOPE, Policy, Scope
 from popcorn._config.checkpoint import is_checkpoint_signal, recompute_with
 from popcorn._dispatch import peers
+from popcorn._dispatch.backward_guard import BackwardGuard
 from popcorn._dispatch.call import Call
 from popcorn._dispatch.decider import Decider
 from popcorn._dispatch.explanation import Explanation, warn_about
@@ -40,6 +41,7 @@ class Router:
         self.indices = IndexGuard(spec)
         self.decider = Decider(spec, self.records, self.cache)
         self.implementations, self.named = self.decider.implementations, self.decider.named
+        self.backwards = BackwardGuard(spec, self.decider.bar)
         ROUTERS[spec.name] = self
 
     def refresh(self) -> None:
@@ -117,9 +119,12 @@ class Router:
                 warn_about(decision)
             kernel = runner(self.spec, impl)
             trains = call.case.grad and impl.name != REFERENCE and not call.opaque
-            second_order = SecondOrder(self.spec, call) if trains else None
+            give_up = self.backwards.on_failure(impl, call) if trains and not backend else None
+            second_order = SecondOrder(self.spec, call, give_up) if trains else None
             run = second_order.around(kernel) if second_order else kernel
             try:
+                if give_up and may_check:
+                    self.backwards.try_once(impl, kernel, call)
                 with opaque_modes(self.spec.name, impl.name) if call.opaque else contextlib.nullcontext():
                     result = run(*values)
                 break

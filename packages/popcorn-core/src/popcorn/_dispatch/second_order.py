@@ -1,7 +1,8 @@
-"""Second derivatives for kernels that have none.
+"""The reference's gradients in place of a kernel's: for second derivatives, and for a backward that raises.
 
 An ordinary backward pass runs the kernel's own. Under `create_graph=True`, a hook on the kernel's outputs takes the
 gradients from the reference instead, feeds the kernel zeros, and swaps in the reference's where the kernel's come out.
+Until the kernel's backward has run once at these sizes, the same hook also catches its errors.
 A replayed kernel that saves its inputs needs no hook, and asks for the reference's gradients itself.
 """
 
@@ -23,11 +24,12 @@ from popcorn.spec._contract import Spec
 Edge = tuple[Any, int]  # a node, and one of the outputs that it made
 Grads = tuple[Tensor | None, ...]
 
-# Kernels for these ops free their leading inputs, so holding on to those would cost memory. Each maps the outputs that
-# the kernel saved to other inputs, at which the op has the same derivatives.
+# Ops that are affine in this many leading inputs, so that their derivatives are the same at zero.
 _AFFINE = {"rope": 2, "llama4_rope": 2, "qwen2vl_mrope": 2} | dict.fromkeys(
     ("rotary_embedding", "token_shift", "hadamard_transform", "rwkv7_addcmul", "kl_div"), 1
-)  # in this many, so zeros will do
+)
+# Kernels for these ops free this many leading inputs, and holding on to them would cost memory. Each function makes
+# inputs with the same derivatives from the outputs that the kernel saved, or from zeros.
 _STAND_INS: dict[str, tuple[int, Callable[[dict[int, Tensor], Sequence[Tensor]], Sequence[Tensor]]]] = {
     **{name: (count, lambda saved, zeros: zeros) for name, count in _AFFINE.items()},
     "add_rms_norm": (2, lambda saved, zeros: (saved[1], zeros[1])),
@@ -35,6 +37,7 @@ _STAND_INS: dict[str, tuple[int, Callable[[dict[int, Tensor], Sequence[Tensor]],
 }
 _DIVERTED = "popcorn.diverted"
 _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+_after_this_pass = torch.autograd.Variable._execution_engine.queue_callback
 
 
 def _logits(y: Tensor) -> Tensor:
@@ -43,9 +46,13 @@ def _logits(y: Tensor) -> Tensor:
 
 
 class SecondOrder:
-    """For calls like one that the router has seen. It holds none of that call's tensors."""
+    """For calls like one that the router has seen. It holds none of that call's tensors.
 
-    def __init__(self, spec: Spec, call: Call) -> None:
+    `give_up` is told of an error in the kernel's backward, and raises it unless the reference may take over.
+    """
+
+    def __init__(self, spec: Spec, call: Call, give_up: Callable[[Exception], None] | None = None) -> None:
+        self.give_up, self.is_untried = give_up, give_up is not None
         given = list(call.arguments.values())
         self.spec, self.device = spec, call.device
         self.freed = _STAND_INS[spec.name][0] if spec.name in _STAND_INS else 0
@@ -90,16 +97,18 @@ class SecondOrder:
         self, values: list[Any], wanted: Sequence[Any], grads: Mapping[int, Tensor], dtype: torch.dtype | None
     ) -> Grads:
         """The reference's, for each argument apart, though one may be another or be computed from it."""
-        for i, wants in enumerate(wanted):
-            if wants:
-                values[i] = values[i].view_as(values[i]) if values[i].requires_grad else values[i].requires_grad_()
-        with autocast(self.device, dtype):
+        again = torch.is_grad_enabled()  # as under create_graph=True
+        with torch.enable_grad(), autocast(self.device, dtype):
+            for i, wants in enumerate(wanted):
+                if wants:
+                    x = values[i]
+                    values[i] = x.view_as(x) if again and x.requires_grad else x.detach().requires_grad_()
             outputs = as_tuple(self.spec.reference(*values))
         live = [i for i in grads if outputs[i].requires_grad]
         seeds = [grads[i].to(outputs[i].dtype) for i in live]
         inputs = [x for x, wants in zip(values, wanted, strict=True) if wants]
         found = iter(
-            torch.autograd.grad([outputs[i] for i in live], inputs, seeds, create_graph=True, allow_unused=True)
+            torch.autograd.grad([outputs[i] for i in live], inputs, seeds, create_graph=again, allow_unused=True)
             if live
             else [None] * len(inputs)
         )
@@ -118,7 +127,7 @@ def _edge(origin: Edge | Tensor | None) -> Edge | None:
 
 
 class _Detour:
-    """One call's way around its kernel's backward. It must not hold the kernel's nodes, because they hold it."""
+    """One call's way around its kernel's backward. The kernel's nodes hold it, so it holds them only during a pass."""
 
     kind: SecondOrder
     autocast: torch.dtype | None
@@ -126,41 +135,103 @@ class _Detour:
     versions: list[tuple[int, int]]
     freed: Sequence[Edge | Tensor | None]
 
+    # While errors are caught: for each Function's node, the gradients of the outputs that lead to it, or None if they
+    # also reach the inputs another way.
+    watched: dict[Any, dict[int, Tensor] | None] | None = None
+
     def enter(self, output: int, slot: int, grads: Grads) -> Grads | None:
         if not torch.is_grad_enabled():
-            if not _keeps_graph():
+            if self.kind.is_untried or self.watched is not None:
+                self._watch(output, slot, grads[slot])
+            elif not _keeps_graph():
                 self.values = None
             return None
         node, grad = torch._C._current_autograd_node(), grads[slot]
         if grad is None or self.values is None:
             return None
-        origins = *self.freed, *(_origin(x) if isinstance(x, Tensor) else None for x in self.values)
-        edges = list(map(_edge, origins))
+        edges = self._edges(self.values)
         if (node, slot) in edges:  # the kernel returned an input
             return None
-        self._check_unchanged(self.values)
+        if name := self._modified(self.values):
+            raise RuntimeError(
+                f"{self.kind.spec.name}: create_graph=True needs {name}, "
+                "which was modified in place after the call; pass the op a clone"
+            )
         inner = list(_nodes_between(node, set(edges)))
         if not any(isinstance(n, BackwardCFunction) or "Attention" in n.name() for n in inner):
             return None  # PyTorch has these derivatives
         stand_ins = self.kind.stand_ins(node, getattr(node, "saved_tensors", ()) if self.freed else ())
         if stand_ins is None:
             return None
-        owed: dict[Edge, Tensor] = {}
-        gradients = self.kind.gradients([*stand_ins, *self.values], edges, {output: grad}, self.autocast)
-        for edge, found in zip(edges, gradients, strict=True):
-            if edge and found is not None:
-                owed[edge] = owed[edge] + found if edge in owed else found
+        owed = self._owed([*stand_ins, *self.values], edges, {output: grad})
         for inside in inner:
             _divert(inside, owed, set(edges), self.kind.device)
         return (*grads[:slot], torch.zeros_like(grad), *grads[slot + 1 :])
 
-    def _check_unchanged(self, values: Sequence[Any]) -> None:
-        for i, version in self.versions:
-            if values[i - len(self.freed)]._version != version:
-                raise RuntimeError(
-                    f"{self.kind.spec.name}: create_graph=True needs {self.kind.spec.params[i].name}, "
-                    "which was modified in place after the call; pass the op a clone"
-                )
+    def _edges(self, values: Sequence[Any]) -> list[Edge | None]:
+        return [*map(_edge, self.freed), *(_edge(_origin(x)) if isinstance(x, Tensor) else None for x in values)]
+
+    def _modified(self, values: Sequence[Any]) -> str | None:
+        changed = (i for i, version in self.versions if values[i - len(self.freed)]._version != version)
+        return next((self.kind.spec.params[i].name for i in changed), None)
+
+    def _owed(self, values: list[Any], edges: Sequence[Edge | None], grads: Mapping[int, Tensor]) -> dict[Edge, Tensor]:
+        owed: dict[Edge, Tensor] = {}
+        for edge, found in zip(edges, self.kind.gradients(values, edges, grads, self.autocast), strict=True):
+            if edge and found is not None:
+                owed[edge] = owed[edge] + found if edge in owed else found
+        return owed
+
+    def _watch(self, output: int, slot: int, grad: Tensor | None) -> None:
+        """For this backward pass, catch the errors of the Functions that this output came from."""
+        if self.values is None:
+            return
+        if self.watched is None:
+            self.watched = {}
+            _after_this_pass(partial(self._stop_watching, _keeps_graph()))
+        if grad is None or self._modified(self.values):
+            return
+        node, inputs = torch._C._current_autograd_node(), set(self._edges(self.values))
+        inner = [] if (node, slot) in inputs else list(_nodes_between(node, inputs))
+        functions = [n for n in inner if isinstance(n, BackwardCFunction)]
+        for function in functions:
+            seeds = self.watched.setdefault(function, {})
+            if seeds is not None and len(functions) == 1 and _is_only_way(function, inner, inputs):
+                seeds[output] = grad
+            else:
+                self.watched[function] = None
+            vars(function)["apply"] = partial(self._apply, function)
+        if not functions:
+            self.kind.is_untried = False
+
+    def _stop_watching(self, keeps_graph: bool) -> None:
+        for function in self.watched or ():
+            vars(function).pop("apply", None)
+        self.watched, self.values = None, self.values if keeps_graph else None
+
+    def _apply(self, node: Any, *grads: Any) -> Any:
+        """The node's backward. If that raises, it passes on zeros, and the reference's gradients are added to them."""
+        assert self.watched
+        del vars(node)["apply"]
+        seeds, self.watched[node] = self.watched[node], None
+        try:
+            results = node.apply(*grads)
+        except Exception as error:
+            # This raises again for the caller's faults, such as an in-place edit of a saved output.
+            stand_ins = self.kind.stand_ins(node, node.saved_tensors)
+            if not (seeds and self.values is not None and stand_ins is not None and self.kind.give_up):
+                raise
+            self.kind.give_up(error)
+        else:
+            self.kind.is_untried, self.values = False, self.values if _keeps_graph() else None
+            return results
+        edges = self._edges(self.values)
+        owed = self._owed([*stand_ins, *self.values], edges, seeds)
+        for inside in _nodes_between(node, set(edges)):
+            if inside is not node:
+                _after_this_pass(inside.register_hook(partial(_add_owed, inside.next_functions, owed)).remove)
+        found = iter(_add_owed([edge for edge in node.next_functions if edge[0]], owed, _zeros(node, self.kind.device)))
+        return tuple(next(found) if need else None for need in node.needs_input_grad)
 
 
 def _nodes_between(last: Any, inputs: set[Edge | None]) -> Iterator[Any]:
@@ -173,25 +244,42 @@ def _nodes_between(last: Any, inputs: set[Edge | None]) -> Iterator[Any]:
                 pending.append(edge[0])
 
 
+def _is_only_way(node: Any, inner: Sequence[Any], inputs: set[Edge | None]) -> bool:
+    """Whether every path through `inner` to the inputs leads through `node`."""
+    behind = set(_nodes_between(node, inputs))
+    edges = [edge for ahead in inner if ahead not in behind for edge in ahead.next_functions]
+    return not any(edge in inputs or (edge[0] is not node and edge[0] in behind) for edge in edges)
+
+
+def _zeros(node: Any, device: torch.device) -> list[Tensor]:
+    """For each input of a Function that wants a gradient."""
+    wanted = (before._input_metadata[slot] for before, slot in node.next_functions if before is not None)
+    return [torch.zeros((), dtype=x.dtype, device=device).expand(x.shape) for x in wanted]
+
+
+def _add_owed(edges: Sequence[Edge], owed: dict[Edge, Tensor], results: Sequence[Tensor | None], *_: Any) -> Grads:
+    """A node's results along `edges`, with what the op's inputs among them are still owed."""
+    return tuple(
+        own + owed.pop(edge).to(own.dtype) if own is not None and edge in owed else own
+        for edge, own in zip(edges, results, strict=True)
+    )
+
+
 def _divert(node: Any, owed: dict[Edge, Tensor], inputs: set[Edge | None], device: torch.device) -> None:
     """For this backward pass, have the node hand what is owed to the op's inputs, in place of what it computes."""
     first = _DIVERTED not in node.metadata  # otherwise another output's hook has cleared its results
 
     def swap(results: Grads, _: Grads) -> Grads:
-        swapped = list(results)
-        for i, edge in enumerate(node.next_functions):
-            if edge in inputs and (own := results[i]) is not None:
-                base = torch.zeros_like(own) if first else own
-                swapped[i] = base + owed.pop(edge).to(own.dtype) if edge in owed else base
-        return tuple(swapped)
+        pairs = zip(node.next_functions, results, strict=True)
+        kept = [torch.zeros_like(own) if first and edge in inputs and own is not None else own for edge, own in pairs]
+        return _add_owed(node.next_functions, owed, kept)
 
     class Skipped(torch.autograd.Function):
         """A kernel's backward may refuse to run here, or use up what it saved."""
 
         @staticmethod
         def backward(ctx: Any, *grads: Any) -> Grads:
-            wanted = (before._input_metadata[slot] for before, slot in ctx.next_functions if before is not None)
-            zeros = (torch.zeros((), dtype=x.dtype, device=device).expand(x.shape) for x in wanted)
+            zeros = iter(_zeros(ctx, device))
             return tuple(next(zeros) if need else None for need in ctx.needs_input_grad)
 
     def restore() -> None:
@@ -203,4 +291,4 @@ def _divert(node: Any, owed: dict[Edge, Tensor], inputs: set[Edge | None], devic
     if isinstance(node, BackwardCFunction):
         vars(node)["_forward_cls"] = Skipped
     handle = node.register_hook(swap)
-    torch.autograd.Variable._execution_engine.queue_callback(restore)
+    _after_this_pass(restore)

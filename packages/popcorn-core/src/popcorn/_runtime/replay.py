@@ -32,6 +32,7 @@ class SecondOrder(Protocol):
     """Dispatch's way to the reference's derivatives."""
 
     freed: int  # how many leading inputs it can do without
+    give_up: Callable[[Exception], None] | None  # raises a backward's error again, unless the reference may take over
 
     def around(self, run: Run) -> Run: ...
     def autocast(self) -> torch.dtype | None: ...
@@ -116,7 +117,8 @@ class _Passes:
     """One kind of call of the passes that `differentiable` joined. `places` are its tensors' among its arguments."""
 
     forward: Run  # takes the context and the tensors
-    second_order: Callable[[Any, Tensors], Tensors] | None = None
+    second_order: Callable[[Any, Tensors, Tensors], Tensors] | None = None  # takes the context, gradients and residuals
+    give_up: Callable[[Exception], None] | None = None
 
     def __init__(self, backward: Backward, args: Sequence[Any]) -> None:
         self.places = [i for i, x in enumerate(args) if isinstance(x, Tensor)]
@@ -155,7 +157,7 @@ class Replayed(torch.autograd.Function):
         if _grad_enabled():
             if not passes.second_order:
                 raise no_second_derivative()
-            return None, *passes.second_order(ctx, grads)
+            return None, *passes.second_order(ctx, grads, ctx.saved_tensors)
         tensors = grads + ctx.saved_tensors
         if _modes():  # whose tensors may have no address
             return passes.backward(*tensors)
@@ -164,7 +166,13 @@ class Replayed(torch.autograd.Function):
             (x.__class__, x.dtype, x.is_contiguous() or x.stride(), x.data_ptr() & 15) for x in tensors if x is not None
         ]
         key = _exact(), _casting(), _keeps_graph(), *layouts
-        return (passes.backwards.get(key) or passes.backward_for(key, tensors))(*tensors)
+        try:
+            return (passes.backwards.get(key) or passes.backward_for(key, tensors))(*tensors)
+        except Exception as error:
+            if not (passes.give_up and passes.second_order):
+                raise
+            passes.give_up(error)
+        return None, *passes.second_order(ctx, grads, tensors[len(grads) :])
 
 
 _apply = direct_apply(Replayed)
@@ -210,6 +218,7 @@ class _TrainingRecorder(Recorder):
             lines = [f"y = {call}{',' * isinstance(self._outputs, Tensor)}", f"return {picked}"]
         if second_order:
             self.passes.second_order = self._from_residuals(second_order, returned)
+            self.passes.give_up = second_order.give_up
             if not self.passes.second_order:
                 hooked = second_order.around(self.function(self.parameters, lines))
                 lines = [f"return {self.constant(hooked)}({', '.join(self.parameters)})"]
@@ -217,7 +226,7 @@ class _TrainingRecorder(Recorder):
 
     def _from_residuals(
         self, second_order: SecondOrder, returned: Sequence[int | None]
-    ) -> Callable[[Any, Tensors], Tensors] | None:
+    ) -> Callable[[Any, Tensors, Tensors], Tensors] | None:
         """The reference's gradients for the Function's tensors, if it saves all the inputs that they take."""
         saved = {self.name(x): slot for slot, x in enumerate(self._residuals) if x is not None}
         needed = [(name, x) for name, x in zip(self.parameters, self.values, strict=True)][second_order.freed :]
@@ -227,8 +236,7 @@ class _TrainingRecorder(Recorder):
         wanted = [isinstance(x, Tensor) and x.requires_grad for x in self.values]
         order, dtype = [self.parameters.index(name) for name in self._inputs], second_order.autocast()
 
-        def gradients(ctx: Any, grads: Tensors) -> Tensors:
-            residuals = ctx.saved_tensors
+        def gradients(ctx: Any, grads: Tensors, residuals: Tensors) -> Tensors:
             if (stand_ins := second_order.stand_ins(ctx, residuals)) is None:
                 raise no_second_derivative()
             values = [*stand_ins, *(scalar if slot is None else residuals[slot] for slot, scalar in sources)]

@@ -90,7 +90,7 @@ class Decider:
                 usable.append(self._candidate(impl))
         if not policy.bench and all(candidate.name == REFERENCE for candidate in usable):
             return [Verdict(REFERENCE, TRUSTED)] * len(usable) + refused  # nothing to read records for
-        evidence = self._records.evidence(policy)
+        evidence = self._records.evidence(policy, call.case)
         return rank(evidence, call.case, call.point, call.stack, usable, policy.objective) + refused
 
     def _refusal(self, impl: Implementation, call: Call, forced: bool) -> Verdict | None:

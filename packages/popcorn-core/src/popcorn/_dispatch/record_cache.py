@@ -1,15 +1,18 @@
 """The records that this process dispatches from: the shipped, pulled and local ones, and its own new ones."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from popcorn._config import Policy
+from popcorn._dispatch import earlier_code
 from popcorn._errors import one_line, warn_once
 from popcorn._records import pulled, store
 from popcorn._records.catalogue import Catalogue
-from popcorn._records.record import FAILURES, Record
-from popcorn._registry import BACKENDS
+from popcorn._records.record import FAILURES, REFERENCE, Code, Record
+from popcorn._registry import BACKENDS, IMPLEMENTATIONS, reference_of
 from popcorn._selection.evidence import Evidence
+from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
 
 _MOST_RECENT = 256
@@ -31,15 +34,24 @@ class RecordCache:
         self._spec = spec
         self._opened: dict[Path, list[Catalogue]] = {}
         self._recent: dict[Path, list[Record]] = {}  # by cache folder: added since it was opened
-        self._evidence: dict[tuple[Path, bool], Evidence] = {}
+        self._evidence: dict[tuple[Path, bool, frozenset[str]], Evidence] = {}
+        self._reference = reference_of(spec)
 
-    def evidence(self, policy: Policy) -> Evidence:
-        key = policy.cache_dir, policy.skip_reports
+    def evidence(self, policy: Policy, case: Case | None = None) -> Evidence:
+        """Records from before the op gained an option count only for a `case` that leaves the option alone."""
+        used = earlier_code.interchangeable(self._spec)  # the others are told apart by the case's variant
+        used = used.intersection(dict(case.scalars)) if case else used
+
+        def updated(name: str, code: Code) -> Code:
+            impl = self._reference if name == REFERENCE else IMPLEMENTATIONS[self._spec.name].get(name)
+            return earlier_code.updated(self._spec, impl, code, used) if impl else code
+
+        key = policy.cache_dir, policy.skip_reports, used
         if key not in self._evidence:
             folders = stores(policy)
             for folder in set(folders) - set(self._opened):
                 self._opened[folder] = store.catalogues(folder, self._spec.name)
-            catalogues = [catalogue for folder in folders for catalogue in self._opened[folder]]
+            catalogues = [replace(one, updated=updated) for folder in folders for one in self._opened[folder]]
             self._evidence[key] = Evidence(self._spec, self._recent.get(policy.cache_dir, ()), catalogues)
         return self._evidence[key]
 

@@ -16,9 +16,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from popcorn._dispatch import earlier_code
 from popcorn._errors import warn_once
 from popcorn._loop.verdict import KEEP, Result, total_ms
 from popcorn._records.parquet import SCHEMA_VERSION
+from popcorn.kernels._op import KERNELS
+from popcorn.spec._contract import SPECS
 
 VERSION = 1
 
@@ -49,7 +52,16 @@ class Entry:
     @property
     def series(self) -> Hashable:
         """What two runs must share to be compared."""
-        return self.op, self.contract, self.device, self.backward, self.reps, tuple(r.case for r in self.cases)
+        cases = tuple(r.case for r in self.cases)
+        return self.op, _present_contract(self.op, self.contract), self.device, self.backward, self.reps, cases
+
+
+def _present_contract(op: str, contract: str) -> str:
+    if op not in KERNELS:
+        return contract
+    spec = KERNELS[op]._spec
+    changed = earlier_code.gained_by_op(spec, contract) is None
+    return contract if changed and earlier_code.differs(contract, spec.contract, op in SPECS) else spec.contract
 
 
 def default_path(cache_dir: Path, op: str) -> Path:

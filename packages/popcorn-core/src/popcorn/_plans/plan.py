@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from popcorn._dispatch import earlier_code
 from popcorn._dispatch.router import ROUTERS
 from popcorn._errors import unknown, warn_once
 from popcorn._files import written_whole
@@ -18,7 +19,7 @@ from popcorn._registry import code_of, load_failure, unavailable
 from popcorn._text import duration, size, table
 from popcorn.spec._binding import checked_scalar
 from popcorn.spec._case import TRAITS, Case, dtype_name
-from popcorn.spec._contract import Spec
+from popcorn.spec._contract import SPECS, Spec
 
 
 class Plan:
@@ -147,9 +148,11 @@ def _differences(choice: Choice, here: Stack | None) -> Iterator[str]:
         code, (fingerprint, library, contract) = code_of(router.spec, impl), choice.code
         if library and library != code.library:
             yield f"the library of {impl.backend.name} was {library} and is {code.library or 'absent'}"
-        if contract and contract != code.contract:
+        used = earlier_code.options_in(router.spec, _normal(choice))
+        then = earlier_code.updated(router.spec, impl, replace(code, fingerprint=fingerprint, contract=contract), used)
+        if earlier_code.differs(then.contract, code.contract, shipped=choice.op in SPECS):
             yield f"{choice.op}: the reference has changed"
-        elif fingerprint and fingerprint != code.fingerprint and name != REFERENCE:
+        elif name != REFERENCE and earlier_code.differs(then.fingerprint, code.fingerprint, bool(impl.backend.records)):
             yield f"{choice.op}: {name} is not the code that was tuned"
 
 

@@ -7,7 +7,7 @@ Its failures come first. Its passes follow so that any leading part of them is s
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from popcorn._records.record import FAILURES, PROBED, Code, Record, Stack
@@ -36,6 +36,7 @@ class Shelf:
 class Catalogue:
     index: Index
     rows: Callable[[int, int], Sequence[Record]]  # by first row and count
+    updated: Callable[[str, Code], Code] = lambda impl, code: code  # what an implementation's stored code is now called
 
     @staticmethod
     def of(records: Iterable[Record]) -> "Catalogue":
@@ -50,10 +51,12 @@ class Catalogue:
 
     def _shelf(self, impl: str, family: str, source: int, start: int, failures: int, passes: int) -> Shelf:
         def read(count: int) -> list[Record]:
-            return [r for r in self.rows(start, count) if r.impl == impl and family_of(r.case) == family]
+            rows = (r for r in self.rows(start, count) if r.impl == impl and family_of(r.case) == family)
+            return [r if r.code == code else replace(r, code=code) for r in rows]
 
-        code, stack = self.index["sources"][source]
-        return Shelf(Code(*code), Stack(*stack), failures, passes, read)
+        stored, stack = self.index["sources"][source]
+        code = self.updated(impl, Code(*stored))
+        return Shelf(code, Stack(*stack), failures, passes, read)
 
 
 def arrange(records: Iterable[Record]) -> tuple[list[Record], Index]:

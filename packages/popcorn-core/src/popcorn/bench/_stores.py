@@ -2,19 +2,40 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from popcorn._config import current_policy
+from popcorn._dispatch import earlier_code
 from popcorn._dispatch.record_cache import stores
 from popcorn._records import store
 from popcorn._records.record import FAILURES, PROBED, REFERENCE, RULES, Record
 from popcorn._registry import BACKENDS, code_of, library_version, limit_facts, load_failure, unavailable, unsupported
 from popcorn.kernels._op import KERNELS
+from popcorn.plugin import Implementation
+from popcorn.spec._contract import Spec
 
 
 def known_records(ops: Iterable[str], extra: Sequence[Path] = ()) -> list[Record]:
     folders = dict.fromkeys([*stores(current_policy()), *extra])
-    return store.distinct(record for op in ops for folder in folders for record in store.read(folder, op))
+    return store.distinct(updated(record) for op in ops for folder in folders for record in store.read(folder, op))
+
+
+def updated(record: Record) -> Record:
+    """The record under the present fingerprints, if it would vouch for nothing there that it did not test."""
+    if record.op not in KERNELS:
+        return record
+    router = KERNELS[record.op]._router
+    spec, impl = router.spec, router.implementations().get(record.impl)
+    if impl is None or _is_absent(spec, impl) or record.code == code_of(spec, impl):
+        return record
+    used = earlier_code.options_in(spec, record.case) | earlier_code.interchangeable(spec)
+    code = earlier_code.updated(spec, impl, record.code, used)
+    return record if code == record.code else replace(record, code=code)
+
+
+def _is_absent(spec: Spec, impl: Implementation) -> bool:
+    return bool((unavailable(impl.backend) and not library_version(impl.backend)) or load_failure(spec, impl))
 
 
 def is_stale(record: Record) -> bool:
@@ -22,14 +43,14 @@ def is_stale(record: Record) -> bool:
     if record.op not in KERNELS:
         return False
     router = KERNELS[record.op]._router
-    impl = router.implementations().get(record.impl)
-    if record.code.contract != router.spec.contract or record.code.rules != RULES:
+    spec, impl = router.spec, router.implementations().get(record.impl)
+    if earlier_code.gained_by_op(spec, record.code.contract) is None or record.code.rules != RULES:
         return True
     if impl is None:
         return record.impl.partition(":")[0] in BACKENDS
-    if (unavailable(impl.backend) and not library_version(impl.backend)) or load_failure(router.spec, impl):
+    if _is_absent(spec, impl) or record.code == (code := code_of(spec, impl)):
         return False
-    return record.code != code_of(router.spec, impl)
+    return earlier_code.updated(spec, impl, record.code, earlier_code.options_in(spec, record.case)) != code
 
 
 def merge(sources: Sequence[Path], target: Path) -> int:
@@ -50,7 +71,7 @@ def ship(sources: Sequence[Path]) -> int:
     count = 0
     for op in KERNELS:
         by_home = defaultdict(list)
-        for record in (r for source in sources for r in store.read(source, op)):
+        for record in (updated(r) for source in sources for r in store.read(source, op)):
             if (home := homes.get(record.impl.partition(":")[0])) and record.depth == PROBED:
                 by_home[home].append(record)
                 count += 1

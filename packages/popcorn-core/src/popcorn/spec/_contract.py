@@ -99,9 +99,14 @@ class Spec:
     @cached_property
     def contract(self) -> str:
         """Changes when the op's meaning does: the reference's code, or a parameter's type or default."""
+        return self.contract_without({})
+
+    def contract_without(self, defaults: Mapping[str, Any]) -> str:
+        """The contract as it was before the op gained these optional parameters."""
         from popcorn.spec._fingerprint import fingerprint
 
-        return fingerprint(self.reference, *(repr(p.type) for p in self.tensors.values()))
+        types = (repr(p.type) for name, p in self.tensors.items() if name not in defaults)
+        return fingerprint(self.reference, *types, without=defaults)
 
     def verify(self) -> None:
         """Raise if the declaration names something that no call could supply."""

@@ -13,7 +13,7 @@ from popcorn.bench._cases.grid import modes, other_options, template
 from popcorn.bench._cases.inputs import draw
 from popcorn.bench._grading.grader import Grader
 from popcorn.bench._grading.probes import probes
-from popcorn.impls.aten import ATEN, _attention, _other_attention
+from popcorn.impls.aten import ATEN, _attention, _decoding, _other_attention
 
 CPU = torch.device("cpu")
 
@@ -110,6 +110,15 @@ def test_aten_cuda_calls_fit_this_pytorch(form, window):
     y = getattr(_attention, form)(q, k, v, causal=True, softmax_scale=None, window=window, **mask)
     assert y.shape == q.shape
     assert [grad.shape for grad in torch.autograd.grad(y.sum(), (q, k, v))] == shapes
+
+
+@pytest.mark.parametrize("shape", [(9,), (2, 1, 1, 9), (6, 1, 9), (2, 6, 1, 9)])
+def test_aten_decodes_shared_heads_as_queries_of_one(monkeypatch, shape):
+    """The CPU's flash kernel takes the place of the GPU's efficient one."""
+    monkeypatch.setattr(_decoding, "efficient", _attention.flash_cpu)
+    q, (k, v), mask = torch.randn(2, 1, 6, 8), torch.randn(2, 2, 9, 2, 8), torch.rand(shape) < 0.6
+    y = _decoding.decoding(q, k, v, True, 0.3, mask)
+    torch.testing.assert_close(y, spec_of("attn").reference(q, k, v, True, 0.3, mask))
 
 
 def on_meta(*shapes):

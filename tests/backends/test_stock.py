@@ -146,6 +146,17 @@ def test_stock_attention_says_where_it_plans_each_shape():
     assert refusal("attn", "stock", dtype=torch.float32) is None
 
 
+def test_stock_experts_multiply_in_the_dtype_of_autocast(monkeypatch):
+    spec, seen = spec_of("moe"), []
+    monkeypatch.setattr(
+        torch, "_grouped_mm", lambda x, *rest, run=torch._grouped_mm: seen.append(x.dtype) or run(x, *rest)
+    )
+    case = template(spec, {}, torch.float32).resized(tokens=9, experts=3, top_k=2, hidden=16, intermediate=8)
+    (probe,) = (probe for probe in probes(spec, replace(case, grad=True), CPU, ["usage"]) if probe.name == "autocast")
+    assert probe.run(IMPLEMENTATIONS["moe"]["stock"].function) <= 1
+    assert set(seen) == {torch.bfloat16}
+
+
 def test_stock_layer_norm_sums_gradients_over_many_rows():
     case = "hidden=8,rows=20000,bias+weight+x=bf16,grad"
     assert check("layer_norm", popcorn.KERNELS["layer_norm"]["stock"], case=case)

@@ -61,7 +61,7 @@ def add_work_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ops", nargs="*", metavar="OP", help="all of them by default")
     parser.add_argument("--backend", action="append", default=[], metavar="NAME", help="only this one; may repeat")
     parser.add_argument("--case", action="append", default=[], help="this case instead of the grid; may repeat")
-    parser.add_argument("--depth", type=int, choices=range(1, TIERS + 1), help="how many tiers of the grid")
+    parser.add_argument("--depth", type=int, choices=range(TIERS + 1), help="the last tier of the grid to measure")
     parser.add_argument("--timeout", type=positive(float), default=TIMEOUT, metavar="SECONDS", help="for one case")
     parser.add_argument(
         "--workers", type=positive(int), metavar="N", help="for each GPU; by default they fill the cores"
@@ -81,16 +81,20 @@ def run(options: argparse.Namespace) -> int:
 
     It takes real models' shapes and the edges in the usual dtype. Exits with 1 if a kernel fails.
     """
-    return _measure_and_report(options, [find_device(options.device)], options.depth or 2, resume=False)
+    return _measure_and_report(options, [find_device(options.device)], _depth(options, 2), resume=False)
 
 
 def fill(options: argparse.Namespace) -> int:
     """Measure what is missing or stale in the whole grid, most valuable first.
 
-    The tiers are real models' shapes; edges; index limits and the crossovers between backends; other dtypes; other
-    options; and both of those. Exits with 1 if a kernel fails.
+    The tiers are the calls of patched models (0); real models' shapes; edges; index limits and the crossovers between
+    backends; other dtypes; other options; and both of those. Exits with 1 if a kernel fails.
     """
-    return _measure_and_report(options, every_device(options.device), options.depth or TIERS, resume=not options.force)
+    return _measure_and_report(options, every_device(options.device), _depth(options, TIERS), resume=not options.force)
+
+
+def _depth(options: argparse.Namespace, usual: int) -> int:
+    return usual if options.depth is None else options.depth
 
 
 def _measure_and_report(options: argparse.Namespace, devices: Sequence[torch.device], depth: int, resume: bool) -> int:

@@ -140,5 +140,5 @@ def _fill(options: dict[str, Any], target: Path, path: Sequence[str]) -> None:
     sys.path += [entry for entry in map(os.path.abspath, path) if entry not in sys.path]
     for module in options["modules"]:
         importlib.import_module(module)
-    devices, depth = measure.every_device(options["device"]), options["depth"] or TIERS
+    devices, depth = measure.every_device(options["device"]), TIERS if options["depth"] is None else options["depth"]
     measure.measured(argparse.Namespace(**options), devices, depth, resume=True, also_known=[target])

@@ -7,15 +7,17 @@ from typing import Any
 
 import torch
 
+from popcorn.bench._cases.models import model_cases
 from popcorn.bench._cases.sizes import EDGES, edge, is_valid, resize, settle, typical_shapes, uneven_edges
-from popcorn.bench._grading.tiling import limit_cases
+from popcorn.bench._grading.tiling import limit_cases, offsets_of, weight_limit_cases
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
 from popcorn.spec._params import REQUIRED, ScalarParam
 
 Options = Mapping[str, Any]
 
-TIERS, CROSSOVER_TIER = 6, 2
+# A depth of n covers the tiers below n, so every depth covers the calls of models.
+MODEL_TIER, CROSSOVER_TIER, TIERS = -1, 2, 6
 
 # The most work that is graded in float64 in reasonable time and memory.
 _MOST_WORK = {"cpu": 2**22, "cuda": 2**34}
@@ -115,9 +117,13 @@ def _sized(spec: Spec, case: Case, given: dict[str, int]) -> Case | None:
 
 
 def at_the_limits(spec: Spec, case: Case, kind: str) -> list[Case]:
-    """The limits of a GPU's indices and grids, at the sizes of the first real model that reaches them."""
+    """The limits of a GPU's indices and grids, at the sizes of the first real model that reaches them.
+
+    Weights reach theirs with the fewest experts in the last model.
+    """
     models = {spec.model_dims(real): real for real in real_cases(spec, case, kind)} if kind == "cuda" else {}
-    return next(filter(None, (limit_cases(spec, real) for real in models.values())), [])
+    found = next(filter(None, (limit_cases(spec, real) for real in models.values())), [])
+    return found + [huge for real in list(models.values())[-1:] for huge in weight_limit_cases(spec, real)]
 
 
 def _thin(spec: Spec, cases: Sequence[Case], models: int) -> list[Case]:
@@ -143,7 +149,8 @@ def _tiers(spec: Spec, kind: str) -> Iterator[list[Case]]:
     common = [template(spec, options, usual) for options in spec.options]
     yield [case for base in common for case in real_cases(spec, base, kind)]
     yield [case for base in common for case in edge_cases(spec, base) + uneven_edges(spec, base)]
-    yield [case for base in common for case in at_the_limits(spec, base, kind)]
+    packed = [template(spec, {**spec.options[0], name: True}, usual) for name in offsets_of(spec)]
+    yield [case for base in dict.fromkeys(common + packed) for case in at_the_limits(spec, base, kind)]
     rarer = [*((dtype, False) for dtype in others), (torch.bfloat16, True)]
     yield sample(spec.options, rarer, models=3)
     yield sample(other_options(spec), [(usual, False)], models=2)
@@ -152,8 +159,11 @@ def _tiers(spec: Spec, kind: str) -> Iterator[list[Case]]:
 
 @functools.lru_cache(maxsize=8)
 def grid(spec: Spec, kind: str) -> Mapping[Case, int]:
-    """Each case with its tier: 0 real shapes, 1 edges, 2 limits, 3 other dtypes, 4 other options, 5 both of those."""
-    tiers: dict[Case, int] = {}
+    """Each case with its tier.
+
+    They are −1 the calls of models, 0 real shapes, 1 edges, 2 limits, 3 other dtypes, 4 other options, 5 both of those.
+    """
+    tiers = dict.fromkeys(model_cases(spec) if kind == "cuda" else (), MODEL_TIER)
     for tier, cases in enumerate(_tiers(spec, kind)):
         for case in cases:
             for moded in modes(spec, case):

@@ -1,10 +1,12 @@
 """Grades cases at the limits of indices and launch grids, which are too large for float64.
 
-The inputs are many copies of a few rows. Every copy's results must then match the answers for those rows.
+The inputs are many copies of a few rows. Every copy's results must then match the answers for those rows. Each
+copy of packed rows has sequences of its own, and each copy of routed rows may have experts of its own.
 """
 
 import functools
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,6 +30,7 @@ _CPU = torch.device("cpu")
 
 # For each result: the axis along which it grows with the copies, and the power of their number that it is scaled by.
 Growth = Mapping[Key, tuple[int | None, int]]
+Split = tuple[str, ...]  # the dimensions that grow with the copies
 
 
 def _programs(case: Case) -> int:
@@ -39,26 +42,80 @@ def is_at_a_limit(spec: Spec, case: Case) -> bool:
     return _programs(case) > _GRID_AXIS or max(spec.indexed(spec.facts(case))) >= INDEX_LIMIT
 
 
+def offsets_of(spec: Spec) -> list[str]:
+    """The tensors that divide an axis into sequences or groups."""
+    return [name for name, p in spec.tensors.items() if (b := p.type.values.bounds) and b.kind == "offsets"]
+
+
+def _split(spec: Spec, case: Case) -> Split:
+    """Packed tokens are copied with their sequences, and experts that outweigh the tokens with tokens of their own."""
+    offsets = [spec.tensors[name] for name in offsets_of(spec) if name in dict(case.dtypes)]
+    if offsets:
+        names = [name for p in offsets for name in (getattr(p.type.values.bounds, "limit", ""), *p.axes[-1].names)]
+        return tuple(dict.fromkeys([*names, *(name for name, twin in spec.twins.items() if twin in names)]))
+    routed = any(getattr(p.type.values.bounds, "limit", None) == "experts" for p in spec.tensors.values())
+    facts = spec.facts(case)
+    largest = max((name for name, _ in case.dtypes), key=lambda name: math.prod(spec.shape(name, facts)))
+    return (
+        (spec.outermost, "experts") if routed and spec.tensors[largest].axes[0].text == "experts" else (spec.outermost,)
+    )
+
+
+def _counts(case: Case, split: Split) -> dict[str, int]:
+    """How many there are along each dimension of the split. There is one boundary more than there are sequences."""
+    return {name: size - (name == "boundaries") for name, size in case.dims if name in split}
+
+
+def _with_counts(spec: Spec, case: Case, counts: Mapping[str, int], copies: int = 1) -> Case:
+    return resize(spec, case, {name: copies * count + (name == "boundaries") for name, count in counts.items()})
+
+
+def _period(case: Case, split: Split) -> int:
+    """The fewest that a tile should have: enough experts for a token to choose from."""
+    return max(3, dict(case.dims)["top_k"]) | 1 if "experts" in split else 3
+
+
+def _past_the_index_limit(spec: Spec, one: Case, split: Split) -> list[Case]:
+    counts, period = _counts(one, split), _period(one, split)
+    sizes = [spec.indexed(spec.facts(_with_counts(spec, one, counts, n))) for n in (1, 2)]
+    *inputs, result = (b - a for a, b in zip(*sizes, strict=True))
+    # The inputs go past the limit, unless the result would then be too large to hold.
+    step = result if result * INDEX_LIMIT > max(inputs) * _MOST_ELEMENTS else max(inputs)
+    return [_with_counts(spec, one, counts, period * (INDEX_LIMIT // (period * step) + 2))] if step else []
+
+
+def _gradable(spec: Spec, cases: Sequence[Case]) -> list[Case]:
+    facts = {case: spec.facts(case) for case in cases if is_valid(spec, case)}
+    fitting = [c for c, f in facts.items() if spec.work(f) <= _MOST_WORK and sum(spec.elements(f)) <= _MOST_ELEMENTS]
+    return [case for case in fitting if _growth(spec, case, _split(spec, case)) is not None]
+
+
 def limit_cases(spec: Spec, case: Case) -> list[Case]:
     """The model sizes of `case`, once just past 2³¹ elements and once just past a grid axis."""
-    outer, found = spec.outermost, []
+    outer, split, found = spec.outermost, _split(spec, case), []
+    if "boundaries" in split:
+        one = _with_counts(spec, case, dict.fromkeys(split, 1024) | {"boundaries": 1})
+        return _gradable(spec, _past_the_index_limit(spec, one, split))
     lengths = [name for name, _ in case.dims if name in spec.varying and name != outer]
 
     def single(length: int) -> Case | None:
         return settle(spec, case, {outer: 1, **dict.fromkeys(lengths, length)})
 
-    if one := single(1024):
-        sizes = [spec.indexed(spec.facts(resize(spec, one, {outer: n}))) for n in (1, 2)]
-        *inputs, result = (b - a for a, b in zip(*sizes, strict=True))
-        # The inputs go past the limit, unless the result would then be too large to hold.
-        step = result if result * INDEX_LIMIT > max(inputs) * _MOST_ELEMENTS else max(inputs)
-        if step:
-            found.append(resize(spec, one, {outer: 3 * (INDEX_LIMIT // (3 * step) + 2)}))
+    if "groups" not in split and (one := single(1024)):
+        found += _past_the_index_limit(spec, one, (outer,))
     if outer == "batch" and (one := single(16)):
         found.append(resize(spec, one, {outer: 3 * (_GRID_AXIS // (3 * _programs(one)) + 1)}))
-    facts = {case: spec.facts(case) for case in found if is_valid(spec, case)}
-    fitting = [c for c, f in facts.items() if spec.work(f) <= _MOST_WORK and sum(spec.elements(f)) <= _MOST_ELEMENTS]
-    return [case for case in fitting if _growth(spec, case) is not None]
+    return _gradable(spec, found)
+
+
+def weight_limit_cases(spec: Spec, case: Case) -> list[Case]:
+    """`case` with enough experts or groups for their weights to pass 2³¹ elements, as DeepSeek's do."""
+    few = resize(spec, case, {spec.outermost: 1})
+    split = _split(spec, few)
+    if not (stacked := [name for name in split if name not in spec.varying]):
+        return []
+    one = _with_counts(spec, few, {spec.outermost: 16, stacked[0]: 1})
+    return _gradable(spec, _past_the_index_limit(spec, one, split))
 
 
 def _grown_axis(small: tuple[int, ...], large: tuple[int, ...]) -> int | None:
@@ -71,29 +128,48 @@ def _repeated(x: Tensor, axis: int | None, copies: int) -> Tensor:
     return x.unsqueeze(axis).expand(*x.shape[:axis], copies, *x.shape[axis:]).flatten(axis, axis + 1).contiguous()
 
 
-def _tiled(spec: Spec, arguments: Mapping[str, Any], case: Case, copies: int) -> Arguments:
+def _pointing_into_copies(x: Tensor, kind: str, size: int, copies: int) -> Tensor:
+    """Offsets or indices into `size` entries, for each copy of those. `size` itself means the end, or no entry."""
+    starts = size * torch.arange(copies, dtype=x.dtype, device=x.device)
+    if kind == "offsets":
+        return torch.cat([(starts[:, None] + x[:-1]).flatten(), copies * x[-1:]])
+    return torch.where(x == size, copies * size, starts.view(-1, *[1] * x.ndim) + x).flatten(0, 1)
+
+
+def _tiled(spec: Spec, arguments: Mapping[str, Any], case: Case, split: Split, copies: int) -> Arguments:
     facts, tiled = spec.facts(case), dict(arguments)
     for name, _ in case.dtypes:
-        tiled[name] = _repeated(arguments[name], _grown_axis(arguments[name].shape, spec.shape(name, facts)), copies)
+        x, bounds = arguments[name], spec.tensors[name].type.values.bounds
+        if bounds and bounds.limit in split:
+            tiled[name] = _pointing_into_copies(x, bounds.kind, facts[str(bounds.limit)] // copies, copies)
+        else:
+            tiled[name] = _repeated(x, _grown_axis(x.shape, spec.shape(name, facts)), copies)
     for tensor in differentiable(spec, tiled).values():
         tensor.requires_grad_(case.grad)
     return tiled
 
 
-def _growth(spec: Spec, case: Case) -> Growth | None:
+def growth_of(spec: Spec, case: Case) -> Growth | None:
+    """For copies along the outermost dimension alone."""
+    return None if set(offsets_of(spec)) & set(dict(case.dtypes)) else _growth(spec, case, (spec.outermost,))
+
+
+def _growth(spec: Spec, case: Case, split: Split) -> Growth | None:
     """None if the results for many copies don't follow from those for one."""
     small = edge(spec, Case(case.dims, case.dtypes, case.scalars, grad=True), "odd")
     if small is None:
         return None
     lengths = {name: 19 for name, _ in small.dims if name in spec.varying}
     small = shrink(spec, settle(spec, small, lengths) or small, 2**16)
-    return _observed_growth(spec, resize(spec, small, {spec.outermost: 3}))
+    # Offsets may have to be multiples of a block, so packed rows keep the length that was found valid.
+    three = [name for name in split if "boundaries" not in split or name == "boundaries"]
+    return _observed_growth(spec, _with_counts(spec, small, dict.fromkeys(three, 3)), split)
 
 
 @functools.cache
-def _observed_growth(spec: Spec, case: Case) -> Growth | None:
+def _observed_growth(spec: Spec, case: Case, split: Split) -> Growth | None:
     """Compares the reference on one copy and on two."""
-    double = resize(spec, case, {spec.outermost: 6})
+    double = _with_counts(spec, case, _counts(case, split), 2)
     if not (is_valid(spec, case) and is_valid(spec, double)):
         return None
     drawn = draw(spec, case, _CPU, broadcast=())
@@ -112,27 +188,29 @@ def _observed_growth(spec: Spec, case: Case) -> Growth | None:
 
     try:
         with torch.enable_grad():
-            once, twice = solve(_tiled(spec, drawn, case, 1)), solve(_tiled(spec, drawn, double, 2))
+            once, twice = solve(_tiled(spec, drawn, case, split, 1)), solve(_tiled(spec, drawn, double, split, 2))
         growth = {}
         for key, result in once.items():
             axis = _grown_axis(result.shape, twice[key].shape)
             expected, found = _repeated(result, axis, 2).double(), twice[key].double()
             growth[key] = axis, next(p for p in (0, 1, -1) if torch.allclose(found, expected * 2.0**p, 1e-6, 1e-9))
-    except (RuntimeError, ValueError, IndexError, StopIteration):  # offsets, or rows that depend on each other
+    except (RuntimeError, ValueError, IndexError, StopIteration):  # rows that depend on each other
         return None
     return growth
 
 
 class TiledProblem:
     def __init__(self, spec: Spec, case: Case, device: torch.device) -> None:
-        growth, outer = _growth(spec, case), spec.outermost
-        if growth is None:
-            raise Ungradable(f"too large for float64, and its results don't split along {outer}")
-        size = dict(case.dims)[outer]
+        split = self._split = _split(spec, case)
+        growth, counts = _growth(spec, case, split), _counts(case, split)
+        size = math.gcd(*counts.values())
+        if growth is None or (size == 1 and len(split) > 1):
+            raise Ungradable(f"too large for float64, and its results don't split along {' and '.join(split)}")
         # An odd period, so that an index which wraps at a power of two lands on other values.
-        period = next(n for n in (*range(3, 40, 2), 2, 1) if size % n == 0)
+        period = next(n for n in (*range(_period(case, split), 40, 2), 2, 1) if size % n == 0)
         self.spec, self.case, self.copies, self._growth = spec, case, size // period, growth
-        drawn = draw(spec, resize(spec, case, {outer: period}), device, broadcast=())
+        tile = _with_counts(spec, case, {name: count // self.copies for name, count in counts.items()})
+        drawn = draw(spec, tile, device, broadcast=())
         wanted = {key: power for key, (_, power) in growth.items() if power and (case.grad or isinstance(key, int))}
         self._tile = Problem(spec, drawn, case.grad, scales={k: float(self.copies) ** p for k, p in wanted.items()})
         self._tile.refine()
@@ -149,7 +227,7 @@ class TiledProblem:
 
     def attempt(self, fn: Function) -> float:
         tile = self._tile
-        arguments = _tiled(self.spec, tile.arguments, self.case, self.copies)
+        arguments = _tiled(self.spec, tile.arguments, self.case, self._split, self.copies)
         indices = [key for key in tile.answers if isinstance(key, int)]
         self._poison_free_memory(indices)
         outputs = tile.call(fn, arguments, None)

@@ -3,6 +3,7 @@
 from popcorn.impls.aten import (  # noqa: F401
     _attention,
     _convolutions,
+    _decoding,
     _experts,
     _flash,
     _gated_norms,

@@ -14,14 +14,13 @@ _ONE_KERNEL = Rule(
     "is one kernel on a GPU only in bfloat16, on sm_90 or sm_100",
     lambda device, dtype, arch: device == "cpu" or (dtype == torch.bfloat16 and arch in ("sm_90", "sm_100")),
 )
-_EXPERT_LIMITS = (
-    _ONE_KERNEL,
+_EXPERT_SIZES = (
     Rule("needs fewer than 1024 experts", lambda experts: experts < 1024),
     Rule(
         "needs hidden and intermediate divisible by 8", lambda hidden, intermediate: hidden % 8 == intermediate % 8 == 0
     ),
 )
-_MOE_LIMITS = (*_EXPERT_LIMITS, Rule("needs fewer than 2³¹ slots", lambda tokens, top_k: tokens * top_k < 2**31))
+_MOE_SLOTS = Rule("needs fewer than 2³¹ slots", lambda tokens, top_k: tokens * top_k < 2**31)
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -86,7 +85,7 @@ def _mix(x: Tensor, indices: Tensor, shares: Tensor, experts: int, run: Callable
         return (slots * shares.to(x.dtype)[..., None]).sum(1)
 
 
-@ATEN.implements("moe", *_MOE_LIMITS)
+@ATEN.implements("moe", _ONE_KERNEL, *_EXPERT_SIZES, _MOE_SLOTS)
 def moe(
     x: Tensor, expert_indices: Tensor, routing_weights: Tensor, gate_up_weight: Tensor, down_weight: Tensor
 ) -> Tensor:
@@ -104,7 +103,10 @@ def moe(
 
 
 @ATEN.implements(
-    "momoe", *_EXPERT_LIMITS, Rule("needs fewer than 2³¹ slots", lambda batch, seq, top_k: batch * seq * top_k < 2**31)
+    "momoe",
+    _ONE_KERNEL,
+    *_EXPERT_SIZES,
+    Rule("needs fewer than 2³¹ slots", lambda batch, seq, top_k: batch * seq * top_k < 2**31),
 )
 def momoe(
     x: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight: Tensor, router_logits: Tensor, top_k: int

@@ -23,7 +23,7 @@ _GRID_AXIS = 65535  # the most batch entries that a CUDA kernel takes
 _LARGEST_SINK = 2.0**14  # fits float16 whatever the scale, and outweighs any score
 
 
-def _working_dtype(q: Tensor, mask: Tensor | None = None) -> torch.dtype:
+def working_dtype(q: Tensor, mask: Tensor | None = None) -> torch.dtype:
     """Autocast's dtype, or else one that holds both q and an additive mask: the kernels take them in one."""
     kind = q.device.type
     if q.dtype != torch.float64 and torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
@@ -108,7 +108,7 @@ def attn(
 ) -> Tensor:
     if softcap is not None or (q.is_cpu and not is_finite(q, k, sinks)):
         return attn_in_blocks(q, k, v, causal, softmax_scale, mask, window, softcap, sinks)
-    seq, value_dim, result, dtype = q.shape[1], v.shape[3], q.dtype, _working_dtype(q, mask)
+    seq, value_dim, result, dtype = q.shape[1], v.shape[3], q.dtype, working_dtype(q, mask)
     if window is not None and (unseen := k.shape[1] - seq - window + 1) > 0:
         k, v, mask = k[:, unseen:], v[:, unseen:], mask if mask is None else mask[..., unseen:]
     if window is not None and window >= max(seq, k.shape[1]):
@@ -170,7 +170,7 @@ def attn_varlen(
     """
     if softcap is not None:
         return attn_varlen_in_blocks(q, k, v, cu_seqlens, causal, softmax_scale, cu_seqlens_k, window, softcap, sinks)
-    dtype = _working_dtype(q)
+    dtype = working_dtype(q)
     if _fits_flash(q, v, dtype, len(cu_seqlens) - 1):
         queries, scale = _positive_scale(q.to(dtype), softmax_scale)
         queries, keys, values = _one_width(queries, k.to(dtype), v.to(dtype))

@@ -7,22 +7,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from popcorn._ops import losses
+from popcorn._ops import experts, losses
 from popcorn._ops._common import wide
 from popcorn._ops._projection import project
 from popcorn._ops.norms import affine
 from popcorn.impls.aten import _experts, _products, _rows
 from popcorn.impls.aten._backend import without_autocast
+from popcorn.impls.stock._attention import working_dtype
 from popcorn.impls.stock._backend import STOCK
 from popcorn.plugin import Rule
-
-_ON_A_GPU = Rule("gains nothing on a CPU", lambda device: device == "cuda")
 
 STOCK.add("softmax", _rows.softmax)
 STOCK.add("addmm", _products.addmm, _products._NARROW)
 STOCK.add("matmul", _products.matmul, _products._NARROW)
 STOCK.add("swiglu_mlp", _products.swiglu_mlp, _products._NARROW)
-STOCK.add("moe", _experts.moe, _ON_A_GPU, *_experts._MOE_LIMITS)
 
 
 @STOCK.implements("rms_norm")
@@ -77,3 +75,22 @@ def linear_cross_entropy(
     if softcap is None and not z_loss:
         return cross_entropy(logits, labels, ignore_index, label_smoothing, reduction)
     return losses.cross_entropy(logits, labels, ignore_index, label_smoothing, reduction, softcap, z_loss)
+
+
+@STOCK.implements(
+    "moe",
+    Rule(
+        "is one kernel only in bfloat16, on sm_90 or sm_100",
+        lambda dtype, autocast, arch: (autocast or dtype == torch.bfloat16) and arch in ("sm_90", "sm_100"),
+    ),
+    *_experts._EXPERT_SIZES,
+    _experts._MOE_SLOTS,
+)
+def moe(
+    x: Tensor, expert_indices: Tensor, routing_weights: Tensor, gate_up_weight: Tensor, down_weight: Tensor
+) -> Tensor:
+    """Under autocast the products take its dtype, as a linear layer's do."""
+    arguments = expert_indices, routing_weights, gate_up_weight, down_weight
+    if working_dtype(x) != torch.bfloat16:
+        return experts.moe(x, *arguments)
+    return _experts.moe(x.bfloat16(), *arguments).to(x.dtype)

@@ -1,0 +1,175 @@
+"""The calls that patched models make in training and in `generate`, which the grids of GPUs begin with."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from popcorn.spec._case import Case
+from popcorn.spec._contract import SPECS, Spec
+
+Call = tuple[str, dict[str, Any]]  # an op, with its dimensions, scalars and tensors' dtypes by name
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Under autocast the weights, and with them the residual stream and the rotary tables, are float32."""
+
+    products: torch.dtype
+    weights: torch.dtype
+
+
+BFLOAT16, FLOAT16, FLOAT32 = (Precision(dtype, dtype) for dtype in (torch.bfloat16, torch.float16, torch.float32))
+AUTOCAST, AUTOCAST_FLOAT16 = (Precision(dtype, torch.float32) for dtype in (torch.bfloat16, torch.float16))
+
+
+@dataclass(frozen=True)
+class Model:
+    hidden: int
+    intermediate: int | None  # of a dense MLP or a shared expert
+    heads: tuple[int, int, int]  # of queries, of keys, and their width
+    vocab: int
+    usual: tuple[Precision, ...] = (BFLOAT16,)  # these come first, and at more sizes
+    gate: str = "swiglu"
+    offset: float = 0.0  # of the norms' weights
+    norms_heads: bool = False
+    norms_branches: bool = False  # the outputs of attention and the MLP, before they join the residual stream
+    rotary: int | None = None  # the rotated channels, if not all
+    window: int | None = None  # of some layers
+    sinks: bool = False
+    softcaps: tuple[float | None, float | None] = (None, None)  # of attention's scores, and of the logits
+    experts: tuple[int, int, int] | None = None  # their number, how many a token takes, and their width
+    delta: tuple[int, int, int] | None = None  # the gated delta rule's heads of keys, of values, and their width
+
+
+_GEMMA: dict[str, Any] = {"gate": "geglu", "offset": 1.0, "norms_branches": True}
+_HYBRID: dict[str, Any] = {"offset": 1.0, "norms_heads": True, "rotary": 64}
+MODELS = {
+    "Qwen3 1.7B": Model(2048, 6144, (16, 8, 128), 151936, norms_heads=True),
+    "Gemma 3 1B": Model(1152, 6912, (4, 1, 256), 262144, norms_heads=True, window=512, **_GEMMA),
+    "Qwen2.5 1.5B": Model(1536, 8960, (12, 2, 128), 151936, usual=(AUTOCAST, AUTOCAST_FLOAT16)),
+    "Llama 3.2 1B": Model(2048, 8192, (32, 8, 64), 128256, usual=(BFLOAT16, FLOAT16)),
+    "gpt-oss 20B": Model(2880, None, (64, 8, 64), 201088, window=128, sinks=True),
+    "Llama 3 8B": Model(4096, 14336, (32, 8, 128), 128256),
+    "SmolLM2 135M": Model(576, 1536, (9, 3, 64), 49152, usual=(AUTOCAST, FLOAT32)),
+    "Qwen3 30B-A3B": Model(2048, None, (32, 4, 128), 151936, norms_heads=True, experts=(128, 8, 768)),
+    "Qwen3.5 2B": Model(2048, 6144, (8, 2, 256), 248320, delta=(16, 16, 128), **_HYBRID),
+    # Without its 512 experts, whose float64 answers no GPU holds.
+    "Qwen3-Next": Model(2048, 512, (16, 2, 256), 151936, delta=(16, 32, 128), **_HYBRID),
+    "Gemma 2 2B": Model(2304, 9216, (8, 4, 256), 256000, window=4096, softcaps=(50.0, 30.0), **_GEMMA),
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    """Training, a prompt, or with `seq` 1 a decoding step."""
+
+    batch: int
+    seq: int
+    grad: bool
+    cached: int = 0  # earlier tokens
+
+
+_TRAINING, _DECODING = Step(4, 2048, True), Step(32, 1, False, 511)
+_FURTHER_STEPS = Step(4, 256, True), Step(1, 1, False, 2047), Step(4, 256, False)
+
+
+def _layer_calls(model: Model, precision: Precision, step: Step) -> Iterator[Call]:
+    narrow, weights, tokens = precision.products, precision.weights, step.batch * step.seq
+    norm = {"rows": tokens, "hidden": model.hidden, "weight": weights, "offset": model.offset}
+    yield "rms_norm", {**norm, "x": weights}
+    yield "add_rms_norm", {**norm, "x": weights, "residual": weights}
+    if model.norms_branches:
+        yield "rms_norm", {**norm, "x": narrow}
+    if model.intermediate:
+        yield model.gate, {"rows": tokens, "hidden": model.intermediate, "a": narrow, "b": narrow}
+    if model.experts:
+        sizes = dict(zip(("experts", "top_k", "intermediate"), model.experts, strict=True))
+        dtypes = {"x": narrow, "routing_weights": narrow, "gate_up_weight": weights, "down_weight": weights}
+        yield "moe", {"tokens": tokens, "hidden": model.hidden, "expert_indices": torch.int64, **sizes, **dtypes}
+    if step.grad:
+        # A trainer that accumulates gradients asks for the sum. Float64 logits for all the tokens would not fit.
+        head = {"tokens": tokens // 4, "hidden": model.hidden, "vocab": model.vocab, "softcap": model.softcaps[1]}
+        for reduction in ("mean", "sum"):
+            dtypes = {"x": narrow, "weight": weights, "labels": torch.int64}
+            yield "linear_cross_entropy", {**head, **dtypes, "reduction": reduction}
+
+
+def _attention_calls(model: Model, precision: Precision, step: Step) -> Iterator[Call]:
+    narrow, weights, tokens = precision.products, precision.weights, step.batch * step.seq
+    q_heads, kv_heads, width = model.heads
+    # A norm without an offset multiplies by its weight last, which widens the heads under autocast.
+    rotated = weights if model.norms_heads and not model.offset else narrow
+    if model.norms_heads:
+        norm = {"rows": tokens * q_heads, "hidden": width, "offset": model.offset}
+        yield "rms_norm", {**norm, "x": rotated, "weight": weights}
+    heads = {"q_heads": q_heads, "kv_heads": kv_heads}
+    dtypes = {"q": rotated, "k": rotated, "cos": weights, "sin": weights}
+    yield "rope", {"batch": step.batch, "seq": step.seq, "head_dim": model.rotary or width, **heads, **dtypes}
+    shared = {**heads, "head_dim": width, "value_dim": width, **dict.fromkeys("qkv", narrow), "causal": True}
+    shared |= {"softcap": model.softcaps[0], "sinks": weights if model.sinks else None}
+    # A sliding layer's cache holds one window, so a decoding step needs none.
+    for window in dict.fromkeys([None, model.window if step.seq > 1 else None]):
+        rows = {"batch": step.batch, "seq": step.seq, "kv_seq": step.cached + step.seq, **shared, "window": window}
+        yield "attn", rows
+        if step.seq == 1:
+            yield "attn", {**rows, "mask": torch.bool}
+        else:
+            packing = {"total": tokens, "kv_total": tokens, "boundaries": 2 * step.batch + 1, "cu_seqlens": torch.int32}
+            yield "attn_varlen", {**packing, **shared, "window": window}
+
+
+def _recurrence_calls(model: Model, precision: Precision, step: Step) -> Iterator[Call]:
+    if not model.delta:
+        return
+    narrow, weights, tokens = precision.products, precision.weights, step.batch * step.seq
+    heads, v_heads, width = model.delta
+    yield "l2_norm", {"rows": tokens * heads, "hidden": width, "x": narrow}
+    yield "rms_norm_gated", {"rows": tokens * v_heads, "hidden": width, "x": narrow, "g": narrow, "weight": weights}
+    layouts: list[dict[str, Any]] = [{"batch": step.batch, "seq": step.seq}]
+    if step.grad:
+        layouts.append({"batch": 1, "seq": tokens, "boundaries": 2 * step.batch + 1, "cu_seqlens": torch.int32})
+    # Training convolves queries, keys and values apart.
+    channels = width * (v_heads if step.grad else 2 * heads + v_heads)
+    convolution = {"hidden": channels, "kernel_size": 4, "x": narrow, "weight": weights, "activation": "silu"}
+    rule = {"heads": heads, "v_heads": v_heads, "key_dim": width, "value_dim": width, "g": torch.float32}
+    rule |= {**dict.fromkeys(("q", "k", "v", "beta"), narrow), "output_final_state": not step.grad}
+    for layout in layouts:
+        yield "causal_conv1d", {**layout, **convolution, "initial_state": narrow if step.cached else None}
+        # The reference keeps a float64 state for every token.
+        shorter = {"seq": layout["seq"] // 8} if step.seq > 256 else {}
+        yield "gated_delta_rule", {**layout, **shorter, **rule, "initial_state": torch.float32 if step.cached else None}
+
+
+def _case(spec: Spec, given: Mapping[str, Any], grad: bool) -> Case:
+    given = {name: value for name, value in given.items() if value is not None}
+    dims = {name: size for name, size in given.items() if name in spec.dims}
+    dtypes = {name: dtype for name, dtype in given.items() if name in spec.tensors}
+    rest = {name: value for name, value in given.items() if name not in dims | dtypes}
+    return Case.of(dims, dtypes, {name: v for name, v in rest.items() if v != spec.scalars[name].default}, grad)
+
+
+def calls_of(model: Model, precision: Precision) -> Iterator[tuple[str, Case]]:
+    steps = _TRAINING, _DECODING, *(_FURTHER_STEPS if precision in model.usual else ())
+    for step in steps:
+        if step.grad or precision.weights == precision.products:  # nobody generates under autocast
+            for calls in (_layer_calls, _attention_calls, _recurrence_calls):
+                yield from ((op, _case(SPECS[op], given, step.grad)) for op, given in calls(model, precision, step))
+
+
+@functools.cache
+def _cases_by_op() -> Mapping[Spec, Mapping[Case, None]]:
+    runs = [(model, precision) for model in MODELS.values() for precision in model.usual]
+    runs += [(model, precision) for precision in (BFLOAT16, AUTOCAST, FLOAT16) for model in MODELS.values()]
+    found: dict[Spec, dict[Case, None]] = {}
+    for model, precision in dict.fromkeys(runs):
+        for op, case in calls_of(model, precision):
+            found.setdefault(SPECS[op], {})[case] = None
+    return found
+
+
+def model_cases(spec: Spec) -> list[Case]:
+    """Each model in its usual precision first, and then in the others."""
+    return list(_cases_by_op().get(spec, ()))

@@ -1,3 +1,4 @@
+import importlib
 import inspect
 
 import pytest
@@ -10,9 +11,9 @@ def _references_only(fresh_popcorn, monkeypatch, recwarn):
 
 
 @pytest.fixture(autouse=True)
-def _stock_delta_rule_on_the_cpu(monkeypatch):
+def _stock_delta_rule_in_plain_torch(monkeypatch):
     """Older versions of transformers call FLA's GPU kernels on any device once FLA is installed."""
-    from transformers.models.qwen3_next import modeling_qwen3_next as module
-
-    for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
-        monkeypatch.setattr(module, name, inspect.unwrap(getattr(module, name)))
+    for family in ("qwen3_next", "qwen3_5", "qwen3_5_moe"):
+        module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+        for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
+            monkeypatch.setattr(module, name, inspect.unwrap(getattr(module, name)))

@@ -1,7 +1,10 @@
+import copy
+
 import pytest
 import torch
 
-from models.tiny import assert_alike, pair, step
+from models.test_structure import batch, positions
+from models.tiny import assert_alike, pair, step, tokens
 
 
 @pytest.fixture
@@ -33,3 +36,38 @@ def test_layers_that_are_compiled_one_by_one_share_their_graphs(backend):
         layer.compile(backend=backend, fullgraph=True)
     assert_alike(step(patched), step(stock))
     assert len(backend.graphs) == 2  # the first layer has no add to finish
+
+
+def changing_batches(kind):
+    """Their lengths pass the window, and their numbers of documents differ."""
+    for rows in ([(3, 4), (7,)], [(2, 2, 5), (1, 8)], [(1, 3), (1, 1, 1, 1)], [(13,), (13,)]):
+        seq = sum(rows[0])
+        if kind == "packed":
+            yield {"input_ids": tokens(2, seq), "labels": tokens(2, seq), "position_ids": positions(rows)}
+        else:
+            yield batch("1" * seq, "0" + "1" * (seq - 2) + "0")
+
+
+@pytest.mark.parametrize("whole", [True, False], ids=["model", "layers"])
+@pytest.mark.parametrize(
+    ("family", "kind"), [("gemma3_text", "padded"), ("gemma3_text", "packed"), ("qwen3_next", "packed")]
+)
+def test_structure_needs_no_graph_break_and_no_recompile(backend, family, kind, whole):
+    eager = pair(family, use_cache=whole)[1]
+    compiled = copy.deepcopy(eager)
+    for module in [compiled] if whole else compiled.model.layers:
+        module.compile(backend=backend, dynamic=True)
+    for inputs in list(changing_batches(kind))[: 4 if whole else 3]:
+        assert_alike(step(compiled, **inputs), step(eager, **inputs))
+        assert len(backend.graphs) == (1 if whole else 2)
+    if kind == "packed":
+        assert "attn_varlen" in backend.graphs[-1].code
+
+
+def test_late_logits_of_a_compiled_model(backend):
+    patched = pair(use_cache=False)[1]
+    patched.compile(backend=backend, fullgraph=True)
+    outputs = patched(tokens(), labels=tokens())
+    patched.lm_head.weight.data.mul_(2)
+    with pytest.raises(RuntimeError, match="lm_head has changed"):
+        outputs["logits"]

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import popcorn
-from models.tiny import FAMILIES, assert_alike, build, calls, counts, greedy, pair, step, tokens
+from models.tiny import DEVICE, FAMILIES, assert_alike, build, calls, counts, greedy, pair, step, tokens
+from popcorn._models.families import FAMILIES as TABLE
 
 # The calls in one training step of a model with two layers. Only the first norm has no add before it.
 USUAL = {"rms_norm": 1, "add_rms_norm": 4, "rope": 2, "attn": 2, "linear_cross_entropy": 1}
@@ -20,6 +21,9 @@ CALLS = {
     "mixtral": USUAL | {"moe": 2},
     "qwen3_moe": USUAL | {"moe": 1, "swiglu": 1, "rms_norm": 5},
     "qwen3_next": USUAL | RECURRENT | {"moe": 2, "swiglu": 2, "rms_norm": 3, "rope": 1, "attn": 1},
+    "qwen3_5_text": USUAL | RECURRENT | {"swiglu": 2, "rms_norm": 3, "rope": 1, "attn": 1},
+    "qwen3_5_moe_text": USUAL | RECURRENT | {"moe": 2, "swiglu": 2, "rms_norm": 3, "rope": 1, "attn": 1},
+    "gpt_oss": USUAL,
 }
 every_family = pytest.mark.parametrize("family", FAMILIES)
 shared_pair = functools.cache(pair)
@@ -30,9 +34,13 @@ def trained(family, attention=None):
 
 
 def padded(side):
-    mask = torch.arange(11) >= torch.tensor([[0], [3]])
+    mask = (torch.arange(11) >= torch.tensor([[0], [3]])).to(DEVICE)
     mask = mask if side == "left" else mask.flip(1)
     return {"attention_mask": mask.long(), "labels": tokens().masked_fill(~mask, -100)}
+
+
+def test_every_row_of_the_table_is_tested():
+    assert {family.removesuffix("_text") for family in FAMILIES} == TABLE.keys()
 
 
 @every_family
@@ -43,8 +51,8 @@ def test_a_step_matches_and_goes_through_the_ops(family):
     with calls() as seen:
         assert_alike(step(model), expected)
     assert counts(seen) == CALLS[family]
-    assert not report.left
-    assert {op for ops in report.replaced.values() for op in ops} == {*CALLS[family], "cross_entropy"}
+    assert all(family == "gpt_oss" and ".mlp" in name for name in report.left)
+    assert {op for ops in report.replaced.values() for op in ops} == {*CALLS[family], "attn_varlen", "cross_entropy"}
     assert all(call["mask"] is None for call in seen["attn"])
 
     popcorn.unpatch(model)
@@ -67,16 +75,8 @@ def test_greedy_tokens(family, cache, padding):
     expected = greedy(stock, **options)
     assert torch.equal(got["tokens"], expected["tokens"])
     assert_alike(got, expected)
-    assert len(seen["attn"]) == 5 * CALLS[family]["attn"]
-    assert len(seen["gated_delta_rule"]) == 5 * (family == "qwen3_next")
-
-
-@every_family
-def test_padding_and_packing(family):
-    stock, patched = trained(family)
-    packed = {"position_ids": torch.tensor([[0, 1, 2, 3, 4, 5, 0, 1, 2, 3, 4]] * 2), "use_cache": False}
-    for inputs in (padded("left"), padded("right"), packed):
-        assert_alike(step(patched, **inputs), step(stock, **inputs))
+    assert len(seen["attn"] + seen["attn_varlen"]) == 5 * CALLS[family]["attn"]
+    assert len(seen["gated_delta_rule"]) == 5 * CALLS[family].get("gated_delta_rule", 0)
 
 
 @every_family
@@ -98,8 +98,8 @@ def test_a_prompt_in_pieces(family):
 def test_autocast_keeps_every_dtype(family):
     def run(model):
         dtypes, modules = {}, [m for m in model.named_modules() if m[0].endswith(("norm", "mlp", "linear_attn"))]
-        hooks = [m.register_forward_hook(lambda m, x, y, name=n: dtypes.update({name: y.dtype})) for n, m in modules]
-        with torch.autocast("cpu"):
+        hooks = [m.register_forward_hook(lambda m, x, y, name=n: dtypes.update({name: y[0].dtype})) for n, m in modules]
+        with torch.autocast(DEVICE, torch.bfloat16):
             model(tokens())
             for hook in hooks:
                 hook.remove()
@@ -163,18 +163,20 @@ def test_dropout_draws_the_same_numbers(family, attention):
 
 def test_packed_sequences_do_not_meet_in_a_gated_delta_layer():
     stock, patched = (model.model.layers[0].linear_attn for model in shared_pair("qwen3_next", None))
-    x = torch.randn(1, 9, 32)
+    x = torch.randn(1, 9, 32, device=DEVICE)
     apart = torch.cat([stock(piece) for piece in x.split([4, 5], 1)], 1)
-    assert_alike({"y": patched(x, cu_seq_lens_q=torch.tensor([0, 4, 9], dtype=torch.int32))}, {"y": apart})
+    assert_alike(
+        {"y": patched(x, cu_seq_lens_q=torch.tensor([0, 4, 9], dtype=torch.int32, device=DEVICE))}, {"y": apart}
+    )
 
 
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize(("family", "changes"), [("llama", {"mlp_bias": True}), ("gemma2", {}), ("phi3", {})])
 def test_a_large_gated_product_is_not_kept_for_backward(monkeypatch, family, changes, autocast):
-    mlp, x = pair(family, **changes)[1].model.layers[0].mlp, torch.randn(2, 5, 32, requires_grad=True)
+    mlp, x = pair(family, **changes)[1].model.layers[0].mlp, torch.randn(2, 5, 32, device=DEVICE, requires_grad=True)
 
     def run():
-        with torch.autocast("cpu", enabled=autocast):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
             y = mlp(x).mul_(2)
         return dict(enumerate(torch.autograd.grad(y.square().sum(), [x, *mlp.parameters()])))
 

@@ -20,7 +20,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import popcorn
-from models.tiny import assert_alike, build, calls, counts, greedy, pair, step, tokens
+from models.tiny import DEVICE, VOCAB, assert_alike, build, calls, counts, greedy, pair, step, tokens
 
 
 def ops_in_a_step(model, **inputs):
@@ -96,7 +96,7 @@ def test_a_data_parallel_replica_uses_its_own_weights():
     norm = pair()[1].model.norm
     replica = norm._replicate_for_data_parallel()
     replica.weight = 2 * norm.weight
-    x = torch.randn(3, 32)
+    x = torch.randn(3, 32, device=DEVICE)
     torch.testing.assert_close(replica(x), 2 * norm(x))
 
 
@@ -261,20 +261,43 @@ def test_logits_cost_nothing_until_they_are_read():
     torch.testing.assert_close(*gradients)
 
 
-def test_logits_that_are_read_late_say_so():
-    patched = pair()[1]
-    outputs = patched(tokens(), labels=tokens())
-    outputs.loss.backward()
-    torch.optim.SGD(patched.parameters()).step()
-    with pytest.warns(RuntimeWarning, match="lm_head has changed"):
-        assert outputs.logits.shape[:2] == tokens().shape
+def nudge_one_entry(model):
+    weight = model.lm_head.weight.data
+    weight[5, 3] = torch.nextafter(weight[5, 3], weight[5, 3] + 1)
+
+
+UPDATES = {
+    "sgd": lambda model: torch.optim.SGD(model.parameters()).step(),
+    "fused": lambda model: torch.optim.AdamW(model.parameters(), fused=True).step(),
+    "one entry": nudge_one_entry,
+    "signs": lambda model: model.lm_head.weight.data.neg_(),
+    "rows": lambda model: model.lm_head.weight.data.copy_(model.lm_head.weight.roll(1, 0)),
+    "columns": lambda model: model.lm_head.weight.data.copy_(model.lm_head.weight.roll(4, 1)),
+    "new data": lambda model: setattr(model.lm_head.weight, "data", model.lm_head.weight + 1),
+    "bias": lambda model: model.lm_head.bias.data.add_(1),
+    "cast": lambda model: model.bfloat16(),
+}
+
+
+@pytest.mark.parametrize("update", UPDATES.values(), ids=UPDATES)
+def test_logits_are_never_those_of_later_weights(update):
+    patched = pair(tie_word_embeddings=False)[1]
+    patched.lm_head = torch.nn.Linear(32, VOCAB, device=DEVICE)
+    expected = patched(tokens()).logits
+    early, late = (patched(tokens(), labels=tokens()) for _ in range(2))
+    early.loss.backward()
+    assert_alike({0: early.logits}, {0: expected})
+    update(patched)
+    assert_alike({0: early.logits}, {0: expected})
+    with pytest.raises(RuntimeError, match=r"outputs\.logits .* lm_head has changed"):
+        late["logits"]
 
 
 def test_trainer_trains_and_evaluates_in_mixed_precision(tmp_path):
     def run(model):
         rows = [{"input_ids": row, "labels": row} for row in tokens(8)]
         arguments = transformers.TrainingArguments(
-            tmp_path, max_steps=2, per_device_train_batch_size=2, bf16=True, use_cpu=True, save_strategy="no"
+            tmp_path, max_steps=2, per_device_train_batch_size=2, bf16=True, use_cpu=DEVICE == "cpu", save_strategy="no"
         )
         trainer = transformers.Trainer(model, arguments, train_dataset=rows)
         loss, predicted = trainer.train().training_loss, trainer.predict(rows)
@@ -291,7 +314,7 @@ def test_trainer_trains_and_evaluates_in_mixed_precision(tmp_path):
 @pytest.fixture
 def one_rank():
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
-    yield torch.distributed.init_device_mesh("cpu", (1,))
+    yield torch.distributed.init_device_mesh(DEVICE, (1,))
     torch.distributed.destroy_process_group()
 
 

@@ -55,7 +55,7 @@ def test_a_float32_residual_stays_so():
 
 @pytest.mark.parametrize(("family", "gate"), [("llama", "swiglu"), ("gemma2", "geglu")])
 def test_gated_mlp(family, gate):
-    mlp, twin = nn.GatedMLP(32, 48, gate), build(family).model.layers[0].mlp
+    mlp, twin = nn.GatedMLP(32, 48, gate), build(family).cpu().model.layers[0].mlp
     mlp.load_state_dict(twin.state_dict())
     check(gate, (mlp, twin), call)
 
@@ -88,10 +88,23 @@ def test_rotary_embedding():
         return torch.cat(apply_rotary_pos_emb(x, x[:, :, :2], cos, sin, unsqueeze_dim=2), 2)
 
     rotary = nn.RotaryEmbedding(8, 8, device="meta").to_empty(device="cpu")
-    rotary.reset_parameters()
     assert not rotary.state_dict()
-    modules = rotary, build().model.rotary_emb
+    modules = rotary, build().cpu().model.rotary_emb
     check("rope", modules, lambda rotary, x: torch.cat(rotary(x, x[:, :, :2], 3), 2), llama, (2, 5, 4, 8))
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda model: model.to_empty(device="cpu"),
+        lambda model: model.to_empty(device="cpu").bfloat16().float(),
+        lambda model: model.load_state_dict({}, assign=True),
+    ],
+)
+def test_rotary_tables_outlast_a_start_on_the_meta_device(prepare):
+    model, x = torch.nn.Sequential(nn.RotaryEmbedding(8, 64, device="meta")), torch.randn(1, 64, 2, 8)
+    prepare(model)
+    torch.testing.assert_close(model[0](x, x), nn.RotaryEmbedding(8, 64)(x, x), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

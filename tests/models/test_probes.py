@@ -136,7 +136,7 @@ def test_another_rotary_function_is_kept(monkeypatch):
     monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x.flip(-1))
     model = build()
     expected, report = step(model), popcorn.patch(model)
-    assert report.replaced["model.layers.0.self_attn"] == ("attn",)
+    assert report.replaced["model.layers.0.self_attn"] == ("attn", "attn_varlen")
     assert "rotary" in report.left["model.layers.0.self_attn"]
     assert_alike(step(model), expected)
 

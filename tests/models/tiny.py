@@ -11,6 +11,7 @@ import transformers
 
 import popcorn
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 VOCAB = 67
 _SIZES = {
     "vocab_size": VOCAB,
@@ -26,6 +27,14 @@ _SIZES = {
 }
 _ALTERNATING = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+    "partial_rotary_factor": 0.5,
+}
 FAMILIES = {
     "llama": {"tie_word_embeddings": True},
     "mistral": {"sliding_window": 4},
@@ -37,26 +46,20 @@ FAMILIES = {
     "phi3": {"partial_rotary_factor": 0.5},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_moe": {"mlp_only_layers": [1], **_EXPERTS},
-    "qwen3_next": {
-        "layer_types": ["linear_attention", "full_attention"],
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-        "linear_key_head_dim": 8,
-        "linear_value_head_dim": 6,
-        "shared_expert_intermediate_size": 16,
-        "partial_rotary_factor": 0.5,
-        **_EXPERTS,
-    },
+    "qwen3_next": {"shared_expert_intermediate_size": 16, **_HYBRID, **_EXPERTS},
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": {"shared_expert_intermediate_size": 16, **_HYBRID, **_EXPERTS},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, **_ALTERNATING},
 }
 
 
 def build(family="llama", attention=None, **changes):
     config = transformers.AutoConfig.for_model(family, **_SIZES | FAMILIES.get(family, {}) | changes)
-    attention = attention or ("eager" if family == "gemma2" else "sdpa")
+    attention = attention or ("eager" if family in ("gemma2", "gpt_oss") else "sdpa")
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
     for weight in model.parameters():
         torch.nn.init.normal_(weight, 0.5 * (weight.ndim == 1), 0.2)
-    return model
+    return model if model.device.type == "meta" else model.to(DEVICE)
 
 
 def pair(family="llama", attention=None, **changes):
@@ -68,17 +71,23 @@ def pair(family="llama", attention=None, **changes):
 
 
 def tokens(batch=2, seq=11):
-    return torch.randint(2, VOCAB, (batch, seq), generator=torch.Generator().manual_seed(seq))
+    return torch.randint(2, VOCAB, (batch, seq), generator=torch.Generator().manual_seed(seq)).to(DEVICE)
+
+
+def on_device(inputs):
+    return {name: x.to(DEVICE) if torch.is_tensor(x) else x for name, x in inputs.items()}
 
 
 def step(model, **inputs):
-    """The loss, logits and gradients of one training step."""
+    """The loss, the logits of real tokens and the gradients of one training step."""
     model.zero_grad()
     inputs = {"input_ids": tokens(), "labels": inputs.get("input_ids", tokens())} | inputs
-    outputs = model(**inputs)
+    outputs = model(**on_device(inputs))
     outputs.loss.backward()
+    mask = inputs.get("attention_mask")
+    logits = outputs.logits[mask.bool().to(DEVICE)] if torch.is_tensor(mask) and mask.ndim == 2 else outputs.logits
     gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}
-    return {"loss": outputs.loss, "logits": outputs.logits, **gradients}
+    return {"loss": outputs.loss, "logits": logits, **gradients}
 
 
 def assert_alike(got, expected, tolerance=1e-4):
@@ -92,7 +101,7 @@ def assert_alike(got, expected, tolerance=1e-4):
 def greedy(model, **options):
     inputs = {"input_ids": tokens(2, 6), "attention_mask": torch.ones(2, 6, dtype=torch.long)} | options
     outputs = model.eval().generate(
-        **inputs, max_new_tokens=5, do_sample=False, output_logits=True, return_dict_in_generate=True
+        **on_device(inputs), max_new_tokens=5, do_sample=False, output_logits=True, return_dict_in_generate=True
     )
     return {"tokens": outputs.sequences, "logits": torch.stack(outputs.logits)}
 

@@ -14,28 +14,19 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from popcorn._models.families import asks_for, family_of, source_of
+from popcorn._models.families import Family, are_known, asks_for, family_of, home_of, source_of
 from popcorn._models.linear import product_dtype
+from popcorn._models.observers import is_inspected, is_sdpa_replaced
 from popcorn._models.probe import Probe, mismatch, stand_in
 from popcorn._models.rebinding import rebound
-from popcorn._models.swap import Swap, Unfit, is_watched
-from popcorn.kernels import attn, rope
+from popcorn._models.structure import Causal
+from popcorn._models.swap import Swap, Unfit
+from popcorn.kernels import attn, attn_varlen, rope
 
 _SERVED = ("sdpa", "eager")  # the others have masks of other kinds
-
-
-@dataclass(frozen=True)
-class Causal:
-    """Stands for a mask that hides only the future and what lies beyond the window."""
-
-    window: int | None = None
-
-    def additive(self, query: Tensor, key: Tensor) -> Tensor:
-        seq, kv_seq = query.shape[2], key.shape[2]
-        visible = torch.ones(1, 1, seq, kv_seq, dtype=torch.bool, device=query.device).tril(kv_seq - seq)
-        if self.window is not None:
-            visible = visible.triu(kv_seq - seq - self.window + 1)
-        return query.new_zeros(visible.shape).masked_fill(~visible, -torch.inf)
+_OPTIONS = ("dropout", "scaling", "sliding_window")
+# The globals of a family's file that the module's forward reads, and that other libraries like to replace.
+_GLOBALS = ("ALL_ATTENTION_FUNCTIONS", "apply_rotary_pos_emb", "eager_attention_forward")
 
 
 def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,61 +40,97 @@ def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tens
 
 
 def attend(
-    stock: Callable[..., Any], eager: bool, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **kwargs: Any
+    stock: Callable[..., Any],
+    eager: bool,
+    extras: tuple[str, ...],
+    module: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Any,
+    **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """An attention function of `transformers`, which stands in for `stock`. Heads come before positions."""
-    softcap, window = kwargs.get("softcap"), None
+    """An attention function of `transformers`, which stands in for `stock`. Heads come before positions.
+
+    `extras` are the keywords among `softcap` and `s_aux` that `stock` obeys.
+    """
     if eager:  # which also returns the probabilities
-        unserved = asks_for("output_attentions", module, kwargs) or is_watched(module)
-    else:  # which ignores or refuses a cap, depending on the version
-        unserved = softcap is not None or bool(kwargs.get("output_attentions"))
-    if unserved or kwargs.get("dropout"):
-        return stock(module, q, k, v, mask.additive(q, k) if type(mask) is Causal else mask, **kwargs)
-    if type(mask) is Causal:
-        causal, window, mask = True, mask.window if mask.window and mask.window < k.shape[2] else None, None
-    elif mask is None and not eager:
-        causal = module.is_causal if kwargs.get("is_causal") is None else kwargs["is_causal"]
-        if causal and 1 < q.shape[2] < k.shape[2]:  # the first tokens into a static cache
-            k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
+        unserved = asks_for("output_attentions", module, kwargs) or is_inspected(module)
     else:
-        causal = False
+        unserved = bool(kwargs.get("output_attentions")) or is_sdpa_replaced()
+    if unserved or kwargs.get("dropout") or not are_known(kwargs, (*_OPTIONS, *extras)):
+        return stock(module, q, k, v, mask.additive(q, k) if type(mask) is Causal else mask, **kwargs)
     if not q.dtype == k.dtype == v.dtype:  # under autocast, float32 tables and norms widen q and k
         dtype = product_dtype(v)
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    return attn(q, k, v, causal, kwargs.get("scaling"), mask, window, softcap), None
+    scale, softcap, sinks = kwargs.get("scaling"), kwargs.get("softcap"), kwargs.get("s_aux")
+    if type(mask) is Causal:
+        return _attend_by_structure(q, k, v, mask, scale, softcap, sinks), None
+    causal = False
+    if mask is None and not eager:
+        causal = module.is_causal if kwargs.get("is_causal") is None else kwargs["is_causal"]
+        if causal and 1 < q.shape[1] < k.shape[1]:  # the first tokens into a static cache
+            k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
+    return attn(q, k, v, causal, scale, mask, None, softcap, sinks), None
+
+
+def _attend_by_structure(
+    q: Tensor, k: Tensor, v: Tensor, mask: Causal, scale: float | None, softcap: float | None, sinks: Tensor | None
+) -> Tensor:
+    window, visible, keys = mask.window, mask.visible, k.shape[1]
+    # Comparing them under a compiler would compile again when the length passes the window.
+    if window is not None and not torch.compiler.is_compiling() and window >= keys:
+        window = None
+    if mask.offsets is None:
+        if visible is not None and mask.window is not None:  # a sliding layer's cache has dropped the earliest keys
+            visible = visible[..., -keys:]
+        return attn(q, k, v, True, scale, visible, window, softcap, sinks)
+    flat = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+    y = attn_varlen(*flat, mask.offsets, True, scale, None, window, softcap, sinks)
+    return (y if mask.blind is None else y.masked_fill(mask.blind, 0)).unflatten(0, q.shape[:2])
 
 
 class _Interface:
     """Answers for the registry of attention functions."""
 
-    def __init__(self, served: tuple[str, ...]) -> None:
+    def __init__(self, served: tuple[str, ...], extras: tuple[str, ...] = ()) -> None:
         from transformers.integrations.sdpa_attention import sdpa_attention_forward
         from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
         self.registry, self.served, self.sdpa = ALL_ATTENTION_FUNCTIONS, served, sdpa_attention_forward
+        self.extras = extras
 
     def serves(self, name: str) -> bool:
         """Sequence parallelism, for one, registers a function of its own under a name that is taken."""
         return name in self.served and self.registry.get(name) is (self.sdpa if name == "sdpa" else None)
 
     def get_interface(self, name: str, default: Callable[..., Any]) -> Callable[..., Any]:
-        if self.serves(name):
-            return functools.partial(attend, self.sdpa if name == "sdpa" else default, name == "eager")
-        return self.registry.get_interface(name, default)
+        if not self.serves(name):
+            return self.registry.get_interface(name, default)
+        if name == "sdpa":
+            return functools.partial(attend, self.sdpa, False, ())
+        return functools.partial(attend, default, True, self.extras)
 
 
 _interface = functools.cache(_Interface)
 
 
 @functools.cache
-def _rotary(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _rotary(stock: Callable[..., Any], half_tables: bool) -> Callable[..., Any]:
     def apply(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         if q.dtype != k.dtype or cos.requires_grad or cos.shape[-2] != q.shape[2]:
             return stock(q, k, cos, sin)
+        if half_tables:
+            cos, sin = torch.cat([cos, cos], -1), torch.cat([sin, sin], -1)
         return rotate(q, k, cos, sin)
 
     return apply
+
+
+def _extras(stock: type[Module]) -> tuple[str, ...]:
+    caps = "softcap" in inspect.signature(home_of(stock).eager_attention_forward).parameters
+    return ("softcap",) * caps + ("s_aux",) * family_of(stock).sinks
 
 
 @dataclass
@@ -112,58 +139,74 @@ class Attention(Swap):
     kept: dict[str, str]  # for each op that is not used, why
 
     def __post_init__(self) -> None:
-        self.interface = _interface(self.served)
+        super().__post_init__()
+        self.home, self.interface = home_of(self.stock), _interface(self.served, _extras(self.stock))
+        self.globals = {name: getattr(self.home, name) for name in _GLOBALS}
         names: dict[str, Any] = {"ALL_ATTENTION_FUNCTIONS": self.interface}
         if "rope" not in self.kept:
-            names["apply_rotary_pos_emb"] = _rotary(source_of(self.stock).__globals__["apply_rotary_pos_emb"])
-        self.forward = rebound(self.stock.forward, names)  # type: ignore[misc]
+            names["apply_rotary_pos_emb"] = _rotary(self.home.apply_rotary_pos_emb, family_of(self.stock).half_tables)
+        self.rebound = rebound(self.stock.forward, names)
 
     @property
     def ops(self) -> tuple[str, ...]:
-        return tuple(op for op in ("rope", "attn") if op not in self.kept)
+        return ("rope",) * ("rope" not in self.kept) + ("attn", "attn_varlen") * ("attn" not in self.kept)
 
     @property
     def shortfall(self) -> str:
         return "; ".join(self.kept.values())
 
+    def _is_current(self) -> bool:
+        return all(getattr(self.home, name) is value for name, value in self.globals.items())
 
-def _rotates_alike(stock: Callable[..., Any], partly: bool) -> bool:
-    probe = Probe()
+    def takes_structure(self, module: Any, implementation: str) -> bool:
+        """Whether a call will reach an op, with nothing else looking at its mask."""
+        if (module.training and module.attention_dropout) or not module.is_causal or is_inspected(module):
+            return False
+        caps = implementation == "sdpa" and getattr(module, "attn_logit_softcapping", None) is not None
+        return not caps and self.interface.serves(implementation) and self._is_current()
+
+    def forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
+        return (self.rebound if self._is_current() else self.stock.forward)(module, *args, **kwargs)
+
+
+def _rotates_alike(stock: Callable[..., Any], family: Family) -> bool:
+    probe, ours = Probe(), _rotary(stock, family.half_tables)
     q, k, angles = probe.tensor(2, 4, 3, 8), probe.tensor(2, 2, 3, 8), probe.noise(2, 3, 4)
-    tables = [angles.repeat(1, 1, 2), *[angles[..., :2].repeat(1, 1, 2)] * partly]
-    return all(probe.agree(stock(q, k, x.cos(), x.sin()), rotate(q, k, x.cos(), x.sin())) for x in tables)
+    tables = [x.repeat(1, 1, 2 - family.half_tables) for x in [angles, *[angles[..., :2]] * family.partial_rotary]]
+    return all(probe.agree(stock(q, k, x.cos(), x.sin()), ours(q, k, x.cos(), x.sin())) for x in tables)
 
 
-def _attends_alike(module: Any, stock: Callable[..., Any], eager: bool) -> bool:
-    probe, twin = Probe(), stand_in(module, num_key_value_groups=2)
-    q, k, v = probe.tensor(2, 4, 5, 8), probe.tensor(2, 2, 5, 8), probe.tensor(2, 2, 5, 8)
-    options = {"scaling": 0.7, "dropout": 0.0}
-    if eager and "softcap" in inspect.signature(stock).parameters:
-        options["softcap"] = 1.5
+def _attends_alike(module: Any, stock: Callable[..., Any], eager: bool, extras: tuple[str, ...]) -> bool:
+    probe, extras = Probe(), extras if eager else ()
+    q, k, v, sinks = probe.tensor(2, 4, 5, 8), probe.tensor(2, 2, 5, 8), probe.tensor(2, 2, 5, 8), probe.tensor(4)
+    twin = stand_in(module, num_key_value_groups=2, **{"sinks": sinks} if "s_aux" in extras else {})
+    options = {"scaling": 0.7, "dropout": 0.0} | {name: {"softcap": 1.5, "s_aux": sinks}[name] for name in extras}
     band = Causal(3).additive(q, k)
     for theirs, ours in ((None, None), (band, Causal(3)), (band, band)):
-        expected = stock(twin, q, k, v, theirs, **options)[0]
-        if not probe.agree(expected, attend(stock, eager, twin, q, k, v, ours, output_attentions=False, **options)[0]):
+        got = attend(stock, eager, extras, twin, q, k, v, ours, output_attentions=False, **options)[0]
+        if not probe.agree(stock(twin, q, k, v, theirs, **options)[0], got):
             return False
     return True
 
 
 def swap_attention(module: Any, stock: type[Module], skip: frozenset[str]) -> Swap:
-    family, scope = family_of(stock), source_of(stock).__globals__
-    lookup, default = scope["ALL_ATTENTION_FUNCTIONS"].get_interface, scope["eager_attention_forward"]
+    family, home = family_of(stock), home_of(stock)
+    if "apply_rotary_pos_emb" not in source_of(stock).__code__.co_names:
+        raise Unfit("is not the attention of the family's text model")
+    lookup, default, extras = home.ALL_ATTENTION_FUNCTIONS.get_interface, home.eager_attention_forward, _extras(stock)
     known = filter(_interface(_SERVED).serves, _SERVED)
-    served = [name for name in known if _attends_alike(module, lookup(name, default), name == "eager")]
+    served = [name for name in known if _attends_alike(module, lookup(name, default), name == "eager", extras)]
     chosen, kept = module.config._attn_implementation, {}
-    if not _rotates_alike(scope["apply_rotary_pos_emb"], partly=family in ("phi3", "qwen3_next")):
+    if not _rotates_alike(home.apply_rotary_pos_emb, family):
         kept["rope"] = f"its rotary embedding {mismatch('rope')}"
     if not _interface(_SERVED).serves(chosen):
         kept["attn"] = f"keeps its {chosen} attention, as Popcorn only stands in for the built-in sdpa and eager"
     elif chosen not in served:
         kept["attn"] = f"its {chosen} attention {mismatch('attn')}"
-    elif chosen == "sdpa" and family == "gemma2" and module.attn_logit_softcapping is not None:
+    elif chosen == "sdpa" and "softcap" in extras and module.attn_logit_softcapping is not None:
         kept["attn"] = 'keeps sdpa, which cannot cap scores; load the model with attn_implementation="eager"'
-    kept |= {op: f"{op} is skipped" for op in ("rope", "attn") if op in skip}
-    swap = Attention(stock, () if "attn" in skip else tuple(served), kept)
+    kept |= {op.removesuffix("_varlen"): f"{op} is skipped" for op in ("rope", "attn_varlen", "attn") if op in skip}
+    swap = Attention(stock, () if skip & {"attn", "attn_varlen"} else tuple(served), kept)
     if not swap.ops:
         raise Unfit(swap.shortfall)
     return swap

@@ -1,25 +1,32 @@
 """Decoder layers, with each residual add inside the norm that follows it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 from torch.nn import Module
 
 from popcorn._models.families import family_of
+from popcorn._models.gated_delta import recur
 from popcorn._models.norms import Unsummed, absorbs_add, add_and_norm
+from popcorn._models.observers import OwnCode, is_intercepted
 from popcorn._models.probe import Fake, Probe, mismatch, stand_in
+from popcorn._models.structure import Causal, Kept, Recurrence
 from popcorn._models.swap import Swap, Unfit, install, swap_of
 
-# The children that come after the mixer, before the MLP and after the MLP.
-_USUAL = (None, "post_attention_layernorm", None)
-_SANDWICH = ("post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm")
-_LAYOUTS = {
-    "gemma2": _SANDWICH,
-    "gemma3": _SANDWICH,
-    "phi3": ("resid_attn_dropout", "post_attention_layernorm", "resid_mlp_dropout"),
-}
 WIDTH = 8  # of the stand-ins
+
+
+@dataclass(frozen=True)
+class _RestoringCache:
+    """Stores keys and values in the batch's layout, in an empty cache, and leaves attention those that it gave."""
+
+    cache: Any
+    kept: Kept
+
+    def update(self, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        self.cache.update(*(self.kept.restore(x.transpose(1, 2)).transpose(1, 2) for x in (k, v)), *args, **kwargs)
+        return k, v
 
 
 @dataclass
@@ -28,28 +35,51 @@ class Layer(Swap):
     before_mlp: str
     after_mlp: str | None
     recurrent: bool
+    handles_modes: ClassVar[bool] = True
 
     @property
     def ops(self) -> tuple[str, ...]:
         return ("add_rms_norm",)
 
-    def forward(self, layer: Any, hidden_states: Any, *args: Any, popcorn_unsummed: bool = False, **kwargs: Any) -> Any:
-        """With `popcorn_unsummed`, the last add is left to whatever comes next."""
+    def forward(
+        self,
+        layer: Any,
+        hidden_states: Any,
+        *args: Any,
+        popcorn_unsummed: bool = False,
+        popcorn_own_code: bool = False,
+        popcorn_recurrence: Recurrence | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """With `popcorn_unsummed`, the last add is left to whatever comes next.
+
+        `popcorn_own_code` says that the stack ran under a mode. A checkpoint recomputes outside it, but must take
+        the same path.
+        """
+        if popcorn_own_code and not is_intercepted():
+            with OwnCode():
+                return self.forward(layer, hidden_states, *args, popcorn_recurrence=popcorn_recurrence, **kwargs)
         if args:
             return self.stock.forward(layer, hidden_states, *args, **kwargs)
         if type(hidden_states) is Unsummed:
             x, residual = add_and_norm(layer.input_layernorm, *hidden_states)
         else:
             x, residual = layer.input_layernorm(hidden_states), hidden_states
-        kwargs.setdefault("attention_mask", None)
+        mask = kwargs.setdefault("attention_mask", None)
         if self.recurrent:
-            x = layer.linear_attn(hidden_states=x, **_for_recurrence(**kwargs))
+            x = recur(layer.linear_attn, x, popcorn_recurrence, _for_recurrence(**kwargs))
         else:
+            if type(mask) is Causal and mask.kept is not None:
+                for name in ("cache", "past_key_values"):
+                    if kwargs.get(name) is not None:
+                        kwargs[name] = _RestoringCache(kwargs[name], mask.kept)
             x = layer.self_attn(hidden_states=x, **kwargs)[0]
         if self.after_mixer:
             x = getattr(layer, self.after_mixer)(x)
         x, residual = add_and_norm(getattr(layer, self.before_mlp), x, residual)
         x = layer.mlp(x)
+        if isinstance(x, tuple):  # with the router's scores
+            x = x[0]
         if self.after_mlp:
             x = getattr(layer, self.after_mlp)(x)
         return Unsummed(x, residual) if popcorn_unsummed else residual + x
@@ -67,13 +97,16 @@ def norm_stand_in(probe: Probe, norm: Module) -> Module:
 
 
 def swap_layer(layer: Any, stock: type[Module]) -> Swap:
-    after_mixer, before_mlp, after_mlp = _LAYOUTS.get(family_of(stock), _USUAL)
+    family = family_of(stock)
+    after_mixer, before_mlp, after_mlp = family.after_mixer, family.before_mlp, family.after_mlp
     if not absorbs_add(getattr(layer, before_mlp)):
         raise Unfit(f"its {before_mlp} was not replaced by rms_norm")
     swap, probe = Layer(stock, after_mixer, before_mlp, after_mlp, "linear_attn" in layer._modules), Probe()
     children = {name: probe.linear(WIDTH, WIDTH) for name in layer._modules}
     children[before_mlp] = norm_stand_in(probe, getattr(layer, before_mlp))
-    mixer = probe.linear(WIDTH, WIDTH)
+    mixer, mlp = probe.linear(WIDTH, WIDTH), children["mlp"]
+    if family.scored_mlp:
+        children["mlp"] = Fake(lambda x: (mlp(x), None))
 
     def mix(hidden_states: Tensor, attention_mask: Tensor, position_embeddings: Any = 1, **others: Any) -> Any:
         y = mixer(hidden_states * attention_mask) * position_embeddings

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from popcorn._models.swap import is_watched
+from popcorn._models.observers import is_watched
 
 
 def is_plain(weight: Tensor) -> bool:

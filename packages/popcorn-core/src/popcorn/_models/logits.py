@@ -10,10 +10,31 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from popcorn._errors import warn_once
 from popcorn._models.linear import product_dtype
+from popcorn._models.structure import is_readable
 
 _WAY_OUT = 'read them sooner, or patch with skip=["linear_cross_entropy"]'
+_CHANGED = f"outputs.logits are computed when first read, but lm_head has changed since the forward pass; {_WAY_OUT}"
+_SUMS = 1021  # a prime, so that moving a row or a column of a weight moves its entries to other sums
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _word(x: Tensor) -> torch.dtype:
+    """The widest integers as which x can be read in place. A compiler fuses a view only if it keeps the width."""
+    size = x.dtype.itemsize
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return _INTEGERS[size]
+    return _INTEGERS[size if x.numel() * size % 8 or x.storage_offset() * size % 8 else 8]
+
+
+def _checksum(x: Tensor, word: torch.dtype) -> Tensor:
+    """Exact sums of x's bits, found in one pass on its device.
+
+    Fused optimizers and writes through `.data` leave `_version` as it is, so only the values can show a change.
+    """
+    words = x.detach().reshape(-1).view(word)
+    whole = len(words) // _SUMS * _SUMS
+    return torch.cat([words[:whole].view(-1, _SUMS).sum(0, dtype=word), words[whole:]])
 
 
 class PendingLogits:
@@ -22,7 +43,7 @@ class PendingLogits:
     def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, softcap: float | None) -> None:
         self._hidden, self._weight, self._bias, self._softcap = hidden, weight, bias, softcap
         self.dtype = self._product_dtype = product_dtype(hidden)
-        self._version = None if torch.compiler.is_compiling() else weight._version
+        self._checksums = [(x, x.dtype, _checksum(x, _word(x))) for x in (weight, bias) if x is not None]
         self._logits: Tensor | None = None
 
     def float(self) -> "PendingLogits":
@@ -39,12 +60,15 @@ class PendingLogits:
         return self._logits.to(self.dtype)
 
     def _check_weight(self) -> None:
-        if torch.compiler.is_compiling():
-            return
-        if not self._weight.untyped_storage().size():
+        readable = is_readable(self._hidden)
+        if readable and not self._weight.untyped_storage().size():
             raise RuntimeError(f"logits are computed when first read, but lm_head is sharded again; {_WAY_OUT}")
-        if self._version not in (None, self._weight._version):
-            warn_once("late logits", f"logits are computed when first read, and lm_head has changed since; {_WAY_OUT}")
+        for x, dtype, before in self._checksums:
+            now = _checksum(x, before.dtype) if (x.dtype, x.device) == (dtype, before.device) else None
+            if now is None or now.shape != before.shape or (readable and not torch.equal(now, before)):
+                raise RuntimeError(_CHANGED)
+            if not (readable or torch._C._are_functorch_transforms_active()):
+                torch._assert_async((now == before).all(), _CHANGED)
 
     def __repr__(self) -> str:
         return "<logits that are computed when read as outputs.logits>"

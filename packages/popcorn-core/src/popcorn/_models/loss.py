@@ -1,6 +1,7 @@
 """The loss of a causal language model, without its logits where they can be spared."""
 
 import copy
+import inspect
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,22 +10,47 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
-from popcorn._models.families import family_of, source_of
+from popcorn._models.families import are_known, family_of, source_of
 from popcorn._models.linear import is_bare_linear
 from popcorn._models.logits import PendingLogits, with_pending_logits
+from popcorn._models.observers import descendants
+from popcorn._models.padding import Reads
 from popcorn._models.probe import Fake, Probe, mismatch, stand_in
-from popcorn._models.swap import Swap, Unfit
+from popcorn._models.stack import Stack
+from popcorn._models.structure import HostCopy, is_readable, round_up, upload, wanted_first
+from popcorn._models.swap import Swap, Unfit, swap_of
 from popcorn.kernels import cross_entropy, linear_cross_entropy
 
 
 class _Model:
-    """The `self` of the model's own forward, which still slices, adds its other losses and builds the output."""
+    """The `self` of the model's own forward. It tells the stack of layers which outputs will be read."""
 
-    def __init__(self, model: Any, fused: bool, softcap: float | None) -> None:
-        self._model, self._fused, self._softcap = model, fused, softcap
+    def __init__(self, model: Any, reads: Reads) -> None:
+        self._model, self._reads = model, reads
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
+
+    def model(self, *args: Any, **kwargs: Any) -> Any:
+        trunk = self._model.model
+        if type(swap_of(trunk)) is Stack or any(type(swap_of(inner)) is Stack for inner in descendants([trunk])):
+            kwargs["popcorn_reads"] = self._reads
+        return trunk(*args, **kwargs)
+
+
+class _ModelWithLoss(_Model):
+    """The model's own forward still slices, adds its other losses and builds the output."""
+
+    def __init__(self, model: Any, kwargs: dict[str, Any], fused: bool, softcap: float | None) -> None:
+        self._fused, self._softcap, self._ignore = fused, softcap, kwargs.get("ignore_index", -100)
+        targets = kwargs.get("shift_labels")
+        self._targets = F.pad(kwargs["labels"][..., 1:], (0, 1), value=self._ignore) if targets is None else targets
+        mask, keep = kwargs.get("attention_mask"), kwargs.get("logits_to_keep", 0)
+        # The copy starts before the layers do, so it has arrived when the head reads it.
+        wanted = (fused or mask is not None) and is_readable(self._targets)
+        self._labelled = HostCopy(self._targets != self._ignore) if wanted else None
+        aligned = isinstance(mask, Tensor) and mask.shape == self._targets.shape and isinstance(keep, int)
+        super().__init__(model, self._labelled if aligned and self._labelled is not None else "all")
 
     def lm_head(self, hidden: Tensor) -> Tensor:
         self.hidden = hidden
@@ -33,18 +59,24 @@ class _Model:
     def loss_function(self, logits: Tensor, labels: Tensor, vocab_size: int, **kwargs: Any) -> Tensor:
         if type(logits) is not Tensor:  # tensor parallelism has a rule for PyTorch's own loss
             return self._model.loss_function(logits, labels, vocab_size, **kwargs)
-        ignore, count = kwargs.get("ignore_index", -100), kwargs.get("num_items_in_batch")
-        targets = kwargs.get("shift_labels")
-        if targets is None:
-            targets = F.pad(labels[..., 1:], (0, 1), value=ignore)
-        targets = targets.reshape(-1).to(logits.device)
+        targets, count = self._targets.reshape(-1).to(logits.device), kwargs.get("num_items_in_batch")
         reduction: Literal["mean", "sum"] = "mean" if count is None else "sum"
         if self._fused:
-            head, x = self._model.lm_head, self.hidden.flatten(0, -2)
-            loss = linear_cross_entropy(x, head.weight, targets, head.bias, ignore, 0.0, reduction, self._softcap)
+            head, (x, targets) = self._model.lm_head, self._labelled_only(self.hidden.flatten(0, -2), targets)
+            loss = linear_cross_entropy(x, head.weight, targets, head.bias, self._ignore, 0.0, reduction, self._softcap)
         else:
-            loss = cross_entropy(logits.flatten(0, -2), targets, ignore, 0.0, reduction)
+            loss = cross_entropy(logits.flatten(0, -2), targets, self._ignore, 0.0, reduction)
         return loss if count is None else loss / (count.to(loss.device) if isinstance(count, Tensor) else count)
+
+    def _labelled_only(self, x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The tokens that have a label, and enough of the others to round up their number."""
+        if self._labelled is None or len(x) != len(targets):
+            return x, targets
+        labelled = self._labelled.read().flatten()
+        if (count := round_up(int(labelled.sum()))) >= len(x):
+            return x, targets
+        rows = upload(wanted_first(labelled, count), x.device)
+        return x.index_select(0, rows), targets.index_select(0, rows)
 
 
 @dataclass
@@ -55,21 +87,30 @@ class Loss(Swap):
     def __post_init__(self) -> None:
         from transformers.loss.loss_utils import ForCausalLMLoss
 
+        super().__post_init__()
         self.usual_loss, self.pending_output = ForCausalLMLoss, with_pending_logits(self.output)
+        self.labels_at = list(inspect.signature(source_of(self.stock)).parameters).index("labels") - 1
 
     @property
     def ops(self) -> tuple[str, ...]:
         return ("linear_cross_entropy", "cross_entropy")
 
     def forward(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("labels") is None or model.loss_function is not self.usual_loss:
-            return self.stock.forward(model, *args, **kwargs)
+        proxy: Any
+        if kwargs.get("labels") is None and len(args) <= self.labels_at:
+            keep = kwargs.get("logits_to_keep", 0)
+            proxy = _Model(model, "all" if isinstance(keep, Tensor) else "last" if keep == 1 else None)
+            return self.stock.forward(proxy, *args, **kwargs)
+        if len(args) > self.labels_at or model.loss_function is not self.usual_loss or not are_known(kwargs):
+            proxy = _Model(model, "all")
+            return self.stock.forward(proxy, *args, **kwargs)
         head, as_dict = model.lm_head, kwargs.get("return_dict")
         # Evaluation reads the logits anyway, and a tuple cannot put them off.
         fused = torch.is_grad_enabled() and (model.config.return_dict if as_dict is None else as_dict)
         fused = fused and is_bare_linear(head)
         softcap = model.config.final_logit_softcapping if self.capped else None
-        proxy: Any = _Model(model, fused, softcap)
+        mask = {"attention_mask": args[1]} if len(args) > 1 else {}
+        proxy = _ModelWithLoss(model, kwargs | mask, fused, softcap)
         outputs = self.stock.forward(proxy, *args, **kwargs)
         if not fused:
             return outputs
@@ -78,7 +119,7 @@ class Loss(Swap):
 
 
 def swap_loss(model: Any, stock: type[Module]) -> Swap:
-    capped, probe = family_of(stock) in ("gemma2", "gemma3"), Probe()
+    capped, probe = family_of(stock).capped_logits, Probe()
     if not source_of(stock).__qualname__.endswith("ForCausalLM.forward"):
         raise Unfit("computes its loss in its own way, unlike the family's text-only model")
     from transformers.modeling_outputs import MoeModelOutputWithPast

@@ -10,8 +10,9 @@ from torch.nn import Module
 from popcorn._models.families import family_of, source_of
 from popcorn._models.gating import project_gated
 from popcorn._models.linear import is_plain
+from popcorn._models.observers import is_watched
 from popcorn._models.probe import Probe, mismatch, stand_in
-from popcorn._models.swap import Swap, Unfit, is_watched
+from popcorn._models.swap import Swap, Unfit
 from popcorn.kernels import geglu, moe, swiglu
 
 # The gate, up and down projections, or one for the first two.

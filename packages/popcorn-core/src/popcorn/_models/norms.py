@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from popcorn._models.observers import is_intercepted, is_watched
 from popcorn._models.probe import Probe, mismatch, stand_in
-from popcorn._models.swap import Swap, Unfit, is_watched, swap_of
+from popcorn._models.swap import Swap, Unfit, swap_of
 from popcorn.kernels import add_rms_norm, layer_norm, rms_norm, rms_norm_gated
 
 _EPS_NAMES = ("variance_epsilon", "eps", "epsilon", "norm_eps")
@@ -83,7 +84,7 @@ def absorbs_add(norm: Module) -> bool:
 
 def add_and_norm(norm: Any, branch: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
     """`norm(residual + branch)` and the sum, in one op where nothing can tell the difference."""
-    if absorbs_add(norm) and not is_watched(norm):
+    if absorbs_add(norm) and not is_watched(norm) and not is_intercepted():
         swap, weight = swap_of(norm), norm.weight
         if branch.dtype == residual.dtype and (weight.dtype == branch.dtype or not swap.promotes):
             return add_rms_norm(branch, residual, weight, swap.eps(norm, branch), swap.offset)

@@ -10,16 +10,17 @@ from popcorn._errors import one_line, unknown
 from popcorn._models.attention import swap_attention
 from popcorn._models.gated_delta import swap_gated_delta
 from popcorn._models.layers import swap_layer
-from popcorn._models.loss import swap_loss
+from popcorn._models.loss import Loss, swap_loss
 from popcorn._models.mlps import projections_of, swap_experts, swap_mlp
 from popcorn._models.norms import swap_norm
 from popcorn._models.probe import isolated
 from popcorn._models.report import Report
-from popcorn._models.stack import swap_stack
-from popcorn._models.swap import Swap, Unfit, install, remove, stock_class
+from popcorn._models.stack import Stack, swap_stack
+from popcorn._models.swap import Swap, Unfit, install, remove, stock_class, swap_of
 
 _OPS = (
-    *("rms_norm", "add_rms_norm", "layer_norm", "rms_norm_gated", "swiglu", "geglu", "moe", "rope", "attn"),
+    *("rms_norm", "add_rms_norm", "layer_norm", "rms_norm_gated", "swiglu", "geglu", "moe", "rope"),
+    *("attn", "attn_varlen"),
     *("causal_conv1d", "l2_norm", "gated_delta_rule", "linear_cross_entropy", "cross_entropy"),
 )
 
@@ -55,6 +56,16 @@ def _children_first(modules: dict[str, Module]) -> list[str]:
     return sorted(modules, key=lambda name: -name.count(".") - bool(name))
 
 
+def _mark_unknown_heads(modules: dict[str, Module]) -> None:
+    """A model whose loss is left may take it from any position, so the stacks inside it must compute their pads."""
+    for module in modules.values():
+        is_model = any(cls.__name__ == "PreTrainedModel" for cls in type(module).__mro__)
+        if is_model and type(swap_of(module)) not in (Loss, Stack):
+            for inner in module.modules():
+                if type(swap := swap_of(inner)) is Stack:
+                    swap.pads_are_read = True
+
+
 def patch(model: Module, *, skip: Iterable[str] = ()) -> Report:
     """Make this model call Popcorn's ops, and return a report that prints what was replaced and what was left.
 
@@ -84,6 +95,7 @@ def patch(model: Module, *, skip: Iterable[str] = ()) -> Report:
                 replaced[name] = swap.ops
                 if swap.shortfall:
                     left[name] = swap.shortfall
+    _mark_unknown_heads(modules)
     return Report(
         {name: replaced[name] for name in modules if name in replaced},
         {name: left[name] for name in modules if name in left},

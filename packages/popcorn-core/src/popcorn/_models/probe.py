@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 from popcorn import kernels
 from popcorn._config import config
-from popcorn._models.swap import GLOBAL_HOOKS, Swap, Unfit, stock_class
+from popcorn._models.observers import GLOBAL_HOOKS, is_intercepted
+from popcorn._models.swap import Swap, Unfit, stock_class
 
 # Float32 rounding stays under 1e-5 on these probes. The nearest look-alike, exact GELU for its tanh form, is at 3e-4.
 _TOLERANCE = 5e-5
@@ -19,10 +20,20 @@ _ATTACHMENTS = ("forward", "_old_forward", "_popcorn_swap", "_compiled_call_impl
 
 
 @contextlib.contextmanager
+def _pop_all_modes() -> Iterator[None]:
+    """Under a `TorchFunctionMode`, both sides of a probe would run the module's own code."""
+    with contextlib.ExitStack() as stack:
+        while is_intercepted():
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        yield
+
+
+@contextlib.contextmanager
 def isolated(ops: tuple[str, ...]) -> Iterator[None]:
     """Plain float32 on the CPU and the references of `ops`, whatever the caller has set, and no trace afterwards."""
     hooks, mkldnn = [dict(table) for table in GLOBAL_HOOKS], torch._C._get_mkldnn_enabled()
     with contextlib.ExitStack() as stack:
+        stack.enter_context(_pop_all_modes())
         stack.enter_context(torch.device("cpu"))
         stack.enter_context(torch.random.fork_rng([]))
         stack.enter_context(torch.inference_mode(False))

@@ -11,16 +11,9 @@ from types import MethodType
 from typing import Any, ClassVar
 
 from torch.nn import Module
-from torch.nn.modules import module as _torch
 
-GLOBAL_HOOKS = (
-    _torch._global_forward_pre_hooks,
-    _torch._global_forward_hooks,
-    _torch._global_backward_pre_hooks,
-    _torch._global_backward_hooks,
-)
-# transformers leaves these hooks in place for good, but they only act in a call that asks for their outputs.
-_RECORDER = "transformers.utils.output_capturing"
+from popcorn._models.observers import is_intercepted
+
 _SUBCLASSES: dict[type[Module], type[Module]] = {}
 
 
@@ -35,6 +28,10 @@ class Swap:
     stock: type[Module]
     forward: ClassVar[Any]  # takes the module, then the module's arguments
     takes_keywords: ClassVar[bool] = True
+    handles_modes: ClassVar[bool] = False  # if not, the module's own forward runs under a `TorchFunctionMode`
+
+    def __post_init__(self) -> None:
+        self.probed = self.stock.forward
 
     @property
     def ops(self) -> tuple[str, ...]:
@@ -54,18 +51,9 @@ def stock_class(module: Module) -> type[Module]:
 
 
 def swap_of(module: Module) -> Any:
-    """Not `getattr`, which wrappers such as peft's pass on to the module inside."""
-    return module.__dict__.get("_popcorn_swap")
-
-
-def is_watched(module: Module) -> bool:
-    """Whether a hook or a wrapper would notice if this module's call were skipped or its arguments changed."""
-    if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks or any(GLOBAL_HOOKS):
-        return True
-    for hook in module._forward_hooks.values():
-        if getattr(hook, "__module__", None) != _RECORDER:
-            return True
-    return "forward" in module.__dict__
+    """The module's swap, unless its class has been given another forward since the probe."""
+    swap = module.__dict__.get("_popcorn_swap")  # wrappers such as peft's would pass `getattr` on to the module inside
+    return swap if swap is not None and swap.stock.forward is swap.probed else None
 
 
 def _blank(stock: type[Module]) -> Module:
@@ -81,7 +69,12 @@ def _subclass(stock: type[Module]) -> type[Module]:
 def _derive(stock: type[Module]) -> type[Module]:
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         swap = getattr(self, "_popcorn_swap", None)
-        if swap is None or (kwargs and not swap.takes_keywords):
+        if (
+            swap is None
+            or stock.forward is not swap.probed
+            or (kwargs and not swap.takes_keywords)
+            or (not swap.handles_modes and is_intercepted())
+        ):
             return stock.forward(self, *args, **kwargs)
         return swap.forward(self, *args, **kwargs)
 

@@ -1,6 +1,7 @@
 """Modules that work along a sequence, in the ops' layout: batch first, then positions."""
 
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -54,12 +55,20 @@ class RotaryEmbedding(torch.nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Fill the tables, as is needed again after `to_empty`."""
+        """Fill the tables."""
         positions, width = self.cos.shape
         steps = torch.arange(0, width, 2, dtype=torch.float64, device="cpu")
         angles = torch.outer(torch.arange(positions, dtype=torch.float64, device="cpu"), self.base ** (-steps / width))
         self.cos.copy_(angles.cos().repeat(1, 2))
         self.sin.copy_(angles.sin().repeat(1, 2))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """No checkpoint restores the tables, so they are filled again after `to_empty`, a move or a cast."""
+        before = self.cos
+        super()._apply(fn, recurse)
+        if self.cos is not before:
+            self.reset_parameters()
+        return self
 
     def forward(self, q: Tensor, k: Tensor, start: int = 0) -> tuple[Tensor, Tensor]:
         """The first token is at position `start`."""
@@ -76,6 +85,8 @@ class RotaryEmbedding(torch.nn.Module):
             raise ValueError(
                 f"RotaryEmbedding: positions {start} to {end - 1} must lie in [0, {positions}); raise max_positions"
             )
+        if self.cos.is_meta and not q.is_meta:  # `load_state_dict(assign=True)` leaves them there
+            self.to_empty(device=q.device)
         cos, sin = self.cos[start:end].to(q.dtype), self.sin[start:end].to(q.dtype)
         q, k = rope(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
         return q.transpose(1, 2), k.transpose(1, 2)

@@ -1,0 +1,191 @@
+"""The structure of a batch: its real tokens, its documents and the positions whose outputs are read.
+
+It is worked out once for a step. Attention and the recurrences then get offsets and a window in place of a mask.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._library.fake_impl import allocate_size
+
+
+@dataclass(frozen=True)
+class Kept:
+    """The tokens that the layers run on, as one row. The last ones are filler, which rounds up their number."""
+
+    rows: Tensor  # indices into the flattened batch
+    count: int  # without the filler
+    batch: int
+    seq: int
+
+    def gather(self, x: Tensor) -> Tensor:
+        """[batch, seq, ...] as [1, tokens, ...]."""
+        return x.flatten(0, 1).index_select(0, self.rows)[None]
+
+    def restore(self, x: Tensor) -> Tensor:
+        """[1, tokens, ...] as [batch, seq, ...], with zeros in place of the dropped tokens."""
+        x, rows = x.flatten(0, 1)[: self.count], self.rows[: self.count].to(x.device)
+        return x.new_zeros(self.batch * self.seq, *x.shape[1:]).index_put_((rows,), x).unflatten(0, (self.batch, -1))
+
+
+@dataclass(frozen=True)
+class Causal:
+    """Stands for an attention mask that hides the future, and whatever else its fields say."""
+
+    window: int | None = None
+    visible: Tensor | None = None  # [batch, 1, 1 or seq, keys]; a layer's own keys are the last ones
+    offsets: Tensor | None = None  # of the documents in the flattened batch
+    blind: Tensor | None = None  # [tokens, 1, 1]: pads with no real token before them, which attend to nothing
+    kept: Kept | None = None  # given if a cache needs the batch's layout back
+
+    def additive(self, query: Tensor, key: Tensor) -> Tensor:
+        """The mask itself. Heads come before positions."""
+        (batch, _, seq, _), kv_seq = query.shape, key.shape[2]
+        seen = torch.ones(1, 1, seq, kv_seq, dtype=torch.bool, device=query.device).tril(kv_seq - seq)
+        if self.window is not None:
+            seen = seen.triu(kv_seq - seq - self.window + 1)
+        if self.visible is not None:
+            seen = seen & self.visible[..., -kv_seq:]
+        if self.offsets is not None:
+            tokens = torch.arange(batch * seq, device=query.device).view(batch, seq)
+            seen = seen & same_document(torch.bucketize(tokens, self.offsets, right=True))
+        if self.blind is not None:
+            seen = seen & ~self.blind.view(batch, 1, seq, 1)
+        return query.new_zeros(seen.shape).masked_fill(~seen, -torch.inf)
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """What a recurrent layer needs to know of the batch."""
+
+    real: Tensor | None = None  # [batch, seq]
+    offsets: Tensor | None = None  # of the documents in the flattened batch
+    kept: Kept | None = None  # given if the layer must run in the batch's layout, since pads change a cached state
+
+    def last_documents(self, batch: int, seq: int) -> tuple[Tensor, Tensor]:
+        """The index of each row's last document, and which tokens of [batch, seq] belong to those."""
+        assert self.offsets is not None
+        tokens = torch.arange(batch * seq, device=self.offsets.device).view(batch, seq)
+        documents = torch.bucketize(tokens, self.offsets, right=True) - 1
+        return documents[:, -1], documents == documents[:, -1:]
+
+
+class HostCopy:
+    """A tensor on its way to the host. Once a later copy has arrived, reading this one doesn't wait."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._copy = x.to("cpu", non_blocking=x.is_cuda)
+        self._event = torch.cuda.current_stream(x.device).record_event() if x.is_cuda else None
+
+    def read(self) -> Tensor:
+        if self._event is not None and not self._event.query():
+            self._event.synchronize()
+        return self._copy
+
+
+def on_host(*tensors: Tensor | None) -> list[Any]:
+    """Copies, for one wait."""
+    copies = [None if x is None else HostCopy(x) for x in tensors]
+    return [copy and copy.read() for copy in reversed(copies)][::-1]
+
+
+def upload(x: Tensor, device: torch.device) -> Tensor:
+    return x.to(device, non_blocking=device.type == "cuda")
+
+
+def is_readable(x: Tensor) -> bool:
+    """Whether the host may look at the values, which it cannot while they are traced, transformed or captured."""
+    if torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta:
+        return False
+    return not torch._C._are_functorch_transforms_active() and not (
+        x.is_cuda and torch.cuda.is_current_stream_capturing()
+    )
+
+
+def round_up(tokens: int) -> int:
+    """A token count that recurs from step to step, so that ops find it in their caches, and that suits the products.
+
+    It adds under 128 tokens or under 3%, and never more than an eighth.
+    """
+    octave = 1 << max(tokens.bit_length() - 1, 0)
+    multiple = max(min(octave // 8, 128), octave // 32, 1)
+    return max(-(-tokens // multiple), 1) * multiple
+
+
+def wanted_first(wanted: Tensor, count: int) -> Tensor:
+    """The indices of the wanted tokens in order, then those of others up to `count`."""
+    return torch.cat([wanted.nonzero(), (~wanted).nonzero()])[:count, 0]
+
+
+def document_starts(
+    shape: tuple[int, int],
+    real: Tensor | None,
+    positions: Tensor | None,
+    labels: Tensor | None,
+    offsets: Tensor | None,
+    any_jump: bool,
+) -> Tensor | None:
+    """Which tokens of [batch, seq] begin a row or a document, or None if no argument could mark one.
+
+    A document begins where the positions start again, where the documents' `labels` change, and at the `offsets`.
+    With `any_jump` it also begins where positions skip ahead. Pads belong to the document before them, if any.
+    """
+    if positions is None and labels is None and offsets is None:
+        return None
+    device = next(x.device for x in (positions, labels, offsets) if x is not None)
+    follows, previous = None, None
+    if real is not None:
+        previous = torch.where(real, torch.arange(shape[1], device=device), -1).cummax(1).values[:, :-1]
+        follows, previous = real[:, 1:] & (previous >= 0), previous.clamp_min(0)
+
+    def steps(x: Tensor) -> Tensor:
+        """How much each token's value exceeds that of the real token before it."""
+        x = x.expand(shape)
+        return x[:, 1:] - (x[:, :-1] if previous is None else x.gather(1, previous))
+
+    starts = torch.zeros(shape[0], shape[1] - 1, dtype=torch.bool, device=device)
+    if positions is not None:
+        step = steps(positions)
+        starts = starts | (step != 1 if any_jump else (step < 0) | (positions[:, 1:] == 0))
+    if labels is not None:
+        starts = starts | (steps(labels) != 0)
+    if offsets is not None:
+        total = shape[0] * shape[1]
+        fits = offsets[-1] == total  # beside a padding mask, they may count the real tokens only
+        if real is None:
+            torch._assert_async(fits, "cu_seq_lens_q must end at the number of tokens in the batch")
+        marked = starts.new_zeros(total + 1).index_fill(0, offsets.long().clamp(0, total), True)
+        starts = starts | (marked[:total].view(shape)[:, 1:] & fits)
+    return F.pad(starts if follows is None else starts & follows, (1, 0), value=True)
+
+
+def same_document(documents: Tensor) -> Tensor:
+    """[batch, 1, seq, seq], from each token's document."""
+    return documents[:, None, :, None] == documents[:, None, None, :]
+
+
+def offsets_of(starts: Tensor) -> Tensor:
+    return F.pad(starts.flatten().nonzero()[:, 0], (0, 1), value=starts.numel()).int()
+
+
+traced_offsets = torch.library.custom_op(
+    "popcorn::document_offsets", offsets_of, mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
+)
+
+
+@traced_offsets.register_fake
+def _(starts: Tensor) -> Tensor:
+    """Unlike `nonzero` and `new_dynamic_size`, this breaks no graph when Dynamo has its default settings."""
+    shape_env = torch.library.get_ctx()._shape_env
+    return starts.new_empty(2 if shape_env is None else allocate_size(shape_env, 2), dtype=torch.int32)
+
+
+def split_at_pads(real: Tensor, starts: Tensor | None, rows: Tensor) -> Tensor:
+    """Which of these tokens begin a document, if each run of pads is one too."""
+    row_numbers = torch.arange(len(real), device=real.device)[:, None]
+    documents = row_numbers if starts is None else starts.flatten().cumsum(0).view_as(real)
+    runs = (2 * documents + real).flatten()[rows]
+    return F.pad(runs[1:] != runs[:-1], (1, 0), value=True)

@@ -39,6 +39,7 @@ from popcorn._models.structure import (
     offsets_of,
     on_host,
     same_document,
+    takes_traced_offsets,
     traced_offsets,
     upload,
 )
@@ -228,7 +229,7 @@ class Stack(Swap):
         seq, device = batch.tokens.shape[1], batch.tokens.device
         if not all(is_readable(x) for x in (batch.tokens, batch.mask, *batch.markers) if x is not None):
             real, starts = batch.analyse(*(x if x is None else x.to(device) for x in (batch.mask, *batch.markers)))
-            if starts is None or (torch.compiler.is_compiling() and not torch.compiler.is_exporting()):
+            if starts is None or takes_traced_offsets():
                 wanted = starts is not None and (recurs or (structured and real is None))
                 return masked(real, starts, traced_offsets(starts) if wanted else None, seq), starts  # type: ignore[arg-type]
             if real is None:  # offsets have as many entries as the values say, so a mask takes their place

@@ -183,6 +183,12 @@ def _(starts: Tensor) -> Tensor:
     return starts.new_empty(2 if shape_env is None else allocate_size(shape_env, 2), dtype=torch.int32)
 
 
+def takes_traced_offsets() -> bool:
+    """True under torch.compile. An exported program must load without the patch, and so without its op."""
+    # Dynamo in torch 2.11 takes `is_exporting()` to be always true.
+    return torch.compiler.is_compiling() and not torch.compiler._is_exporting_flag
+
+
 def split_at_pads(real: Tensor, starts: Tensor | None, rows: Tensor) -> Tensor:
     """Which of these tokens begin a document, if each run of pads is one too."""
     row_numbers = torch.arange(len(real), device=real.device)[:, None]

@@ -36,7 +36,7 @@ from popcorn.bench._grading.problem import Problem
 from popcorn.bench._grading.solution import Function
 from popcorn.bench._workers.worker import _PRIMING_WORK
 from popcorn.impls import _layout
-from popcorn.impls._cuda import _teams
+from popcorn.impls.cuda.common import teams
 from popcorn.spec._binding import differentiable
 from popcorn.spec._contract import Spec
 
@@ -77,7 +77,7 @@ def pretend_to_be_on_hopper(with_fla: bool) -> None:
     torch.is_autocast_enabled = lambda *_: False  # it refuses the meta device
     _layout.multiprocessors, launch.can_start_early = lambda device: 132, lambda device: True
     Kernel.__call__, Kernel.resident = build_only, staticmethod(lambda launch: 2 * 132)
-    _teams.capacity, _teams.multiprocessors = lambda device: _teams.Capacity(16, SHARED_MEMORY), _layout.multiprocessors
+    teams.capacity, teams.multiprocessors = lambda device: teams.Capacity(16, SHARED_MEMORY), _layout.multiprocessors
     tuning.architecture = lambda device: HOPPER.arch
     _probes.Problem, _probes.draw = Rehearsal, without_data
 

@@ -49,7 +49,7 @@ def calls(op: str, stack: Stack) -> Iterator[tuple[Implementation, Case]]:
 
 def overrun(device: torch.device) -> None:
     """One element past the end of a tensor, by a kernel that is told its rows are wider than they are."""
-    from popcorn.impls._linear_loss_tl import _scale_kernel
+    from popcorn.impls.triton.losses.linear_loss import _scale_kernel
 
     x, factor = torch.ones(203, device=device), torch.ones((), device=device)
     _scale_kernel(1, 4, (x, factor, torch.empty(204, device=device)), (1, 204, 0), (1.0,), (204, 1, 256))

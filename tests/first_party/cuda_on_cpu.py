@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import torch
 
 from popcorn._runtime.nvrtc_kernel import Kernel
-from popcorn.impls._cuda._teams import capacity
+from popcorn.impls.cuda.common.teams import capacity
 
 STAND_IN = Path(__file__).with_suffix(".h")
 GPUS = {

@@ -27,8 +27,8 @@ from popcorn.bench._cases.text import parse_case
 from popcorn.bench._grading.grader import Grader
 from popcorn.bench._grading.probes import probes
 from popcorn.bench._timing.timer import Step
-from popcorn.impls._cuda._teams import capacity
-from popcorn.impls._first_party._cuda import POPCORN_CUDA
+from popcorn.impls.cuda import POPCORN_CUDA
+from popcorn.impls.cuda.common.teams import capacity
 from popcorn.spec._fingerprint import fingerprint
 
 CPU = torch.device("cpu")
@@ -279,9 +279,9 @@ def test_the_loop_takes_a_cuda_kernel_as_its_candidate(tmp_path, monkeypatch):
     impl = _registry.IMPLEMENTATIONS["softmax"][POPCORN_CUDA.name]
     path = Path(inspect.getfile(impl.function))
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(ValueError, match=r"softmax_cu\.py exist; name one with --candidate"):
+    with pytest.raises(ValueError, match=r"cuda/softmax\.py exist; name one with --candidate"):
         candidate.find("softmax", None)
     assert candidate.load(popcorn.KERNELS["softmax"], candidate.find("softmax", path)) is impl
     (tmp_path / "impls").mkdir()
-    own = Path(shutil.copy(path, "impls"))
+    own = Path(shutil.copy(path, "impls/softmax_cu.py"))
     assert candidate.find("softmax", None) == own.resolve()

@@ -32,8 +32,8 @@ CHUNKED = [
 ]
 IN_SMALL_CHUNKS = """
 from first_party import without_gpu
-from popcorn.impls import _linear_loss_tl
-_linear_loss_tl._LOGIT_BYTES = 1
+from popcorn.impls.triton.losses import linear_loss
+linear_loss._LOGIT_BYTES = 1
 without_gpu.main()
 """
 

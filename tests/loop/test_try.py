@@ -102,7 +102,7 @@ def test_each_case_has_a_new_process_and_its_output_is_shown(loop):
     assert first != second
 
 
-FIRST_PARTY = "faint.__module__ = 'popcorn.impls.faint_tl'"
+FIRST_PARTY = "from popcorn._runtime.replay import first_party; first_party(faint)"
 
 
 def test_first_party_kernels_compile_side_by_side_and_others_tune_alone(loop, monkeypatch):

@@ -29,11 +29,6 @@ from support.processes import run_python
 WARM = _REPLAY_FROM + 1
 
 
-def first_party(fn):
-    fn.__module__ = "popcorn.impls.product_tl"
-    return fn
-
-
 class Product:
     """An op whose kernel reads any evenly spaced vector, and counts how often its host code runs."""
 
@@ -52,7 +47,7 @@ class Product:
         self.run = self.add("kernel", lambda x, y, scale: self.apply(x, y, scale))
 
     def add(self, name, fn):
-        self.op.register(name)(first_party(fn))
+        self.op.register(name)(replay.first_party(fn))
         return self.op[name]
 
     def multiply(self, x, y, scale=1.0, out=None):
@@ -282,7 +277,7 @@ def test_second_derivatives_of_a_replay_are_the_references(product, saves_inputs
 
 def test_the_harness_times_and_grades_the_replay(product):
     spec, arguments = product.op._spec, dict(zip("xy", vectors(), strict=True), scale=1.0)
-    step = Step(spec, first_party(lambda *args: product.apply(*args)), arguments, grad=True)
+    step = Step(spec, replay.first_party(lambda *args: product.apply(*args)), arguments, grad=True)
     step()
     product.calls.clear()
     step()
@@ -294,7 +289,7 @@ def test_the_harness_times_and_grades_the_replay(product):
 
     problem = Problem(spec, arguments, grad=False)
     with pytest.raises(Wrong):
-        usage.replayed(problem, problem, first_party(wrong_when_recorded))
+        usage.replayed(problem, problem, replay.first_party(wrong_when_recorded))
 
 
 @pytest.mark.parametrize("grad", [False, True])

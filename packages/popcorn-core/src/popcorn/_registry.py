@@ -13,6 +13,7 @@ import torch
 
 from popcorn._errors import one_line, unknown, warn_once
 from popcorn._records.record import REFERENCE, Code, Stack, installed_version
+from popcorn._runtime import replay
 from popcorn.plugin import API_VERSION, Backend, Implementation
 from popcorn.spec._case import dtype_name
 from popcorn.spec._contract import Spec
@@ -199,7 +200,8 @@ def runner(spec: Spec, impl: Implementation) -> Callable[..., Any]:
         for name, param in taken.items()
     ]
     scope = {"_function": impl.function, "__name__": getattr(impl.function, "__module__", None)}
-    return eval(f"lambda {', '.join(names)}: _function({', '.join(passed)})", scope)
+    run = eval(f"lambda {', '.join(names)}: _function({', '.join(passed)})", scope)
+    return replay.first_party(run) if replay.is_first_party(impl.function) else run
 
 
 def reference_of(spec: Spec) -> Implementation:

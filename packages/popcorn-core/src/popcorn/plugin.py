@@ -12,6 +12,7 @@ import pluggy
 import torch
 
 from popcorn._autograd import dense, differentiable
+from popcorn._runtime.replay import first_party
 from popcorn.spec._rules import Rule
 
 __all__ = ["API_VERSION", "Backend", "Rule", "dense", "differentiable", "hookimpl"]
@@ -54,6 +55,7 @@ class Backend:
     api: int = API_VERSION
     dataset: str | None = None
     stock: bool = False
+    _first_party: bool = field(default=False, kw_only=True, repr=False)  # only the core's kernels, which are replayed
     _implementations: list["Implementation"] = field(default_factory=list, init=False, repr=False)
 
     def add(
@@ -98,7 +100,8 @@ class Implementation:
         if not isinstance(self.target, str):
             return self.target
         module, _, name = self.target.partition(":")
-        return getattr(importlib.import_module(module), name)
+        function = getattr(importlib.import_module(module), name)
+        return first_party(function) if self.backend._first_party else function
 
     @cached_property
     def signature(self) -> inspect.Signature | None:

@@ -6,7 +6,8 @@ import types
 from pathlib import Path
 from typing import Any
 
-import popcorn.impls
+import popcorn
+from popcorn._registry import IMPLEMENTATIONS
 from popcorn.kernels._op import Op
 from popcorn.plugin import Backend, Implementation
 from popcorn.spec._rules import Rule
@@ -20,8 +21,11 @@ def find(op: str, given: Path | None) -> Path:
         if not given.is_file():
             raise ValueError(f"{op}: the candidate {given} is not a file; `popcorn new kernel {op}` starts one")
         return given.resolve()
-    for folder in (Path("impls"), Path(popcorn.impls.__file__).parent):
-        found = [path for suffix in ("tl", "cu") if (path := folder / f"{op}_{suffix}.py").is_file()]
+    own = [path for suffix in ("tl", "cu") if (path := Path("impls", f"{op}_{suffix}.py")).is_file()]
+    declared = [str(impl.target) for impl in IMPLEMENTATIONS[op].values() if impl.backend._first_party]
+    source = Path(popcorn.__file__).parents[1]
+    shipped = [source / f"{target.partition(':')[0].replace('.', '/')}.py" for target in declared]
+    for found in (own, shipped):
         if len(found) > 1:
             raise ValueError(f"{op}: both {found[0]} and {found[1]} exist; name one with --candidate")
         if found:

@@ -25,7 +25,7 @@ class Kernel:
     """A `__global__` function or template, which is compiled and loaded when a device first needs it.
 
     `signature` is as `driver.Function` has it. A variant holds the template's arguments: booleans, integers, and dtypes
-    or None for the types that `impls/_cuda/types.cuh` declares.
+    or None for the types that `impls/cuda/types.cuh` declares.
     """
 
     fingerprinted = nvrtc.OPTIONS, _TYPES  # editing these stales every CUDA kernel's records

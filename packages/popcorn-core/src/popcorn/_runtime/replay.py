@@ -5,7 +5,6 @@ The caller vouches for that, so a replay has no key of its own. Gradients and re
 """
 
 import copy
-import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -20,7 +19,6 @@ from popcorn._runtime.tuning import tunable
 Run = Callable[..., Any]
 Tensors = Sequence[Tensor | None]
 
-_FIRST_PARTY = re.compile(r"popcorn\.impls\.\w+_(tl|cu)\b")
 _MOST_LAYOUTS = 8  # of gradients and residuals, for one kind of call
 
 _grad_enabled, _modes = torch.is_grad_enabled, torch._C._len_torch_dispatch_stack
@@ -42,9 +40,14 @@ class SecondOrder(Protocol):
     ) -> Tensors: ...
 
 
+def first_party(run: Run) -> Run:
+    """Marks a function that launches only through this package. A recording would miss the launches of any other."""
+    vars(run)["is_first_party"] = True
+    return run
+
+
 def is_first_party(run: Run) -> bool:
-    """Other code may launch kernels that a recording would not see."""
-    return bool(_FIRST_PARTY.match(getattr(run, "__module__", None) or ""))
+    return getattr(run, "is_first_party", False) is True
 
 
 def _is_watched() -> Any:

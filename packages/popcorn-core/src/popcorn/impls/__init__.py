@@ -1,12 +1,12 @@
 """The implementations that ship in the core. They arrive through the same entry point as any plugin's."""
 
-from popcorn.impls._first_party import POPCORN
-from popcorn.impls._first_party._cuda import POPCORN_CUDA
 from popcorn.impls._inductor import INDUCTOR
 from popcorn.impls.aten import ATEN
 from popcorn.impls.chunked import CHUNKED
+from popcorn.impls.cuda import POPCORN_CUDA
 from popcorn.impls.flex import FLEX
 from popcorn.impls.stock import STOCK
+from popcorn.impls.triton import POPCORN
 from popcorn.plugin import Backend, hookimpl
 
 FIRST_PARTY = (POPCORN.name, POPCORN_CUDA.name)

@@ -9,6 +9,7 @@ import torch
 from popcorn._errors import one_line
 from popcorn._records.record import Record, Timing, now, stack_of
 from popcorn._registry import code_of, limit_facts, runner, unsupported
+from popcorn._runtime import replay
 from popcorn.bench._cases.inputs import draw
 from popcorn.bench._cases.sizes import probe_case
 from popcorn.bench._grading.probes import KINDS, Solved, probes
@@ -53,7 +54,8 @@ class Grader:
             called = True
             return self._function(*args)
 
-        watched.__module__ = getattr(self._function, "__module__", "")  # which says whether dispatch replays it
+        if replay.is_first_party(self._function):
+            replay.first_party(watched)
         try:
             return Outcome("pass", error=trial(watched))
         except Wrong as wrong:

@@ -1,1 +1,0 @@
-"""Device code and launches that the norms share."""

@@ -1,0 +1,44 @@
+"""The `popcorn_cuda` backend: our own kernels in CUDA C++, which NVRTC compiles when they are first called."""
+
+import torch
+
+from popcorn.impls._records import RECORDS
+from popcorn.plugin import Backend, Rule
+
+
+def _unavailable(kind: str) -> str | None:
+    from popcorn._runtime import nvrtc
+
+    gpus = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
+    return nvrtc.unavailable([f"sm_{major}{minor}" for major, minor in gpus])
+
+
+def _holds_row(hidden: int, arch: str) -> bool:
+    """A cluster's shared memory has to take three float32 rows."""
+    major = int(arch[3:-1])
+    return 0 < hidden <= (8192 if major < 9 else 262144 if major in (9, 10) else 32768)
+
+
+_AMPERE = Rule("needs an NVIDIA GPU from Ampere on", lambda arch: arch.startswith("sm_") and int(arch[3:]) >= 80)
+_HELD = Rule(
+    "holds a row in shared memory, so takes widths from 1 to 262144 on Hopper and data-centre Blackwell, "
+    "to 32768 on other GPUs with clusters, and to 8192 without",
+    _holds_row,
+)
+_SHORT = "counts columns in 32 bits, so takes widths up to 2**30"
+
+POPCORN_CUDA = Backend(
+    "popcorn_cuda", devices=("cuda",), limits=[_AMPERE], records=RECORDS, unavailable=_unavailable, _first_party=True
+)
+
+
+def _add(op: str, file: str, *limits: Rule) -> None:
+    POPCORN_CUDA.add(op, f"{__name__}.{file}:{op}", *limits)
+
+
+_add("add_rms_norm", "norms", _HELD)
+_add("cross_entropy", "cross_entropy", Rule(_SHORT, lambda vocab: vocab <= 2**30))
+_add("layer_norm", "norms", _HELD)
+_add("rms_norm", "norms", _HELD)
+_add("softmax", "softmax", Rule(_SHORT, lambda hidden: hidden <= 2**30))
+_add("swiglu", "swiglu")

@@ -1,9 +1,0 @@
-"""`rms_norm` in Triton."""
-
-from torch import Tensor
-
-from popcorn.impls._norm_tl.passes import normalize
-
-
-def rms_norm(x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-6, offset: float = 0.0) -> Tensor:
-    return normalize(x, None, weight, bias, "rms", eps, offset)

@@ -1,0 +1,19 @@
+"""Pointwise activations, and the softmax and its relatives."""
+
+from popcorn.impls.triton._backend import family
+from popcorn.plugin import Rule
+
+_HIDDEN = Rule("indexes a row in 32 bits, so takes widths up to 2**30", lambda hidden: hidden <= 2**30)
+
+add = family(__name__)
+add("bias_gelu", "bias_gelu")
+add("geglu", "elementwise")
+add("gelu", "elementwise")
+add("log_sigmoid", "elementwise")
+add("logsumexp", "logsumexp", _HIDDEN)
+add("sigmoid", "elementwise")
+add("softmax", "softmax", _HIDDEN)
+add("sparsemax", "sparsemax", _HIDDEN)
+add("sqrelu", "elementwise")
+add("swiglu", "elementwise")
+add("swish", "elementwise")

@@ -1,0 +1,18 @@
+"""Cross-entropies, divergences and policy losses, with and without the output projection."""
+
+from popcorn.impls.triton._backend import family
+from popcorn.plugin import Rule
+
+_VOCAB = Rule("indexes a row in 32 bits, so takes widths up to 2**30", lambda vocab: vocab <= 2**30)
+
+add = family(__name__)
+add("cross_entropy", "cross_entropy", _VOCAB)
+add("grpo", "policy", _VOCAB)
+add("grpo_offpolicy", "policy", _VOCAB)
+add("jsd", "divergences")
+add("kl_div", "divergences")
+add("linear_cross_entropy", "linear_cross_entropy", _VOCAB)
+add("linear_jsd", "linear_jsd", _VOCAB)
+add("linear_kl_div", "linear_jsd", _VOCAB)
+add("selective_log_softmax", "policy", _VOCAB)
+add("tvd", "divergences")

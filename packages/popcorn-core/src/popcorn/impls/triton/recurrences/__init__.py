@@ -1,0 +1,49 @@
+"""Linear recurrences over a key_dim × value_dim state in Triton, with or without a decay and the delta rule.
+
+    S′ = Diag(e^(g_t)) S_(t−1)        y_t = v_t − S′ᵀ k_t        S_t = S′ + β_t · k_t y_tᵀ        o_t = c · S_tᵀ q_t
+
+Without the delta rule y is v and β is 1. Take a chunk of tokens with first state S. Let Q̃ and K̃ be its queries and
+keys decayed from its start, K̂ its keys decayed to its end, and P and L the products c · q_t·k_j (j ≤ t) and
+k_t·k_j (j < t) decayed from j to t. With β as a diagonal matrix,
+
+    N = −L (I + β L)⁻¹        Y = (I + N β) (V − K̃ S)        O = c · Q̃ S + P β Y        S ← e^(Σg) S + K̂ᵀ β Y
+
+`scores` finds P and N for all chunks at once, `carry` takes S and its gradient from chunk to chunk, and `gradients`
+finds the rest for all chunks at once. `steps` goes token by token, for decoding.
+"""
+
+from popcorn.impls.triton._backend import family
+from popcorn.plugin import Rule
+
+_KEYS_IN_REGISTERS = Rule("holds whole keys in registers, so takes key_dim up to 256", lambda key_dim: key_dim <= 256)
+
+add = family(__name__)
+add("delta_rule", "ops", _KEYS_IN_REGISTERS)
+add("gated_delta_rule", "ops", _KEYS_IN_REGISTERS)
+add("gla", "ops", _KEYS_IN_REGISTERS)
+add("kda", "ops", _KEYS_IN_REGISTERS)
+add("kda_gate", "kda_gate")
+add("lightning_attn", "ops", _KEYS_IN_REGISTERS)
+add(
+    "linear_attn",
+    "ops",
+    _KEYS_IN_REGISTERS,
+    Rule("has no denominator, so needs normalize=False", lambda normalize: not normalize),
+)
+add(
+    "mamba2_scan",
+    "ops",
+    Rule("holds all of B in registers, so takes state_dim from 1 to 256", lambda state_dim: 0 < state_dim <= 256),
+)
+add("retention", "ops", _KEYS_IN_REGISTERS)
+add(
+    "selective_scan",
+    "selective_scan",
+    Rule("holds a channel's state in one warp, so takes state_size up to 256", lambda state_size: state_size <= 256),
+)
+add("simple_gla", "ops", _KEYS_IN_REGISTERS)
+add(
+    "solve_tril",
+    "solve_tril",
+    Rule("holds a chunk in registers, so takes block_dim up to 64", lambda block_dim: block_dim <= 64),
+)

@@ -1,0 +1,73 @@
+"""The forward and backward pass that all the recurrences share."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from popcorn._ops._sequences import Result
+from popcorn.impls._layout import Needs, Tensors
+from popcorn.impls.triton.recurrences.carry import carry_backward, carry_forward
+from popcorn.impls.triton.recurrences.fixed_gates import fixed_gates
+from popcorn.impls.triton.recurrences.gradients import token_gradients
+from popcorn.impls.triton.recurrences.scores import Prepared, prepare
+from popcorn.impls.triton.recurrences.sizes import sizes_of
+from popcorn.impls.triton.recurrences.steps import step_through
+from popcorn.plugin import dense, differentiable
+
+_FEW_TOKENS = 6
+
+
+def _dense(*tensors: Tensor | None) -> list[Any]:
+    return [x if x is None else dense(x) for x in tensors]
+
+
+def _fwd(
+    needs: Needs,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    beta: Tensor | None,
+    first: Tensor | None,
+    offsets: Tensor | None,
+    softmax_scale: float | None,
+    output_final_state: bool,
+) -> tuple[Result, Tensors]:
+    q, k, v, g, beta, first, offsets = _dense(q, k, v, g, beta, first, offsets)
+    sizes = sizes_of(q, v, g, beta, offsets)
+    scale = sizes.key_dim**-0.5 if softmax_scale is None else float(softmax_scale)
+    out, last = torch.empty_like(v), None
+    if output_final_state:
+        last = v.new_empty((sizes.sequences, sizes.v_heads, sizes.key_dim, sizes.value_dim), dtype=torch.float32)
+    result = out if last is None else (out, last)
+    # Packed lengths are unknown here, so one sequence might have all the tokens.
+    if not any(needs) and sizes.seq <= max(_FEW_TOKENS, 0 if offsets is None else 2 * sizes.sequences):
+        step_through(sizes, q, k, v, g, beta, offsets, first, last, out, scale)
+        return result, ()
+    prepared = prepare(sizes, q, k, g, beta, offsets, scale)
+    carry_forward(sizes, prepared, offsets, v, first, last, out, scale)
+    return result, (q, k, v, g, beta, first, offsets, *prepared)
+
+
+def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tensors:
+    (q, k, v, g, beta, first, offsets), prepared = saved[:7], Prepared(*saved[7:])
+    softmax_scale, output_final_state = constants[7:]
+    d_out, d_last = _dense(grads[0], grads[1] if output_final_state else None)
+    sizes = sizes_of(q, v, g, beta, offsets)
+    scale = sizes.key_dim**-0.5 if softmax_scale is None else float(softmax_scale)
+    states, d_states, y, du, d_first = carry_backward(sizes, prepared, offsets, v, first, d_out, d_last, scale)
+    found = token_gradients(
+        sizes, q, k, g, beta, offsets, prepared.decays, states, d_states, y, d_out, du, scale, needs[3]
+    )
+    return *found, d_first
+
+
+def _fixed_fwd(
+    needs: Needs, q: Tensor, k: Tensor, v: Tensor, slope: float | None, *others: Any
+) -> tuple[Result, Tensors]:
+    return _fwd(needs, q, k, v, fixed_gates(q, slope), *others)
+
+
+recur = differentiable(_fwd, _bwd)
+recur_with_fixed_gates = differentiable(_fixed_fwd, _bwd)

@@ -7,6 +7,7 @@ import torch
 import popcorn
 from popcorn import _errors, _registry
 from popcorn.kernels import _op as op_module
+from support import affected
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +27,14 @@ def fresh_popcorn(tmp_path, monkeypatch):
         op._router.refresh()
 
 
+def pytest_addoption(parser):
+    text = "run only the tests that depend on what has changed since REVISION, which is main by default"
+    parser.addoption("--affected", nargs="?", const="main", metavar="REVISION", help=text)
+
+
 def pytest_configure(config):
+    if revision := config.getoption("affected"):
+        config.pluginmanager.register(affected.since(revision, popcorn.KERNELS))
     # The tests are small, and run side by side under xdist.
     torch.set_num_threads(1)
 

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import torch
 
+from popcorn import _compat
 from popcorn._runtime import driver
 
 CPU = -1  # as a tensor's get_device() has it
@@ -43,8 +44,8 @@ class Driver:
         patch.setattr(driver, "bindings", lambda: self)
         patch.setattr(driver, "_launch_kernel", lambda: self.cuLaunchKernelEx)
         patch.setattr(driver, "_primary_context", self._context_of)
-        patch.setattr(torch._C, "_cuda_getDevice", lambda: self.device, raising=False)
-        patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: self.stream, raising=False)
+        patch.setitem(vars(_compat), "cuda_getDevice", lambda: self.device)
+        patch.setitem(vars(_compat), "cuda_getCurrentRawStream", lambda device: self.stream)
 
     def add(self, body, signature, device=CPU):
         """The handle of a kernel that calls body(blocks, *arguments)."""

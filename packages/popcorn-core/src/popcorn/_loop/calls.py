@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from popcorn._compat import cuda_sleep
 from popcorn._dispatch.call import as_tuple
 from popcorn._loop.channel import bytes_of
 from popcorn._loop.guard import require_plain, snapshot
@@ -97,7 +98,7 @@ class Calls:
                 own.fill_(255)
         with _entered(modes, self._device):
             if modes["side stream"]:
-                torch.cuda._sleep(_LATE_CYCLES)
+                cuda_sleep(_LATE_CYCLES)
                 for own, copy in late:
                     own.copy_(copy)
             run.outputs = as_tuple(self._fn(*arguments.values()))

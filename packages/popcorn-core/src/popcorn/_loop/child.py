@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import importlib.util
 import multiprocessing
 import os
 import socket
@@ -17,6 +18,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from popcorn import _compat
 from popcorn._loop import candidate, fresh
 from popcorn._loop.calls import Calls
 from popcorn._loop.channel import Channel
@@ -111,19 +113,13 @@ class _Requests:
         return launched_by(self._step)
 
 
-def _start_triton() -> None:
-    with contextlib.suppress(ImportError):
-        from triton.runtime.cache import triton_key
-
-        triton_key()  # hashes a library of several hundred megabytes
-
-
 def _start_the_gpu(device: torch.device) -> None:
-    """What every first launch would wait for, done while the other children do the same."""
-    triton = threading.Thread(target=_start_triton)
-    triton.start()
+    """Does now, while the other children do the same, what the first launch would otherwise wait for."""
+    # Triton's cache key is the hash of a library of several hundred megabytes.
+    hashing = threading.Thread(target=lambda: importlib.util.find_spec("triton") and _compat.triton_key())
+    hashing.start()
     torch.zeros(1, device=device)
-    triton.join()
+    hashing.join()
 
 
 def serve(link: socket.socket, group: int, job: Job, environment: Mapping[str, str]) -> NoReturn:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from popcorn._compat import cuda_sleep
 from popcorn._dispatch.call import as_tuple
 from popcorn._loop.guard import require_plain, snapshot
 from popcorn.bench._cases.inputs import Arguments, draw, generator
@@ -127,7 +128,7 @@ def require_one_stream(step: Step) -> None:
         return (time.perf_counter() - start) * 1e3
 
     for _ in range(5):
-        torch.cuda._sleep(_HEAD_START_CYCLES)
+        cuda_sleep(_HEAD_START_CYCLES)
         with torch.set_grad_enabled(step.grad):
             step()
         torch.cuda.current_stream(step.device).synchronize()

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from popcorn._compat import len_torch_dispatch_stack, len_torch_function_stack
 from popcorn.bench._grading.problem import _SETTINGS, Wrong
 
 _HARNESS = ("popcorn._loop.", "popcorn.bench.", "popcorn._records.record")
@@ -52,7 +53,7 @@ class Guard:
         for name, (read, _) in _SETTINGS.items():
             if read() != self._settings[name]:
                 raise Wrong(f"changed PyTorch's {name} from {self._settings[name]} to {read()}")
-        if torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack():
+        if len_torch_function_stack() or len_torch_dispatch_stack():
             raise Wrong("left a PyTorch mode active, which intercepts the harness's own calls")
         # Compilers keep idle threads, so only those that are in the candidate's own code count.
         for thread, top in sys._current_frames().items():

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from popcorn._compat import get_current_graph_task_keep_graph
 from popcorn._loop.calls import Modes, current_modes
 from popcorn._loop.candidate import NAME
 from popcorn._loop.process import Child
@@ -48,7 +49,7 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         child, upstream = ctx.remote.child, {i: grad for i, grad in enumerate(grads) if grad is not None}
-        retain = torch._C._autograd._get_current_graph_task_keep_graph()
+        retain = get_current_graph_task_keep_graph()
         found = child.ask("backward", ctx.number, upstream, retain, current_modes(child.job.device))
         return None, None, None, *map(found.get, ctx.remote.names)
 

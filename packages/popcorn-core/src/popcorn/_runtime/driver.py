@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from popcorn import _compat
+
 # From cuda.h.
 _INVALID_VALUE = 1  # CUresult
 _CLUSTER_DIMENSION, _DEPENDENT_LAUNCH = 4, 6  # CUlaunchAttributeID
@@ -194,9 +196,9 @@ class Launch:
         room, config, table = THREAD.room
         device = self.function.device
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        stream = torch._C._cuda_getCurrentRawStream(device)
+        stream = _compat.cuda_getCurrentRawStream(device)
         self._pack(room, 0, blocks, self._sizes, stream, self._attributes, *pointers, *scalars)
-        if torch._C._cuda_getDevice() != device or self.send(config, self.function.handle, table, None):
+        if _compat.cuda_getDevice() != device or self.send(config, self.function.handle, table, None):
             self.send_in_context()
 
     def prepacked(self, pointers: int, scalars: Sequence[float]) -> tuple[Callable[..., None], bytes, bytes, bytes]:
@@ -208,7 +210,7 @@ class Launch:
     def send_in_context(self) -> None:
         """Launches what this thread has packed, though another device is current or, on a new thread, none is."""
         _, config, table = THREAD.room
-        if torch._C._cuda_getDevice() == self.function.device:
+        if _compat.cuda_getDevice() == self.function.device:
             ensure_context(self.function.device)
         with context(self.function.device):
             _check(bindings(), f"launching {self.function.name}", self.send(config, self.function.handle, table, None))

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from popcorn import _compat
 from popcorn._errors import warn_once
 from popcorn._runtime import driver
 from popcorn._runtime.recording import Unrepeatable
@@ -169,11 +170,11 @@ class Launcher:
             recorder.launch_with(compiled.through_triton(programs, device, tensors, rest), device, bases, integers)
             return
         arguments = *tensors, *rest
-        with torch.cuda.device(device) if device >= 0 and device != torch._C._cuda_getDevice() else nullcontext():
+        with torch.cuda.device(device) if device >= 0 and device != _compat.cuda_getDevice() else nullcontext():
             if _needs_context(device, tensors):
                 driver.ensure_context(device)
             if compiled:
-                compiled.kernel[programs, 1, 1](*arguments, stream=torch._C._cuda_getCurrentRawStream(device))
+                compiled.kernel[programs, 1, 1](*arguments, stream=_compat.cuda_getCurrentRawStream(device))
                 return
             options = compiler_options(warps, stages, registers, self._early and can_start_early(device))
             if kernel := self.fn[(programs,)](*arguments, **options):  # None in the interpreter

@@ -8,9 +8,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 
+from popcorn import _compat
+from popcorn._compat import (
+    address,
+    empty_strided_cpu,
+    empty_strided_cuda,
+    pop_torch_dispatch_stack,
+    push_on_torch_dispatch_stack,
+    unwrapped,
+)
 from popcorn._runtime import driver
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
@@ -18,6 +26,8 @@ _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_
 _COPIES = {"clone", "_to_copy", "copy_", "_unsafe_view"}
 _FILLS = {"zeros", "zeros_like", "new_zeros", "zero_", "full", "full_like", "new_full", "fill_"}
 _QUESTIONS = {"promote_types", "result_type", "can_cast"}  # whose answers follow from the dtypes
+# Inductor's allocators skip the dispatcher, and take half the time of `torch.empty`.
+_ALLOCATORS = {"cpu": empty_strided_cpu, "cuda": empty_strided_cuda}
 _LOWEST_ADDRESS = 2**40  # of device memory; no size or stride is this large
 
 
@@ -33,12 +43,7 @@ class _Step:
 
 def _identity(x: Tensor) -> tuple[int, int]:
     """Without a reference, so that a dry run frees its temporaries when a real one would."""
-    return x._cdata, x.data_ptr()
-
-
-def _allocator(device: torch.device) -> Callable[..., Tensor]:
-    """Inductor's, which skip the dispatcher and take half the time of `torch.empty`."""
-    return getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+    return address(x), x.data_ptr()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -64,18 +69,18 @@ class Recorder:
         self._allocated: set[str] = set()
         self._borrowed = set(self.parameters)  # the arguments, and views of them
         self._constants: list[Any] = []
-        self._stream = torch._C._cuda_getCurrentRawStream(self.index)
+        self._stream = _compat.cuda_getCurrentRawStream(self.index)
         self.steps: list[_Step] = []
         self.launches = 0
 
     def __enter__(self) -> None:
         # Not as a TorchDispatchMode, which imports the compiler and sets flags that all threads share.
-        torch._C._push_on_torch_dispatch_stack(self)  # type: ignore[arg-type]
+        push_on_torch_dispatch_stack(self)
         driver.THREAD.recorder = self
 
     def __exit__(self, *_: object) -> None:
         driver.THREAD.recorder = None
-        torch._C._pop_torch_dispatch_stack(None)
+        pop_torch_dispatch_stack(None)
 
     def refuse(self, what: str) -> NoReturn:
         raise Unrepeatable(what)
@@ -106,7 +111,7 @@ class Recorder:
         return name
 
     def _add(self, code: str, *tensors: str) -> None:
-        if torch._C._cuda_getCurrentRawStream(self.index) != self._stream:
+        if _compat.cuda_getCurrentRawStream(self.index) != self._stream:
             self.refuse("work on another stream")
         self.steps.append(_Step(code, tensors))
 
@@ -133,7 +138,7 @@ class Recorder:
             return result
         texts = [self.name(x) if isinstance(x, Tensor) else self.constant(x) for x in (*args, *kwargs.values())]
         keywords = map("{}={}".format, kwargs, texts[len(args) :])
-        code = f"{self.constant(op._op)}({', '.join([*texts[: len(args)], *keywords])})"
+        code = f"{self.constant(unwrapped(op))}({', '.join([*texts[: len(args)], *keywords])})"
         if any(result is x for x in tensors):
             self._add(code, *read)
             return result
@@ -186,4 +191,4 @@ class Recorder:
         names = ", ".join(f"c{i}" for i in range(len(self._constants)))
         header = f"def make(empty, thread, current_stream, {names}):\n    def replay({', '.join(parameters)}):"
         make = _maker("\n        ".join([header, *lines]) + "\n    return replay")
-        return make(_allocator(self.device), driver.THREAD, torch._C._cuda_getCurrentRawStream, *self._constants)
+        return make(_ALLOCATORS[self.device.type], driver.THREAD, _compat.cuda_getCurrentRawStream, *self._constants)

@@ -9,9 +9,16 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
+from popcorn import _compat
 from popcorn._autograd import Backward, Forward, direct_apply, no_second_derivative, unviewed
+from popcorn._compat import (
+    get_current_graph_task_keep_graph,
+    get_deterministic_algorithms,
+    is_any_autocast_enabled,
+    len_torch_dispatch_stack,
+)
 from popcorn._runtime.launch import is_profiled
 from popcorn._runtime.recording import Recorder, Unrepeatable
 from popcorn._runtime.tuning import tunable
@@ -20,10 +27,6 @@ Run = Callable[..., Any]
 Tensors = Sequence[Tensor | None]
 
 _MOST_LAYOUTS = 8  # of gradients and residuals, for one kind of call
-
-_grad_enabled, _modes = torch.is_grad_enabled, torch._C._len_torch_dispatch_stack
-_casting, _exact = torch._C._is_any_autocast_enabled, torch._C._get_deterministic_algorithms
-_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 class SecondOrder(Protocol):
@@ -52,7 +55,7 @@ def is_first_party(run: Run) -> bool:
 
 def _is_watched() -> Any:
     """By the tuner, a dispatch mode or a profiler, which must all see the kernel's own host code."""
-    return tunable.override or _modes() or is_profiled()
+    return tunable.override or len_torch_dispatch_stack() or is_profiled()
 
 
 def _cast() -> torch.dtype | bool:
@@ -80,7 +83,7 @@ def record(run: Run, values: Sequence[Any], second_order: SecondOrder | None = N
         result = run(*recorder.values)
     if recorder.passes:
         return recorder.replay(result, fallback, second_order)
-    if _grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in values):
+    if is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in values):
         raise Unrepeatable("a gradient that does not come from `differentiable`")
     return _straight_line(recorder, result, fallback)
 
@@ -94,11 +97,11 @@ def _guarded(recorder: Recorder, lines: Sequence[str], fallback: Run) -> Run:
     """A function of the recorded arguments, which runs `lines` unless a mode that no key holds has changed."""
     arguments, constant, device = ", ".join(recorder.parameters), recorder.constant, recorder.index
     changed = f"{constant(_is_watched)}()"
-    if _casting():
+    if is_any_autocast_enabled():
         changed += f" or {constant(_cast)}() is not {constant(_cast())}"
     guards = [f"if {changed}: return {constant(fallback)}({arguments})"]
     if torch.cuda.device_count() > 1:  # the allocator uses the current one
-        elsewhere = f"{constant(torch._C._cuda_getDevice)}() != {device}"
+        elsewhere = f"{constant(_compat.cuda_getDevice)}() != {device}"
         guards += [f"if {elsewhere}: return {constant(_on_device)}({device}, replay, {arguments})"]
     return recorder.function(recorder.parameters, [*guards, *lines])
 
@@ -157,18 +160,18 @@ class Replayed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Tensors:
         passes = ctx.passes
-        if _grad_enabled():
+        if is_grad_enabled():
             if not passes.second_order:
                 raise no_second_derivative()
             return None, *passes.second_order(ctx, grads, ctx.saved_tensors)
         tensors = grads + ctx.saved_tensors
-        if _modes():  # whose tensors may have no address
+        if len_torch_dispatch_stack():  # whose tensors may have no address
             return passes.backward(*tensors)
         # Saved-tensor hooks may hand a residual back in another layout.
         layouts = [
             (x.__class__, x.dtype, x.is_contiguous() or x.stride(), x.data_ptr() & 15) for x in tensors if x is not None
         ]
-        key = _exact(), _casting(), _keeps_graph(), *layouts
+        key = get_deterministic_algorithms(), is_any_autocast_enabled(), get_current_graph_task_keep_graph(), *layouts
         try:
             return (passes.backwards.get(key) or passes.backward_for(key, tensors))(*tensors)
         except Exception as error:

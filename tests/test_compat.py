@@ -1,0 +1,287 @@
+"""What Popcorn relies on each private name of torch and Triton to do."""
+
+import importlib
+import inspect
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from popcorn import _compat
+from support.processes import run_python
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize("name", _compat.NAMES)
+def test_a_name_exists(name):
+    if name.startswith("cuda_get") and not torch.backends.cuda.is_built():
+        pytest.skip("only CUDA builds have it")
+    if _compat.NAMES[name].startswith("triton"):
+        pytest.importorskip("triton")
+    assert getattr(_compat, name) is vars(_compat)[name]
+
+
+def test_every_name_is_tested_here():
+    own = [name for name, value in vars(_compat).items() if getattr(value, "__module__", None) == _compat.__name__]
+    tested = set(re.findall(r"_compat\.(\w+)", Path(__file__).read_text()))
+    assert {name for name in (*_compat.NAMES, *own) if not name.startswith("_")} - tested == set()
+
+
+def test_a_name_that_has_moved_is_an_error_even_for_hasattr(monkeypatch):
+    monkeypatch.setitem(_compat.NAMES, "gone", "torch._C:_gone")
+    with pytest.raises(_compat.Missing, match=r"needs torch._C:_gone, which torch 2\.\d+.* lacks"):
+        hasattr(_compat, "gone")
+
+
+def test_importing_popcorn_loads_no_compiler():
+    code = "import sys, popcorn; print([m for m in ('torch._dynamo', 'torch._inductor', 'triton') if m in sys.modules])"
+    assert run_python("-c", code).strip() == "[]"
+
+
+def test_transforms():
+    def state():
+        levels = _compat.get_interpreter_stack() or ()
+        return _compat.are_functorch_transforms_active(), [level.key().name for level in levels]
+
+    def inside(x):
+        assert state() == (True, ["Vmap", "Grad"])
+        with _compat.temporarily_clear_interpreter_stack():
+            assert state() == (False, [])
+        return x.sum()
+
+    torch.vmap(torch.func.grad(inside))(torch.ones(2, 2))
+    assert state() == (False, [])
+
+
+@pytest.mark.parametrize("retain", [False, True])
+def test_autograd(retain):
+    seen = []
+
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            seen.append(_compat.is_fwd_grad_enabled())
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            _compat.queue_callback(lambda: seen.append("after"))
+            seen.append((_compat.current_autograd_node() is ctx, _compat.current_graph_task_id() != -1))
+            seen.append(_compat.get_current_graph_task_keep_graph())
+            return grad * 2
+
+    x = torch.ones(2, requires_grad=True)
+    x.register_hook(lambda grad: seen.append("leaf"))
+    vars(_compat.FunctionBase)["apply"].__get__(None, Probe)(x).sum().backward(retain_graph=retain)
+    assert seen == [False, (True, True), retain, "leaf", "after"]
+    assert (_compat.is_fwd_grad_enabled(), _compat.current_graph_task_id()) == (True, -1)
+
+
+def test_saved_tensor_hooks():
+    with torch.autograd.graph.saved_tensors_hooks(torch.neg, torch.abs):
+        hooks = _compat.top_saved_tensors_default_hooks(True)
+        _compat.pop_saved_tensors_default_hooks()
+        assert not _compat.top_saved_tensors_default_hooks(True)
+        _compat.push_saved_tensors_default_hooks(*hooks)
+        assert _compat.top_saved_tensors_default_hooks(True) == (torch.neg, torch.abs)
+
+
+def test_autocast():
+    x = torch.ones(2, 2)
+    assert not _compat.is_any_autocast_enabled()
+    with torch.autocast("cpu"):
+        assert _compat.is_any_autocast_enabled()
+        with _compat.DisableAutocast():
+            assert (x @ x).dtype == torch.float32
+
+
+@pytest.mark.parametrize("value", [True, False])
+def test_switches(value):
+    try:
+        _compat.set_deterministic_algorithms(value, warn_only=False)
+        _compat.set_mkldnn_enabled(value)
+        assert _compat.get_deterministic_algorithms() is torch.are_deterministic_algorithms_enabled() is value
+        assert _compat.get_mkldnn_enabled() is torch.backends.mkldnn.enabled is value
+    finally:
+        _compat.set_deterministic_algorithms(False, warn_only=False)
+        _compat.set_mkldnn_enabled(True)
+
+
+class Noting:
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.seen.append(op.overloadpacket.__name__)
+        return _compat.unwrapped(op)(*args, **kwargs or {})
+
+
+def test_dispatch_modes():
+    x, plain = torch.ones(2), Noting()
+    _compat.push_on_torch_dispatch_stack(plain)  # an object of any class
+    try:
+        assert _compat.len_torch_dispatch_stack() == 1
+        x.neg()
+    finally:
+        _compat.pop_torch_dispatch_stack(None)
+    with type("Mode", (Noting, _compat.TorchDispatchMode), {})() as mode:
+        x.cos()
+        for hidden in (_compat.no_dispatch, _compat.disable_current_modes):
+            with hidden():
+                x.sin()
+    assert (plain.seen, mode.seen, _compat.len_torch_dispatch_stack()) == (["neg"], ["cos"], 0)
+
+
+def test_function_modes():
+    with torch.device("meta"):
+        assert (_compat.len_torch_function_stack(), torch.ones(1).is_meta) == (1, True)
+        with _compat.DisableTorchFunction():
+            assert torch.ones(1).is_cpu
+
+
+def test_dispatch_keys():
+    x = torch.ones(2, 2)
+    with ThreadPoolExecutor(1) as pool:
+        asked = _compat.dispatch_tls_local_include_set, _compat.dispatch_tls_local_exclude_set
+        defaults = [pool.submit(ask).result() for ask in asked]
+    with torch.autocast("cpu"), _compat.ForceDispatchKeyGuard(*defaults):
+        assert (x @ x).dtype == torch.float32
+    for excluded in (True, False):
+        with _compat.SetExcludeDispatchKeyGuard(_compat.DispatchKey.ADInplaceOrView, excluded):
+            assert _compat.is_view(x[0]) is not excluded
+
+
+def test_tensors():
+    x = _compat.empty_strided_cpu((2, 3), (1, 2), torch.int8)
+    assert (x.shape, x.stride(), x.dtype) == ((2, 3), (1, 2), torch.int8)
+    storage = _compat.address(x.untyped_storage())
+    users, view = _compat.storage_Use_Count(storage), x[1]
+    assert _compat.storage_Use_Count(storage) == users + 1
+    assert (_compat.address(view.untyped_storage()), _compat.is_view(view.detach())) == (storage, False)
+    assert _compat.address(view) != _compat.address(x)
+    assert _compat.tree_leaves({"a": [1, (2,)]}) == [1, 2]
+
+
+def test_assertions():
+    _compat.assert_async(torch.tensor(True), "unsaid")
+    with pytest.raises(RuntimeError, match="said"):
+        _compat.assert_async(torch.tensor(False), "said")
+    with pytest.raises(RuntimeError):
+        _compat.check(False)
+
+
+@needs_gpu
+def test_cuda():
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert _compat.cuda_getCurrentRawStream(_compat.cuda_getDevice()) == stream.cuda_stream
+        assert _compat.empty_strided_cuda((2, 3), (1, 2), torch.int8).get_device() == torch.cuda.current_device()
+        _compat.cuda_sleep(200_000_000)
+        assert not stream.query()
+    stream.synchronize()
+
+
+def test_products():
+    a, b = torch.randint(-9, 9, (2, 32, 32), dtype=torch.int8)
+    assert torch.equal(_compat.int_mm(a, b), a.int() @ b.int())
+    x, weights = a.bfloat16().sign(), torch.stack([b, -b]).bfloat16().sign()
+    found = _compat.grouped_mm(x, weights, torch.tensor([8, 32], dtype=torch.int32))
+    assert torch.equal(found, torch.cat([x[:8] @ weights[0], x[8:] @ weights[1]]))
+
+
+def test_attention():
+    """The GPU's kernels are graded like any other. Here: the order of the parameters that are passed by position."""
+    q, k, v = torch.randn(3, 1, 2, 8, 16)
+    found = _compat.scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, True, scale=0.5)[0]
+    torch.testing.assert_close(found, F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.5))
+    lengths, tail = "cum_seq_q cum_seq_k max_q max_k dropout_p is_causal", "compute_log_sumexp dropout_p is_causal"
+    for op, expected in [
+        (_compat.scaled_dot_product_flash_attention, "query key value dropout_p is_causal"),
+        (_compat.scaled_dot_product_efficient_attention, f"query key value attn_bias {tail}"),
+        (_compat.scaled_dot_product_cudnn_attention, f"query key value attn_bias {tail}"),
+        (_compat.flash_attention_forward, f"query key value {lengths} return_debug_mask"),
+        (_compat.flash_attention_backward, f"grad_out query key value out logsumexp {lengths} rng_state unused"),
+        (
+            _compat.efficient_attention_forward,
+            "query key value bias cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k dropout_p custom_mask_type",
+        ),
+    ]:
+        names = [argument.name for argument in getattr(torch.ops.aten, op.__name__).default._schema.arguments]
+        assert " ".join(names).startswith(expected)
+
+
+def test_fake_tensors():
+    with _compat.FakeTensorMode(), _compat.enable_python_dispatcher():
+        x = torch.ones(2, 3).sum(0)
+    assert (type(x), x.shape) == (_compat.FakeTensor, (3,))
+    assert (_compat.is_fake(x), _compat.is_fake(torch.ones(1))) == (True, False)
+    seen = []
+
+    def note(x):
+        seen.append((type(x), _compat.is_fake(x)))
+        return x + 1
+
+    from functorch.compile import aot_function, nop
+
+    aot_function(note, nop)(torch.ones(1))
+    assert seen[0] == (_compat.FunctionalTensor, True)
+
+
+def test_dynamo():
+    seen, graphs, comptime, graph_break = [], [], _compat.comptime, _compat.graph_break
+
+    def while_tracing(context):
+        assert _compat.TracingContext.try_get() is _compat.TracingContext.get()
+        with _compat.tracing(None):
+            assert _compat.TracingContext.try_get() is None
+        seen.append(type(context.get_local("x").as_proxy().node.meta["example_value"].shape[0]))
+        if len(seen) == 1:
+            _compat.InstructionTranslator.current_tx().speculation_log.clear()
+            raise _compat.RestartAnalysis(restart_reason="once")
+
+    def run(x):
+        comptime(while_tracing)
+        x = x + 1
+        graph_break(msg="here")
+        return x * 2
+
+    _compat.maybe_mark_dynamic(x := torch.ones(4), 0)
+    with _compat.dynamo_config.patch(recompile_limit=256):
+        assert _compat.dynamo_config.recompile_limit == 256
+        torch.compile(run, backend=lambda graph, inputs: graphs.append(graph) or graph)(x)
+    assert (set(seen), len(seen) > 1, len(graphs)) == ({torch.SymInt}, True, 2)
+    assert _compat.dynamo_config.error_on_nested_jit_trace in (True, False)
+
+
+def test_inductor():
+    """`tests/test_inductor.py` runs them."""
+    _, _, inner, *_ = parameters = inspect.signature(_compat.compile_fx).parameters
+    assert (parameters[inner].default, "config_patches" in parameters) == (_compat.compile_fx_inner, True)
+    assert "max_autotune" in _compat.list_options()
+    with _compat.functorch_config.patch(donated_buffer=False):
+        assert _compat.functorch_config.donated_buffer is False
+
+
+def test_the_default_store():
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")  # a group that opens no socket
+    torch.distributed.init_process_group("fake", store=(store := torch.distributed.HashStore()), rank=0, world_size=1)
+    try:
+        _compat.get_default_store().set("key", "value")
+        assert store.num_keys() >= 1
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_modules():
+    assert issubclass(torch.nn.BatchNorm2d, _compat.NormBase)
+    assert issubclass(torch.nn.InstanceNorm1d, _compat.NormBase)
+
+
+def test_triton():
+    triton = pytest.importorskip("triton")
+    assert _compat.triton_key().startswith(triton.__version__)
+    assert _compat.triton_key.cache_info().currsize == 1

@@ -6,7 +6,6 @@ import types
 from pathlib import Path
 from typing import Any
 
-import popcorn
 from popcorn._registry import IMPLEMENTATIONS
 from popcorn.kernels._op import Op
 from popcorn.plugin import Backend, Implementation
@@ -23,7 +22,7 @@ def find(op: str, given: Path | None) -> Path:
         return given.resolve()
     own = [path for suffix in ("tl", "cu") if (path := Path("impls", f"{op}_{suffix}.py")).is_file()]
     declared = [str(impl.target) for impl in IMPLEMENTATIONS[op].values() if impl.backend._first_party]
-    source = Path(popcorn.__file__).parents[1]
+    source = Path(__file__).parents[2]
     shipped = [source / f"{target.partition(':')[0].replace('.', '/')}.py" for target in declared]
     for found in (own, shipped):
         if len(found) > 1:

@@ -61,7 +61,7 @@ def outcomes(spec: Spec, source: Sequence[Record], target: Sequence[Record]) -> 
             if not unsupported(spec, impls[name], limit_facts(facts, stack))
         ]
         verdicts = rank(evidence, case, Point.of(spec, case, facts), stack, candidates, "time")
-        choice = next((v.name for v in verdicts if v.is_vouched(strict=False) or v.level in NEEDS_CHECK), REFERENCE)
+        choice = next((v.name for v in verdicts if v.is_vouched or v.level in NEEDS_CHECK), REFERENCE)
         failed = {record.impl for record in own if record.status in FAILURES}
         timings = {r.impl: r.timing for r in own if r.timing and r.impl not in failed}
         yield Outcome(spec.name, case, choice, timings, choice in failed)

@@ -6,6 +6,7 @@ import torch
 
 import popcorn
 from popcorn import _errors, _registry
+from popcorn._dispatch import budget, decider
 from popcorn.kernels import _op as op_module
 from support import affected
 
@@ -13,7 +14,7 @@ from support import affected
 @pytest.fixture(autouse=True)
 def fresh_popcorn(tmp_path, monkeypatch):
     """An empty cache, no warning given yet, and nothing left of the ops and backends that a test registers."""
-    for name in ("POPCORN_SKIP_REPORTS", "POPCORN_VALIDATE", "POPCORN_BENCH"):
+    for name in ("POPCORN_SKIP_REPORTS", "POPCORN_VALIDATE", "POPCORN_BENCH", "POPCORN_MEASURE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("POPCORN_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(_errors, "_warned", set())
@@ -32,7 +33,16 @@ def pytest_addoption(parser):
     parser.addoption("--affected", nargs="?", const="main", metavar="REVISION", help=text)
 
 
+@pytest.fixture(autouse=True)
+def no_contests(request, monkeypatch):
+    """Which calls get measured on first use depends on the clock, so only the tests that ask for it have that."""
+    if not request.node.get_closest_marker("measures"):
+        monkeypatch.setattr(decider, "contenders", lambda *facts: [])
+    monkeypatch.setattr(budget.Budget, "total_ms", 0.0)
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "measures: unmeasured candidates are measured on first use, as for users")
     if revision := config.getoption("affected"):
         config.pluginmanager.register(affected.since(revision, popcorn.KERNELS))
     # The tests are small, and run side by side under xdist.

@@ -59,7 +59,8 @@ def on_another_stack(monkeypatch):
     monkeypatch.setattr(grader, "stack_of", newer)
 
 
-def test_without_evidence_the_reference_runs_and_says_so_once(spy):
+def test_with_measuring_off_the_reference_runs_and_says_so_once(spy, monkeypatch):
+    monkeypatch.setenv("POPCORN_MEASURE", "0")
     spy.add("fast")
     (warning,) = caught(lambda: [spy.op(*inputs(rows)) for rows in (1, 2, 2, 3)])
     assert warning.category is UnvalidatedWarning
@@ -68,11 +69,12 @@ def test_without_evidence_the_reference_runs_and_says_so_once(spy):
     assert not spy.calls
 
 
-def test_skipping_reports_leaves_only_the_reference(monkeypatch):
+def test_without_any_record_pytorchs_own_function_runs(monkeypatch):
     monkeypatch.setenv("POPCORN_SKIP_REPORTS", "1")
+    monkeypatch.setenv("POPCORN_MEASURE", "0")
     q = torch.randn(1, 256, 4, 64)
-    assert len(caught(lambda: [attn(q, q, q, causal=True) for _ in range(2)])) == 1
-    assert attn.explain(q, q, q, causal=True).winner == "torch"
+    assert not caught(lambda: attn(q, q, q, causal=True))
+    assert attn.explain(q, q, q, causal=True).winner == "stock"
 
 
 def test_bench_picks_the_fastest_right_implementation(spy):
@@ -138,17 +140,17 @@ def test_evidence_is_for_one_dtype_option_and_gradient_mode(spy):
     assert spy.ran(x.requires_grad_(), gain) == "torch"
 
 
-def test_sizes_between_passes_run_silently_and_those_beyond_warn(spy):
-    spy.add("fast")
+def test_sizes_between_passes_run_at_once_and_those_beyond_are_checked_first(spy):
+    spy.add("fast", lambda x, *rest: wrong(x, *rest) if len(x) > 1000 else formula(x, *rest))
     for rows in (4, 64):
         spy.op(*inputs(rows), validate=True)
-    assert not caught(lambda: spy.op(*inputs(16)))
-    assert evidence(spy.op, "fast", *inputs(16)) == "bracketed"
-    (warning,) = caught(lambda: [spy.op(*inputs(rows)) for rows in (100, 200)])
-    assert "outside the sizes it passed at" in str(warning.message)
-    assert spy.ran(*inputs(100)) == "fast"
-    with popcorn.config(strict=True):
+    assert [evidence(spy.op, "fast", *inputs(rows)) for rows in (16, 100)] == ["bracketed", "extrapolated"]
+    with popcorn.config(measure=False):
         assert (spy.ran(*inputs(100)), spy.ran(*inputs(16))) == ("torch", "fast")
+    assert not caught(lambda: spy.op(*inputs(100)))
+    assert (spy.ran(*inputs(100)), evidence(spy.op, "fast", *inputs(200))) == ("fast", "checked")
+    with pytest.warns(RuntimeWarning, match="fast failed its check"):
+        assert spy.ran(*inputs(2000)) == "torch"
 
 
 def test_a_fault_on_strided_input_bars_only_strided_calls(spy):
@@ -191,16 +193,6 @@ def test_a_portable_backend_is_admitted_for_options_that_nobody_measured(spy):
     x, gain = inputs()
     spy.op(x, gain, bench=True)
     assert spy.ran(x.half(), gain.half(), gain.half()) == "plain"
-
-
-def test_a_large_call_is_graded_on_a_slice_and_not_called_exact(spy, monkeypatch):
-    from popcorn.bench import _live
-
-    monkeypatch.setattr(_live, "_HOST_WORK", 1000)
-    spy.add("fast")
-    x, gain = torch.randn(5, 100, 16), torch.randn(16)
-    assert spy.ran(x, gain, validate=True) == "fast"
-    assert evidence(spy.op, "fast", x, gain) == "extrapolated"
 
 
 def test_forcing_runs_that_backend_without_evidence(spy):
@@ -288,7 +280,7 @@ def test_a_kernel_that_raises_gives_way_to_the_next_unless_the_input_is_at_fault
     cross_entropy.register("strict")(lambda logits, labels: cross_entropy.reference(logits, labels))
     logits = torch.randn(2, 5)
     cross_entropy(logits, torch.tensor([0, 4]), backend="strict", validate=True)
-    with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+    with pytest.raises(ValueError, match="labels must"):
         cross_entropy(logits, torch.tensor([0, 5]))
     assert evidence(cross_entropy, "strict", logits, torch.tensor([0, 4])) == "exact"
 

@@ -10,8 +10,8 @@ import torch
 import popcorn
 from popcorn._dispatch import call
 from popcorn._records.record import Timing, stack_of
-from popcorn.bench import _live
 from popcorn.bench._grading import grader
+from popcorn.bench._live import measuring
 from support.toy import Spy, formula, make_op
 
 pytestmark = pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
@@ -29,14 +29,14 @@ def deterministic():
 
 
 def test_the_memory_objective_prefers_the_smaller_peak_and_tunes_for_it(spy, monkeypatch):
-    def measure(step):
+    def measure(step, peak):
         """Only a GPU's allocator reports peaks, so here the implementations say what they would take."""
         spy.calls.clear()
         step()
         ms, mebibytes = {"hungry": (1.0, 16), "frugal": (2.0, 1), "torch": (9.0, 8)}[next(iter(spy.calls), "torch")]
         return Timing(ms, 0.0, 0.0, 0.0, 0.0, mebibytes * 2**20)
 
-    monkeypatch.setattr(_live, "measure", measure)
+    monkeypatch.setattr(measuring, "measure", measure)
     spy.add("hungry")
     spy.add("frugal")
     x, gain = torch.randn(8, 16), torch.randn(16)

@@ -1,5 +1,6 @@
 import random
 from dataclasses import replace
+from datetime import timedelta
 
 import pytest
 import torch
@@ -38,16 +39,66 @@ def test_a_case_without_a_verdict_neither_passes_nor_blocks(status):
     assert level([record("k", 8), record("k", 64, status), record("k", 512)], 64) == "bracketed"
 
 
-@pytest.mark.parametrize("status", ["fail", "crash", "hang", "error"])
+@pytest.mark.parametrize("status", ["fail", "crash", "error"])
 def test_a_failure_is_sticky_and_blocks_up_to_the_nearest_passes(status):
     records = [record("k", rows) for rows in (8, 64, 512, 4096, 32768)] + [record("k", 512, status)]
     blocked = [rows for rows in (8, 63, 64, 65, 512, 4095, 4096, 5000) if level(records, rows) == "failed"]
     assert blocked == [65, 512, 4095]
 
 
-def test_nothing_is_extrapolated_past_32_bit_indices():
-    assert level([record("k", 2**20)], 2**21) == "unmeasured"
-    assert level([record("k", 2**21)], 2**22) == "extrapolated"
+def test_no_pass_below_32_bit_indices_vouches_for_a_call_past_them():
+    assert level([record("k", 8), record("k", 2**20)], 2**21) == "extrapolated"
+    assert level([record("k", 2**20)], 2**21, stack=A100) == "carried"
+
+
+def test_a_cost_grows_with_the_work():
+    lone = [record("k", 1, ms=0.002)]
+    costs = [ranked(lone, rows)[0].estimate.cost_ms for rows in (1, 8, 512, 8192)]
+    assert costs == sorted(set(costs))
+    assert costs[-1] > 1000 * costs[0]
+
+
+def test_a_guess_does_not_outrank_a_timing():
+    guessed = [record("guessed", 1, ms=0.002), record("guessed", 64, ms=0.0021), record("guessed", 8192)]
+    first, second = ranked([*guessed, record("timed", 8192, ms=1.0)], 8192)
+    assert (first.name, second.is_guess, second.estimate.cost_ms < 1.0) == ("timed", True, True)
+
+
+@pytest.mark.parametrize("depth", ["call", "slice"])
+def test_a_pass_on_one_callers_values_vouches_for_nothing(depth):
+    assert level([replace(record("k", 64), depth=depth)], 64) == "unmeasured"
+
+
+def later(found):
+    return replace(found, date=found.date + timedelta(hours=1))
+
+
+@pytest.mark.parametrize(
+    ("status", "detail", "is_the_kernels"),
+    [
+        ("error", "on a caller's tensors: OSError: [Errno 28] No space left on device", False),
+        ("error", "with plain values: RuntimeError: Cannot find ptxas", False),
+        ("error", "with plain values: ModuleNotFoundError: No module named 'cutlass'", False),
+        ("hang", "no answer within 900 s", False),
+        ("fail", "on a caller's tensors: the output has 40 non-finite entries; [3, 0] is nan, not 0.2", False),
+        ("fail", "with large values: the output has 40 non-finite entries; [3, 0] is nan, not 0.2", True),
+        ("fail", "on a caller's tensors: the output is off by 9 times what is allowed", True),
+        ("error", "with plain values: OutOfResources: out of resource: shared memory", True),
+        ("crash", "Segmentation fault", True),
+    ],
+)
+def test_a_later_pass_overrules_only_a_failure_that_may_not_be_the_kernels(status, detail, is_the_kernels):
+    passed, failure = record("k", 64), later(replace(record("k", 64, status), detail=detail))
+    assert level([passed, failure], 64) == ("failed" if is_the_kernels else "suspect")
+    assert level([later(later(passed)), failure], 64) == ("failed" if is_the_kernels else "exact")
+
+
+@pytest.mark.parametrize("older", [{"code": replace(CODE, fingerprint="old")}, {"stack": replace(H100, torch="2.9")}])
+def test_a_stored_failure_bars_new_code_and_stacks_until_it_is_graded_again(older):
+    shipped = [record("k", rows) for rows in (8, 64, 512, 4096)]
+    failure = later(record("k", 512, "fail", **older))
+    assert [level([*shipped, failure], rows) for rows in (32, 300, 512)] == ["bracketed", "suspect", "suspect"]
+    assert level([*shipped, failure, later(later(record("k", 512)))], 300) == "bracketed"
 
 
 def test_verdicts_stay_on_their_stack_and_timings_carry_over():
@@ -59,13 +110,13 @@ def test_verdicts_stay_on_their_stack_and_timings_carry_over():
 
 def test_a_failure_elsewhere_is_not_carried_over_as_a_pass():
     records = [record("k", 8, ms=1.0), record("k", 64, "fail"), record("k", 512, ms=1.0)]
-    assert level(records, 64, stack=A100) == "unmeasured"
+    assert level(records, 64, stack=A100) == "suspect"
 
 
 @pytest.mark.parametrize("change", [{"fingerprint": "old"}, {"library": "0.1"}, {"contract": "old"}, {"rules": 0}])
 def test_a_stale_record_ranks_but_does_not_vouch(change):
     (verdict,) = ranked([record("k", 64, ms=1.0, code=replace(CODE, **change))], 64)
-    assert (verdict.level, verdict.is_vouched(False)) == ("stale", False)
+    assert (verdict.level, verdict.is_vouched) == ("stale", False)
     assert verdict.estimate.cost_ms == pytest.approx(1.0)
 
 

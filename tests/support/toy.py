@@ -9,7 +9,7 @@ import popcorn
 from popcorn.spec import Float
 
 
-def make_op(**declaration):
+def make_op(seconds=0.0005, **declaration):
     def scaled_tanh(
         x: Float[Tensor, "... hidden"],
         gain: Float[Tensor, "hidden"],
@@ -17,7 +17,7 @@ def make_op(**declaration):
         slope: float = 1.0,
     ) -> Tensor:
         """tanh(slope * x) * gain + bias"""
-        time.sleep(0.0005)  # so that any implementation is clearly faster
+        time.sleep(seconds)  # so that any implementation is clearly faster
         return formula(x, gain, bias, slope)
 
     return popcorn.kernel(scaled_tanh, **declaration)
@@ -29,11 +29,15 @@ def formula(x, gain, bias=None, slope=1.0):
     return (y if bias is None else y + bias).to(x.dtype)
 
 
+class Calls(Counter):
+    pass
+
+
 class Spy:
     """Registers implementations, and tells which one a call ran."""
 
     def __init__(self, op):
-        self.op, self.calls = op, Counter()
+        self.op, self.calls = op, Calls()
 
     def add(self, name, fn=formula, *limits, **needs):
         calls = self.calls

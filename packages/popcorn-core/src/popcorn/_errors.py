@@ -12,7 +12,7 @@ class DispatchError(RuntimeError):
 
 
 class UnvalidatedWarning(UserWarning):
-    """A call lacks the evidence to run a kernel, or runs one outside what was measured."""
+    """A call runs the reference, because no kernel has passed it and measuring is off."""
 
 
 _PACKAGE = os.path.dirname(__file__) + os.sep

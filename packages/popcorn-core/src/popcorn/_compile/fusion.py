@@ -17,7 +17,7 @@ def kernel_wins(
     kind: int, verdicts: Sequence[Verdict], winner: str, compiled: Verdict | None, grad: bool, dynamic: bool, goal: str
 ) -> bool:
     """`winner` is what eager dispatch picks among `verdicts`, and `dynamic` says that other sizes will follow."""
-    admitted = [v for v in verdicts if v.name != REFERENCE and (v.is_vouched(False) or v.level in NEEDS_CHECK)]
+    admitted = [v for v in verdicts if v.name != REFERENCE and (v.is_vouched or v.level in NEEDS_CHECK)]
     if kind == POINTWISE or winner == COMPILED:
         return False
     if winner == REFERENCE:

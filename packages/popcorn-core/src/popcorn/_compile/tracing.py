@@ -86,9 +86,11 @@ def _kernel_wins(router: Router, example: Call, policy: Policy, trace: Reference
     decision, compiled = router.decider.predict(example, policy, None), None
     if fusion.COMPILED in router.implementations():
         plain = Call.at(router.spec, example.arguments, example.case.having(), example.device, None)
-        (compiled,) = router.decider.survey(plain, policy, fusion.COMPILED)
+        (compiled,) = router.decider.survey.verdicts(plain, policy, fusion.COMPILED)
     grad, verdicts = example.case.grad, decision._verdicts
     wins = fusion.kernel_wins(trace.kind, verdicts, decision.winner, compiled, grad, dynamic, policy.objective)
+    # Behind the boundary the call can still be measured; inlined, it would keep its score matrix or logits for good.
+    wins = wins or (trace.kind == MIXED and bool(decision._rivals))
     if len(verdicts) > 1 and peers.are_present():
         question = BOUNDARY, peers.kind_of(router.spec, example.case), example.stack.kind, policy.objective
         wins = peers.agree(question, str(wins)) == "True"

@@ -20,6 +20,7 @@ from popcorn.spec._case import Case
 
 Objective = Literal["time", "memory"]
 Pairs = tuple[tuple[str, Any], ...]
+_SWITCH_VALUES = dict.fromkeys(("0", "false", "no", "off"), False) | dict.fromkeys(("1", "true", "yes", "on"), True)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -39,6 +40,7 @@ class Policy:
     skip_reports: bool
     cache_dir: Path
     plan: Pins | Path | None = None  # a path is POPCORN_PLAN, which is only read once an op needs it
+    measure: bool = True
     strict: bool = False
     objective: Objective = "time"
 
@@ -53,7 +55,7 @@ class Scope:
     parent: "Scope | None" = None
     overrides: Pairs = ()
     forced: Pairs = ()  # (op, backend)
-    listeners: tuple[Callable[[Any], None], ...] = ()  # each is given the metadata of every call
+    listeners: tuple[Callable[..., None], ...] = ()  # each is told of every call, and of what it ran
 
     def policy(self) -> Policy:
         plan = os.environ.get("POPCORN_PLAN")
@@ -63,6 +65,7 @@ class Scope:
             skip_reports=_switch("POPCORN_SKIP_REPORTS"),
             cache_dir=_folder(os.environ.get("POPCORN_CACHE_DIR") or "~/.cache/popcorn"),
             plan=_folder(plan) if plan else None,
+            measure=_switch("POPCORN_MEASURE", default=True),
         )
         return replace(environment, **dict(self.overrides)) if self.overrides else environment
 
@@ -145,11 +148,12 @@ def _as_plan(plan: Any) -> Pins | None:
     raise TypeError(f"popcorn.config: plan must be a Plan, the path of a saved one or False, got {plan!r:.80}")
 
 
-def _switch(name: str) -> bool:
+def _switch(name: str, default: bool = False) -> bool:
     value = os.environ.get(name, "").strip().lower()
-    if value not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
-        warn_once(name, f"{name}={value!r} is neither on nor off, so it is off; set it to 1 or 0")
-    return value in ("1", "true", "yes", "on")
+    if value and value not in _SWITCH_VALUES:
+        state = "on" if default else "off"
+        warn_once(name, f"{name}={value!r} is neither on nor off, so it is {state}; set it to 1 or 0")
+    return _SWITCH_VALUES.get(value, default)
 
 
 @contextlib.contextmanager
@@ -162,20 +166,23 @@ def config(
     skip_reports: bool | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     plan: Pins | str | os.PathLike[str] | Literal[False] | None = None,
+    measure: bool | None = None,
 ) -> Iterator[None]:
     """Change how calls are dispatched inside a `with` block, in this thread or task. Blocks nest.
 
     objective: rank by "time" (the default) or by peak "memory".
-    strict: never run a kernel outside the sizes that it passed at.
+    strict: a forced backend needs a pass too.
     validate: grade each new case on the caller's tensors (POPCORN_VALIDATE).
     bench: grade and time every candidate on each new case (POPCORN_BENCH).
     skip_reports: ignore shipped and pulled records (POPCORN_SKIP_REPORTS).
     cache_dir: where local records are kept (POPCORN_CACHE_DIR).
     plan: a `Plan` or its file, whose choices are pinned; False for none (POPCORN_PLAN).
+    measure: False stops grading and timing on first use, so only what has already passed runs (POPCORN_MEASURE).
     """
     if objective not in (None, "time", "memory"):
         raise ValueError(f"popcorn.config: {unknown('objective', objective, ('time', 'memory'))}")
     given: dict[str, Any] = {"strict": strict, "validate": validate, "bench": bench, "skip_reports": skip_reports}
+    given["measure"] = measure
     for name, value in given.items():
         if value is not None and not isinstance(value, bool):
             raise TypeError(f"popcorn.config: {name} must be True or False, got {value!r}")

@@ -16,6 +16,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from popcorn._dispatch.call import Call, as_tuple, autocast_dtype
 from popcorn._dispatch.metadata import autocast, untraced
 from popcorn._errors import one_line, warn_once
+from popcorn._records.blame import is_the_machines, lacks_memory
 from popcorn.plugin import Implementation
 from popcorn.spec._contract import Spec
 
@@ -23,7 +24,7 @@ _MOST_KINDS = 4096
 
 
 class BackwardGuard:
-    def __init__(self, spec: Spec, bar: Callable[[Implementation, Call, str], None]) -> None:
+    def __init__(self, spec: Spec, bar: Callable[[Implementation, Call, str, bool], None]) -> None:
         self._spec, self._bar = spec, bar
         self._tried: set[Hashable] = set()
 
@@ -38,7 +39,7 @@ class BackwardGuard:
         try:
             _run_both_passes(kernel, call)
         except Exception as error:
-            if not _lacks_memory(error):
+            if not lacks_memory(error):
                 raise
         if len(self._tried) >= _MOST_KINDS:
             self._tried.clear()
@@ -49,21 +50,16 @@ class BackwardGuard:
         call = replace(call, arguments={})
 
         def give_up(error: Exception) -> None:
-            if _lacks_memory(error):
+            if lacks_memory(error):
                 raise error
             if call.device.type == "cuda":
                 torch.cuda.synchronize(call.device)  # raises if the context is dead
-            reason = f"raised {one_line(error)} in its backward"
+            reason, for_now = f"raised {one_line(error)} in its backward", is_the_machines(error)
             # Not before the pass ends, as checkpoints still have to recompute with this kernel.
-            torch.autograd.Variable._execution_engine.queue_callback(lambda: self._bar(impl, call, reason))
+            torch.autograd.Variable._execution_engine.queue_callback(lambda: self._bar(impl, call, reason, for_now))
             warn_once(("faulty", impl.backend.name), f"{self._spec.name}: skipping {impl.name}, which {reason}")
 
         return give_up
-
-
-def _lacks_memory(error: Exception) -> bool:
-    signs = "out of memory", "can't allocate memory", "STATUS_ALLOC_FAILED"
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
 
 
 def _run_both_passes(kernel: Callable[..., Any], call: Call) -> None:

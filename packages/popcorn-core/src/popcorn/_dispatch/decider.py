@@ -1,237 +1,290 @@
 """Chooses among an op's implementations, and has them checked or measured where the choice needs it."""
 
 import itertools
-import threading
+import math
+import time
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
-from popcorn import _hooks
 from popcorn._config import Policy
-from popcorn._dispatch import peers
-from popcorn._dispatch.call import Call, autocast_dtype
-from popcorn._dispatch.explanation import PEER, PLAN, Explanation
-from popcorn._dispatch.metadata import CallMeta, autocast, untraced
+from popcorn._config.checkpoint import saved_tensor_hooks
+from popcorn._dispatch import lock, peers
+from popcorn._dispatch.budget import Budget, Review
+from popcorn._dispatch.call import Call
+from popcorn._dispatch.explanation import EARLIER, PEER, PLAN, Explanation
+from popcorn._dispatch.measurer import Measurer
 from popcorn._dispatch.record_cache import RecordCache
+from popcorn._dispatch.survey import Survey
 from popcorn._errors import DispatchError, warn_once
-from popcorn._records.record import INCONCLUSIVE, REFERENCE
-from popcorn._registry import (
-    IMPLEMENTATIONS,
-    code_of,
-    load_failure,
-    load_waiting_plugins,
-    reference_of,
-    unavailable,
-    unsupported,
-    why_not_among,
-)
-from popcorn._selection.evidence import CARRIED, FAILED, Candidate
-from popcorn._selection.ranking import NEEDS_CHECK, TRUSTED, UNAVAILABLE, UNSUPPORTED, Verdict, rank
+from popcorn._selection.contenders import LARGE_MS, best_case_ms, contenders, expected_ms
+from popcorn._selection.evidence import FAILED, SUSPECT
+from popcorn._selection.ranking import NEEDS_CHECK, TRUSTED, UNAVAILABLE, UNSUPPORTED, Verdict
+from popcorn._selection.space import EXTRAPOLATED
 from popcorn.plugin import Implementation
 from popcorn.spec._case import DETERMINISTIC, EMPTY
 from popcorn.spec._contract import Spec
 
-_MOST_ATTEMPTS = 4096
-# One lock for all ops: an implementation may call another op, and two locks could then deadlock.
-_LOCK = threading.RLock()
+_MOST_KINDS = 2**14
+# One call waits for this many times what it could gain, within these bounds. A later process measures what is left.
+_PAYBACK_CALLS, _LEAST_SECONDS, _MOST_SECONDS = 10_000, 30.0, 300.0
+
+
+@dataclass
+class _Question:
+    """One call that is being decided."""
+
+    call: Call
+    policy: Policy
+    backend: str | None
+    checks: Literal["run", "skip", "assume"]  # "skip" passes over what needs one, and "assume" takes it as passed
+    tried: set[tuple[str, bool]] = field(default_factory=set)  # implementations, and whether they were to be timed
+    review_at: float = math.inf
 
 
 class Decider:
     """`choices` is a cache of its decisions, which it clears whenever it learns something."""
 
     def __init__(self, spec: Spec, records: RecordCache, choices: dict[Hashable, object]) -> None:
-        self.spec, self._records, self._choices = spec, records, choices
-        self._reference = reference_of(spec)
-        self._candidates: dict[Implementation, Candidate] = {}
-        self._broken: dict[Hashable, str] = {}
-        self._tried: set[Hashable] = set()
+        self.spec, self._choices = spec, choices
+        self.survey = Survey(spec, records)
+        self._measurer = Measurer(self.survey, choices.clear)
+        self._budgets: dict[Hashable, Budget] = {}
+        # The winners for each kind of call. They stay whatever is timed later, so a checkpoint recomputes as it ran.
+        self._settled: dict[Hashable, list[Implementation]] = {}
 
-    def implementations(self) -> dict[str, Implementation]:
-        load_waiting_plugins()
-        return {REFERENCE: self._reference, **IMPLEMENTATIONS[self.spec.name]}
+    def forget(self) -> None:
+        self._settled.clear()
+        self._choices.clear()
 
-    def named(self, backend: str) -> list[Implementation]:
-        """The implementations that `backend=` selects: all of a backend's, or one form."""
-        known = self.implementations().values()
-        if found := [impl for impl in known if backend in (impl.name, impl.backend.name)]:
-            return found
-        names = {name for impl in known for name in (impl.name, impl.backend.name)}
-        raise DispatchError(f"{self.spec.name}: {why_not_among(backend, names)}")
-
-    def bar(self, impl: Implementation, call: Call, reason: str | None) -> None:
+    def bar(self, impl: Implementation, call: Call, reason: str | None, for_now: bool = False) -> None:
         """Keep an implementation from calls like this one in this process, or with no reason, stop doing so."""
-        self._broken[impl, self.spec.variant(call.case), call.opaque] = reason or ""
+        self.survey.bar(impl, call, reason, for_now)
         if not call.opaque:
             self._choices.clear()
 
     def decide(self, call: Call, policy: Policy, backend: str | None, may_check: bool) -> Explanation:
-        with _LOCK:
-            verdicts = self.survey(call, policy, backend)
-            if may_check and (policy.validate or policy.bench) and not call.opaque:
-                for verdict in verdicts:
-                    if self._wants_measuring(verdict, call, policy, backend):
-                        self._measure(verdict, call, policy, "bench" if policy.bench else "validate")
-                verdicts = self.survey(call, policy, backend)
-            return self._choose(call, policy, backend, verdicts, "run" if may_check else "skip")
+        is_asked = may_check and (policy.validate or policy.bench)
+        may_check = is_asked or (may_check and policy.measure and lock.may_measure())
+        question = _Question(call, policy, backend, "run" if may_check else "skip")
+        with lock.deciding():
+            if is_asked and not call.opaque:
+                self._measure_on_request(question)
+            decision = self._recalled(question) or self._chosen(question)
+            self.survey.note_run(self.survey.implementations()[decision.winner], call)
+            return decision
 
     def predict(self, call: Call, policy: Policy, backend: str | None) -> Explanation:
-        """What `decide` would say if every check passed. Runs nothing."""
-        with _LOCK:
-            return self._choose(call, policy, backend, self.survey(call, policy, backend), "assume")
+        """What `decide` would say if every check passed and nothing were timed. Runs nothing."""
+        question = _Question(call, policy, backend, "assume" if policy.measure else "skip")
+        with lock.deciding():
+            decision, earlier = self._chosen(question, is_final=False), self._recalled(question)
+        if earlier and earlier.winner != decision.winner:
+            return replace(decision, winner=earlier.winner, _imposed_by=EARLIER, _review=None)
+        return decision
 
-    def survey(self, call: Call, policy: Policy, backend: str | None) -> list[Verdict]:
-        """A verdict on every implementation in question: the usable ones in order, then the others."""
-        if backend == REFERENCE and not policy.bench:
-            return [Verdict(REFERENCE, TRUSTED)]
-        usable, refused = [], []
-        for impl in self.implementations().values() if backend is None else self.named(backend):
-            if verdict := self._refusal(impl, call, forced=backend is not None):
-                refused.append(verdict)
-            else:
-                usable.append(self._candidate(impl))
-        if not policy.bench and all(candidate.name == REFERENCE for candidate in usable):
-            return [Verdict(REFERENCE, TRUSTED)] * len(usable) + refused  # nothing to read records for
-        evidence = self._records.evidence(policy, call.case)
-        return rank(evidence, call.case, call.point, call.stack, usable, policy.objective) + refused
-
-    def _refusal(self, impl: Implementation, call: Call, forced: bool) -> Verdict | None:
-        if impl is self._reference:
+    def _kind(self, question: _Question) -> Hashable | None:
+        """None for the calls that are decided one by one."""
+        call, policy = question.call, question.policy
+        if question.backend or policy.validate or policy.bench or self._pinned(question):
             return None
-        if call.opaque and not (impl.backend.portable and (forced or self._reference_loops(call))):
-            return Verdict(impl.name, UNSUPPORTED, f"cannot run with {call.opaque}")
-        reason = unavailable(impl.backend, call.stack.kind) or load_failure(self.spec, impl)
-        if not reason and not forced and self._broken:
-            reason = self._broken.get((impl, self.spec.variant(call.case), call.opaque))
-        if reason:
-            return Verdict(impl.name, UNAVAILABLE, reason)
-        if EMPTY in call.case.traits and not forced:
-            return Verdict(impl.name, UNSUPPORTED, "has nothing to gain on an empty input")
-        reason = unsupported(self.spec, impl, call.facts)
-        return Verdict(impl.name, UNSUPPORTED, reason) if reason else None
+        settings = policy.objective, policy.cache_dir, policy.skip_reports, policy.measure, peers.are_present()
+        return peers.kind_of(self.spec, call.case), call.stack, call.opaque, settings
 
-    def _reference_loops(self, call: Call) -> bool:
-        from popcorn._dispatch.reference_trace import UNTRACEABLE, trace_of  # imports sympy
+    def _pinned(self, question: _Question) -> str | None:
+        call = question.call
+        pins = None if question.backend or call.opaque else question.policy.pins()
+        return pins._pin(self.spec.name, call.case, call.stack) if pins else None
 
-        if call.device.type == "meta":
-            return False
-        return trace_of(self.spec, call.case, call.device, autocast_dtype(call.device)).kind == UNTRACEABLE
+    def _draft(self, question: _Question, verdicts: Sequence[Verdict] = ()) -> Explanation:
+        call, policy = question.call, question.policy
+        verdicts = verdicts or self.survey.verdicts(call, policy, question.backend)
+        return Explanation(self.spec.name, call.case, call.stack, policy, "", tuple(verdicts))
 
-    def _candidate(self, impl: Implementation) -> Candidate:
-        if impl not in self._candidates:
-            self._candidates[impl] = Candidate(impl.name, code_of(self.spec, impl), impl.backend.portable)
-        return self._candidates[impl]
-
-    def _choose(
-        self, call: Call, policy: Policy, backend: str | None, verdicts: Sequence[Verdict], checks: str
-    ) -> Explanation:
-        """`checks` says whether to "run" first-call checks, "skip" what needs one, or "assume" that they pass."""
-        draft = Explanation(self.spec.name, call.case, call.stack, policy, "", tuple(verdicts))
-        pins = None if backend or call.opaque else policy.pins()
-        if pins and (pinned := pins._pin(self.spec.name, call.case, call.stack)):
-            draft = self._adopt(draft, pinned, PLAN, call, backend, checks)
-        if not draft.winner:
-            draft = self._cheapest(draft, call, backend, checks)
-        if len(verdicts) > 1 and peers.are_present():
-            settings = policy.objective, policy.strict, policy.validate, policy.bench, pins and pins._digest
-            # A plan may pin neighbouring sizes apart.
-            sizes = call.case.dims if pins and pinned else None
-            question = peers.kind_of(self.spec, call.case), sizes, call.stack.kind, call.opaque, backend, settings
-            # Ranks that cannot take one answer, such as for a limit that only this size breaks, ask again.
-            for attempt in itertools.count():
-                agreed = peers.agree((question, attempt), draft.winner, publish=checks == "run")
-                if agreed != draft.winner:
-                    draft = self._adopt(draft, agreed, PEER, call, backend, checks)
-                if agreed == draft.winner:
-                    break
-        return draft
-
-    def _cheapest(self, draft: Explanation, call: Call, backend: str | None, checks: str) -> Explanation:
-        """Automatic dispatch always has the reference; a forced backend runs unless something speaks against it."""
-        policy, verdicts = draft._policy, draft._verdicts
-        may_check = checks == "assume" or (checks == "run" and (backend is None or policy.strict))
-        while (best := self._first(call, policy, verdicts, may_check)) and best.level in NEEDS_CHECK:
-            if checks == "assume":
-                break
-            self._measure(best, call, policy, "check")
-            verdicts = tuple(self.survey(call, policy, backend))
-        if best is None:
-            best = next((v for v in verdicts if not v.refusal and v.level != FAILED), None)
-            if best is None or policy.strict:
-                raise DispatchError(_complaint(self.spec.name, best or verdicts[0], call))
-        return replace(draft, winner=best.name, _verdicts=verdicts)
-
-    def _first(self, call: Call, policy: Policy, verdicts: Sequence[Verdict], may_check: bool) -> Verdict | None:
-        """The best verdict that vouches for the call, or that a first-call check may still turn into one."""
-        for verdict in verdicts:
-            if verdict.is_vouched(policy.strict):
-                return verdict
-            if may_check and verdict.level in NEEDS_CHECK:
-                slow = self.implementations()[verdict.name].backend.slow_start
-                if not slow and self._attempt(verdict.name, call, policy, "check") not in self._tried:
-                    return verdict
+    def _recalled(self, question: _Question) -> Explanation | None:
+        """The winner of this kind of call, if it can take this length too."""
+        for impl in self._settled.get(self._kind(question), ()):
+            verdict = self.survey.verdict(impl, question.call, question.policy)
+            if verdict.level == EXTRAPOLATED and self._can_measure(question, verdict) and question.checks == "run":
+                self._measure(question, [verdict])
+                verdict = self.survey.verdict(impl, question.call, question.policy)
+            if verdict.is_vouched or (verdict.level == EXTRAPOLATED and question.checks == "assume"):
+                return replace(self._draft(question, [verdict]), winner=impl.name)
         return None
 
-    def _adopt(
-        self, draft: Explanation, name: str, source: str, call: Call, backend: str | None, checks: str
-    ) -> Explanation:
+    def _chosen(self, question: _Question, is_final: bool = True) -> Explanation:
+        call, policy, draft = question.call, question.policy, self._draft(question)
+        if pinned := self._pinned(question):
+            draft = self._adopt(question, draft, pinned, PLAN)
+        topic: Hashable = None
+        if len(draft._verdicts) > 1 and peers.are_present():
+            pins = None if question.backend or call.opaque else policy.pins()
+            settings = policy.objective, policy.strict, policy.validate, policy.bench, pins and pins._digest
+            sizes = call.case.dims if pinned else None  # a plan may pin neighbouring sizes apart
+            topic = peers.kind_of(self.spec, call.case), sizes, call.stack.kind, call.opaque, question.backend, settings
+            # A rank that comes late has nothing to time.
+            if not draft.winner and (agreed := peers.agree((topic, 0), "", publish=False)):
+                draft = self._adopt(question, draft, agreed, PEER)
+        if not draft.winner:
+            draft = self._forced(question, draft) if question.backend else self._best(question, draft)
+        attempt = 0
+        # Ranks that cannot take one answer, such as for a limit that only this size breaks, ask again.
+        for attempt in itertools.count() if topic else ():
+            agreed = peers.agree((topic, attempt), draft.winner, publish=is_final and not _is_capturing(question))
+            if agreed != draft.winner:
+                draft = self._adopt(question, draft, agreed, PEER)
+            if agreed == draft.winner:
+                break
+        kind = self._kind(question)
+        if is_final and kind and not (draft._review or attempt or _is_capturing(question)):
+            if len(self._settled) >= _MOST_KINDS:
+                self._settled.clear()
+            winners = self._settled.setdefault(kind, [])
+            winners += {self.survey.implementations()[draft.winner]} - {*winners}
+        return draft
+
+    def _best(self, question: _Question, draft: Explanation) -> Explanation:
+        """The reference needs no evidence, so there is always a leader."""
+        call, start = question.call, time.monotonic()
+        is_fixed = DETERMINISTIC in call.case.traits  # so no fresh timing may bear on the choice
+        # A checkpoint's recomputation and the other ranks rely on a choice, so it cannot be revised later.
+        is_final = is_fixed or bool(saved_tensor_hooks(True)) or peers.are_present()
+        patience = 0.0
+        while True:
+            verdicts = draft._verdicts
+            leader = next(v for v in verdicts if v.is_vouched or self._is_checkable(question, v))
+            rivals, cost_ms = self._rivals(question, verdicts, leader)
+            gain_ms = cost_ms - min([*map(best_case_ms, rivals), cost_ms])
+            patience = patience or min(max(gain_ms * _PAYBACK_CALLS / 1e3, _LEAST_SECONDS), _MOST_SECONDS)
+            if time.monotonic() > start + patience:
+                rivals = []
+            budget = self._budget(question) if rivals else None
+            has_begun = any(timed for _, timed in question.tried)
+            is_due = bool(budget and (is_final or gain_ms >= LARGE_MS or budget.is_earned or has_begun))
+            if question.checks == "run" and is_due and is_fixed:
+                self._measure(question, rivals[:1])
+            elif question.checks == "run" and is_due:
+                # Those that nobody has timed go together, as their first runs compile side by side.
+                batch = [rivals[0], *(v for v in rivals[1:] if not best_case_ms(v))]
+                needs_timing = leader.is_guess or not leader.is_vouched
+                self._measure(
+                    question, [leader] * needs_timing * self._can_measure(question, leader, True) + batch, True
+                )
+            elif question.checks == "run" and not leader.is_vouched:
+                self._measure(question, [leader])
+            else:
+                at = math.inf if is_final else min(question.review_at, self.survey.next_unbarring(call))
+                review = Review(budget, at, cost_ms) if budget or at < math.inf else None
+                return replace(draft, winner=leader.name, _review=review, _rivals=tuple(v.name for v in rivals))
+            draft = self._draft(question)
+
+    def _rivals(self, question: _Question, verdicts: Sequence[Verdict], leader: Verdict) -> tuple[list[Verdict], float]:
+        """Those that are worth measuring against the leader and can be, and what the leader costs."""
+        call, policy, impls = question.call, question.policy, self.survey.implementations()
+        usable = [v for v in verdicts if not v.refusal and not impls[v.name].backend.slow_start]
+        if len(usable) < 2 or question.checks == "skip":
+            return [], 0.0
+        candidates = {v.name: self.survey.candidate(impls[v.name], call) for v in usable}
+        facts = candidates, call.point.work, call.case.grad, call.device.type
+        found = contenders(verdicts, leader, *facts, policy.objective)
+        untimed = DETERMINISTIC in call.case.traits or call.opaque
+        if untimed:  # a check alone must be able to make them the leader
+            found = [v for v in found if not v.is_vouched and verdicts.index(v) < verdicts.index(leader)]
+        found = [v for v in found if self._can_measure(question, v, timed=not untimed)]
+        return found, expected_ms(leader, *facts)
+
+    def _budget(self, question: _Question) -> Budget:
+        call = question.call
+        key = self.spec.variant(call.case), self.spec.model_dims(call.case), call.stack, question.policy.cache_dir
+        if key not in self._budgets:
+            if len(self._budgets) >= _MOST_KINDS:
+                self._budgets.clear()
+            self._budgets[key] = Budget(call.device.type)
+        return self._budgets[key]
+
+    def _is_checkable(self, question: _Question, verdict: Verdict) -> bool:
+        """Whether a check on the first call may admit it. A backend that is slow to start must have passed here."""
+        if verdict.level not in NEEDS_CHECK or not self._can_measure(question, verdict):
+            return False
+        return verdict.level == EXTRAPOLATED or not self.survey.implementations()[verdict.name].backend.slow_start
+
+    def _can_measure(self, question: _Question, verdict: Verdict, timed: bool = False) -> bool:
+        if question.checks == "skip":
+            return False
+        if retry := self._measurer.postponed(verdict, question.call, question.policy):
+            question.review_at = min(question.review_at, retry.at)
+            return False
+        return not {(verdict.name, True), (verdict.name, timed)} & question.tried
+
+    def _measure(self, question: _Question, verdicts: Sequence[Verdict], timed: bool = False) -> None:
+        timed = timed and not question.call.opaque
+        question.tried.update((verdict.name, timed) for verdict in verdicts)
+        self._measurer.measure(verdicts, question.call, question.policy, timed, bool(question.backend))
+
+    def _forced(self, question: _Question, draft: Explanation) -> Explanation:
+        """A forced backend needs no pass unless `strict` is on, but any failure must have been graded again."""
+        strict = question.policy.strict
+        while True:
+            usable = [v for v in draft._verdicts if not v.refusal and v.level != FAILED]
+            usable.sort(key=lambda v: not v.is_vouched)
+            for verdict in usable:
+                if verdict.is_vouched or not (strict or verdict.level == SUSPECT):
+                    return replace(draft, winner=verdict.name)
+                if verdict.level in (*NEEDS_CHECK, SUSPECT) and self._can_measure(question, verdict):
+                    if question.checks == "assume":
+                        return replace(draft, winner=verdict.name)
+                    self._measure(question, [verdict])
+                    draft = self._draft(question)
+                    break
+            else:
+                raise DispatchError(_complaint(self.spec.name, (*usable, *draft._verdicts)[0], question.call))
+
+    def _adopt(self, question: _Question, draft: Explanation, name: str, source: str) -> Explanation:
         """Make `name` the winner if evidence admits it. Others' word is no evidence, so it may be graded first."""
-        policy = draft._policy
         verdict = next((v for v in draft._verdicts if v.name == name), None)
         if verdict and not verdict.refusal and verdict.level != FAILED:
-            if checks == "run" and not verdict.is_vouched(policy.strict or source == PLAN) and not verdict.graded:
-                self._measure(verdict, call, policy, "validate")
-                draft = replace(draft, _verdicts=tuple(self.survey(call, policy, backend)))
+            if question.checks == "run" and not verdict.is_vouched and self._can_measure(question, verdict):
+                self._measure(question, [verdict])
+                draft = replace(draft, _verdicts=self._draft(question)._verdicts)
                 verdict = next(v for v in draft._verdicts if v.name == name)
-            if checks == "assume" or verdict.is_vouched(policy.strict):
-                return replace(draft, winner=name, _imposed_by=source)
-        if checks == "run" and not (verdict and verdict.level == UNSUPPORTED and source == PEER):
-            problem = _problem(verdict, call) if verdict else "is not installed"
+            if question.checks == "assume" or verdict.is_vouched:
+                return replace(draft, winner=name, _imposed_by=source, _review=None)
+        is_expected = verdict and verdict.level == UNSUPPORTED and source == PEER
+        if question.checks != "assume" and not (is_expected or _is_capturing(question)):
+            problem = _problem(verdict, question.call) if verdict else "is not installed"
             warn_once((self.spec.name, name, source), f"{self.spec.name}: {source} chose {name}, which here {problem}")
         return draft
 
-    def _attempt(self, name: str, call: Call, policy: Policy, purpose: str) -> Hashable:
-        """Names one use of the harness, so that an inconclusive one isn't repeated."""
-        return self.implementations()[name], call.case, call.stack, policy.cache_dir, purpose
+    def _measure_on_request(self, question: _Question) -> None:
+        """For `validate=` and `bench=`."""
+        call, policy, impls = question.call, question.policy, self.survey.implementations()
 
-    def _wants_measuring(self, verdict: Verdict, call: Call, policy: Policy, backend: str | None) -> bool:
-        failed_here = verdict.level == FAILED and verdict.failure and verdict.failure.case.dims == call.case.dims
-        if verdict.refusal or failed_here or EMPTY in call.case.traits:
-            return False
-        if policy.bench:
-            return not verdict.timed
-        slow = self.implementations()[verdict.name].backend.slow_start and backend is None
-        return not verdict.graded and verdict.level != TRUSTED and not (slow and not verdict.is_vouched(False))
+        def is_wanted(verdict: Verdict) -> bool:
+            failed_here = verdict.level == FAILED and verdict.failure and verdict.failure.case.dims == call.case.dims
+            if verdict.refusal or failed_here or EMPTY in call.case.traits or not self._can_measure(question, verdict):
+                return False
+            if policy.bench:
+                return not verdict.timed
+            is_too_slow = impls[verdict.name].backend.slow_start and not (question.backend or verdict.is_vouched)
+            return not verdict.graded and verdict.level != TRUSTED and not is_too_slow
 
-    def _measure(self, verdict: Verdict, call: Call, policy: Policy, purpose: str) -> None:
-        attempt = self._attempt(verdict.name, call, policy, purpose)
-        if attempt in self._tried:
-            return
-        if len(self._tried) >= _MOST_ATTEMPTS:
-            self._tried.clear()
-        self._tried.add(attempt)
-        impl = self.implementations()[verdict.name]
-        # Whether a kernel repeats itself depends on the stack, and only the hazards ask.
-        probe = not (purpose == "check" and verdict.level == CARRIED) or DETERMINISTIC in call.case.traits
-        dtype = autocast_dtype(call.device)
-        with untraced(), autocast(call.device, dtype):
-            if call.opaque:  # the harness cannot read the caller's tensors, so it gets others like them
-                call = replace(call, arguments=CallMeta.of(self.spec, call).arguments(), opaque=None)
-            records = _hooks.harness().examine(
-                self.spec, impl, call, quick=purpose == "check", probe=probe, timed=purpose == "bench"
-            )
-        self._records.add(records, policy)
-        self._choices.clear()
-        for record in records:
-            if record.status != "pass" and not record.case.traits:
-                outcome = "could not be checked" if record.status in INCONCLUSIVE else "failed its check"
-                message = f"{self.spec.name}: {impl.name} {outcome} on {record.case}: {record.detail}"
-                warn_once((self.spec.name, impl, outcome), message)
+        if wanted := list(filter(is_wanted, self.survey.verdicts(call, policy, question.backend))):
+            question.tried.update((verdict.name, policy.bench) for verdict in wanted)
+            self._measurer.measure(wanted, call, policy, policy.bench, bool(question.backend), thorough=True)
+            self._settled.clear()
+
+
+def _is_capturing(question: _Question) -> bool:
+    """Checks are then put off, so the choice may not be the one that the call would otherwise get."""
+    return question.checks == "skip" and question.policy.measure
 
 
 def _problem(verdict: Verdict, call: Call) -> str:
     if verdict.refusal:
         return verdict.refusal
-    if verdict.level == FAILED and verdict.failure:
-        return f"failed on {verdict.failure.case}: {verdict.failure.detail}"
+    if failure := verdict.failure:
+        again = ", and could not be graded again" * (verdict.level == SUSPECT)
+        return f"failed on {failure.case}: {failure.detail}{again}"
     return f"is {verdict.level} for {call.case}"
 
 
@@ -240,6 +293,8 @@ def _complaint(op: str, verdict: Verdict, call: Call) -> str:
         advice = ""
     elif verdict.refusal or verdict.level == FAILED:
         advice = "; omit backend= to let Popcorn choose"
+    elif verdict.level == SUSPECT:
+        advice = "; pass validate=True to grade it, or omit backend="
     else:
         advice = ", which strict forbids; pass validate=True to grade it, or omit backend="
     return f"{op}: {verdict.name} {_problem(verdict, call)}{advice}"

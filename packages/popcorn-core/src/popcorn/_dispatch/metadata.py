@@ -34,7 +34,7 @@ class Layout:
             distinct = tuple(slice(None if stride else 1) for stride in strides)
             laid_out[distinct] = values[distinct]
             values = laid_out
-        return values.detach().requires_grad_(self.requires_grad)
+        return values.detach().requires_grad_(self.requires_grad and values.is_floating_point())
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,10 @@ class CallMeta:
 
         layouts = tuple((name, layout(call.arguments[name])) for name, _ in call.case.dtypes)
         return CallMeta(spec, call.case, layouts, call.device, autocast_dtype(call.device))
+
+    def without_traits(self) -> "CallMeta":
+        layouts = tuple((name, Layout(layout.shape, None, 0, self.case.grad)) for name, layout in self.layouts)
+        return CallMeta(self.spec, self.case.having(), layouts, self.device, None)
 
     def arguments(self) -> dict[str, Any]:
         """Values from each tensor's domain, in the caller's layouts."""

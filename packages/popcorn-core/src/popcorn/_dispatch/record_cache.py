@@ -35,6 +35,7 @@ class RecordCache:
         self._opened: dict[Path, list[Catalogue]] = {}
         self._recent: dict[Path, list[Record]] = {}  # by cache folder: added since it was opened
         self._evidence: dict[tuple[Path, bool, frozenset[str]], Evidence] = {}
+        self._unwritable: set[Path] = set()
         self._reference = reference_of(spec)
 
     def evidence(self, policy: Policy, case: Case | None = None) -> Evidence:
@@ -58,7 +59,7 @@ class RecordCache:
     def add(self, records: Sequence[Record], policy: Policy) -> None:
         """Keep records for this process, and on disk if the cache can be written."""
         local, recent = store.local_store(policy.cache_dir), self._recent.get(policy.cache_dir, [])
-        if sum(record.status not in FAILURES for record in recent) > _MOST_RECENT:
+        if local not in self._unwritable and sum(record.status not in FAILURES for record in recent) > _MOST_RECENT:
             recent = [record for record in recent if record.status in FAILURES]
             self._opened.pop(local, None)
         self._recent[policy.cache_dir] = [*recent, *records]
@@ -66,6 +67,7 @@ class RecordCache:
         try:
             store.append(local, records)
         except OSError as error:
+            self._unwritable.add(local)
             warn_once(
                 policy.cache_dir,
                 f"cannot save records in {policy.cache_dir} ({one_line(error)}), so they last for this "

@@ -1,6 +1,7 @@
 """Runs the calls that the warm cache doesn't know, and fills it."""
 
 import contextlib
+import time
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
@@ -8,9 +9,10 @@ from typing import Any
 import torch
 
 from popcorn._config import SCOPE, Policy, Scope
-from popcorn._config.checkpoint import is_checkpoint_signal, recompute_with
+from popcorn._config.checkpoint import is_checkpoint_signal, recompute_with, saved_tensor_hooks
 from popcorn._dispatch import peers
 from popcorn._dispatch.backward_guard import BackwardGuard
+from popcorn._dispatch.budget import Review
 from popcorn._dispatch.call import Call
 from popcorn._dispatch.decider import Decider
 from popcorn._dispatch.explanation import Explanation, warn_about
@@ -20,6 +22,7 @@ from popcorn._dispatch.opaque import opaque_modes
 from popcorn._dispatch.record_cache import RecordCache
 from popcorn._dispatch.second_order import SecondOrder
 from popcorn._errors import one_line, warn_once
+from popcorn._records.blame import is_the_machines, lacks_memory
 from popcorn._records.record import REFERENCE
 from popcorn._registry import runner
 from popcorn._runtime import replay
@@ -40,14 +43,14 @@ class Router:
         self.records = RecordCache(spec)
         self.indices = IndexGuard(spec)
         self.decider = Decider(spec, self.records, self.cache)
-        self.implementations, self.named = self.decider.implementations, self.decider.named
         self.backwards = BackwardGuard(spec, self.decider.bar)
+        self.implementations, self.named = self.decider.survey.implementations, self.decider.survey.named
         ROUTERS[spec.name] = self
 
     def refresh(self) -> None:
         """Read the stores again, and decide every call anew."""
         self.records.forget()
-        self.cache.clear()
+        self.decider.forget()
 
     def settings(self, scope: Scope, backend: Any, validate: Any, bench: Any) -> tuple[Policy, str | None]:
         """The policy and the forced backend of a call with these keywords."""
@@ -76,15 +79,22 @@ class Router:
         guarded = self.indices.check(call, capturing)
         meta = CallMeta.of(self.spec, call) if scope.listeners and not call.opaque else None
         if scope.parent:
-            _announce(scope, meta)
-        kernel, second_order, result = self._run_best(call, policy, backend, values, may_check=not capturing)
+            recompute_with(SCOPE, scope)
+        decisions: list[Explanation] = []
+        try:
+            kernel, second_order, result = self._run_best(call, policy, backend, values, not capturing, decisions)
+        finally:  # a checkpoint's recomputation ends by raising
+            if meta and decisions:
+                _announce(scope, meta, decisions[-1])
+        decision = decisions[-1]
         if key is not None and not capturing and not call.opaque:
             if len(self.cache) >= _CACHE_SIZE:
                 self.cache.clear()
             provisional = peers.are_expected()
 
             def wrapped(run: Run) -> Run:
-                run = _in_scope(guarded(run), scope, meta) if scope.parent else guarded(run)
+                run = _in_scope(guarded(run), scope, meta, decision) if scope.parent else guarded(run)
+                run = self._until_reviewed(run, decision._review, key, *keywords) if decision._review else run
                 return self._until_ranks_meet(run, *keywords) if provisional else run
 
             self._remember(key, kernel, second_order, wrapped)
@@ -108,12 +118,22 @@ class Router:
         self.cache[key] = counted if replay.is_first_party(kernel) else run
 
     def _run_best(
-        self, call: Call, policy: Policy, backend: str | None, values: tuple[Any, ...], may_check: bool
+        self,
+        call: Call,
+        policy: Policy,
+        backend: str | None,
+        values: tuple[Any, ...],
+        may_check: bool,
+        decisions: list[Explanation],
     ) -> tuple[Run, SecondOrder | None, Any]:
-        """The winner, its second derivatives and its result. One that raises gives way to the next, unless forced."""
+        """The winner, its second derivatives and its result. One that raises gives way to the next, unless forced.
+
+        `decisions` gets each choice that is tried.
+        """
         raised: dict[Implementation, str] = {}
         while True:
             decision = self.decider.decide(call, policy, backend, may_check)
+            decisions.append(decision)
             impl = self.implementations()[decision.winner]
             if not (backend or raised):
                 warn_about(decision)
@@ -126,21 +146,32 @@ class Router:
                 if give_up and may_check:
                     self.backwards.try_once(impl, kernel, call)
                 with opaque_modes(self.spec.name, impl.name) if call.opaque else contextlib.nullcontext():
-                    result = run(*values)
+                    result = _charged(run, decision._review, values) if decision._review else run(*values)
                 break
             except Exception as error:
                 if impl.name == REFERENCE and not is_checkpoint_signal(error):
                     for innocent in raised:  # the input is at fault
                         self.decider.bar(innocent, call, None)
-                passes_on = isinstance(error, torch.OutOfMemoryError) or is_checkpoint_signal(error)
+                passes_on = lacks_memory(error) or is_checkpoint_signal(error)
                 if backend or impl.name == REFERENCE or passes_on:
                     raise
                 raised[impl] = f"raised {one_line(error)}"
-                self.decider.bar(impl, call, raised[impl])
+                self.decider.bar(impl, call, raised[impl], for_now=is_the_machines(error))
         for impl, reason in raised.items():
             if not call.opaque:  # where a portable implementation is only ever worth a try
                 warn_once(("faulty", impl.backend.name), f"{self.spec.name}: skipping {impl.name}, which {reason}")
         return kernel, second_order, result
+
+    def _until_reviewed(self, run: Run, review: Review, key: Hashable, *keywords: Any) -> Run:
+        """A provisional choice is made again when it is due, and before a checkpoint could come to rely on it."""
+
+        def provisional(*values: Any) -> Any:
+            if review.is_due or saved_tensor_hooks(True):
+                self.cache.pop(key, None)
+                return self.miss(key, values, *keywords)
+            return _charged(run, review, values)
+
+        return provisional
 
     def _until_ranks_meet(self, run: Run, *keywords: Any) -> Run:
         """A choice that one rank made before `init_process_group` must not outlive it."""
@@ -154,16 +185,25 @@ class Router:
         return provisional
 
 
-def _announce(scope: Scope, meta: CallMeta | None) -> None:
-    recompute_with(SCOPE, scope)
-    if meta:
-        for listener in scope.listeners:
-            listener(meta)
+def _charged(run: Run, review: Review, values: tuple[Any, ...]) -> Any:
+    """Runs a call whose choice is provisional, and adds its time to what measuring could have saved."""
+    start = time.perf_counter()
+    result = run(*values)
+    if review.budget:
+        review.budget.spend(1e3 * (time.perf_counter() - start), review.expected_ms)
+    return result
 
 
-def _in_scope(run: Run, scope: Scope, meta: CallMeta | None) -> Run:
+def _announce(scope: Scope, meta: CallMeta, decision: Explanation) -> None:
+    for listener in scope.listeners:
+        listener(meta, decision)
+
+
+def _in_scope(run: Run, scope: Scope, meta: CallMeta | None, decision: Explanation) -> Run:
     def scoped(*values: Any) -> Any:
-        _announce(scope, meta)
+        recompute_with(SCOPE, scope)
+        if meta:
+            _announce(scope, meta, decision)
         return run(*values)
 
     return scoped

@@ -17,7 +17,7 @@ from popcorn._hub.privacy import printable
 from popcorn._hub.source import PREFIX, SharingError, Source
 from popcorn._records import store
 from popcorn._records.parquet import SCHEMA_VERSION, RecordFile
-from popcorn._records.record import CALL, FAILURES, PROBED, SLICE, Record
+from popcorn._records.record import CALL, FAILURES, JOB, PROBED, SLICE, Record
 from popcorn._selection.space import Point
 from popcorn._text import size
 from popcorn.kernels._op import KERNELS
@@ -125,7 +125,7 @@ def _checked(record: Record) -> Record:
             raise ValueError(f"the text {text!r:.60} is too long or has control characters")
     if not all(isinstance(vars(torch).get(dtype), torch.dtype) for _, dtype in case.dtypes):
         raise ValueError(f"the case {case} has an unknown dtype")
-    if record.depth not in (PROBED, CALL, SLICE) or not set(case.traits) <= set(TRAITS):
+    if record.depth not in (PROBED, JOB, CALL, SLICE) or not set(case.traits) <= set(TRAITS):
         raise ValueError(f"a row has the depth {record.depth!r:.60} and the traits {case.traits}")
     return replace(record, detail=printable(record.detail[:_LONGEST_TEXT]))
 

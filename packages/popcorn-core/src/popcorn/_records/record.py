@@ -23,8 +23,8 @@ STATUSES = ("pass", *FAILURES, *INCONCLUSIVE, "unsupported")
 
 # How much a pass covers.
 PROBED = "probed"  # this case and every hazard
-CALL = "call"  # one caller's tensors
-SLICE = "slice"  # a slice of them
+JOB = "job"  # this case and the hazards that bear on calls with its traits, as a running job grades them
+CALL, SLICE = "call", "slice"  # in older stores: one caller's tensors, or a part of them
 
 # How far a time may move from one process to the next, however steady it is within one.
 DEVICE_DRIFT, HOST_DRIFT = 0.01, 0.15

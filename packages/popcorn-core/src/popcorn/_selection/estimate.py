@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from popcorn._records.record import Record, Timing, cost
-from popcorn._selection.space import Point
+from popcorn._selection.space import NEAR, Point
 
 _NEIGHBOURS = 4
 _SMALL_WORK = 2**16  # at this size a call's time is all latency
-# A new model is far from every timing. Unless most of that distance is taken off, a short call counts as a long one.
+_STEADY_WORK = 2**22  # from this size on, time is roughly proportional to the work
+# Share of the nearest timing's distance that is subtracted from every distance. An unseen hidden size is far from
+# all timings, so they would otherwise get equal weights.
 _SHARED_DISTANCE = 0.8
 _LEAST_MS = 1e-9  # a CPU's timings have no host time
 
@@ -30,6 +32,7 @@ class Estimate:
     host_ms: float
     peak_bytes: float | None
     nearest: Record
+    least_ms: float = math.inf  # where only much smaller calls were timed: their cost, which a large one may be near
 
     @property
     def cost_ms(self) -> float:
@@ -46,28 +49,35 @@ class Timings:
         self._remoteness = [s.remoteness for s in self._samples]
         small = [s.timing.device_ms for s in self._samples if s.point.work < _SMALL_WORK]
         self._latency = min(small, default=0.0)
+        self._most_work = max((s.point.work for s in self._samples), default=0.0)
 
     def estimate(self, at: Point) -> Estimate | None:
         """A weighted geometric mean of the nearest timings. The device's are scaled by the ratio of the work."""
         if not self._samples:
             return None
-        # No loop in Python, as decoding asks this of every implementation for each token.
         apart = map(math.dist, itertools.repeat(at.features), self._features)
         distances = list(map(operator.add, apart, self._remoteness))
         nearest = sorted(range(len(distances)), key=distances.__getitem__)[:_NEIGHBOURS]
         shared = _SHARED_DISTANCE * distances[nearest[0]]
-        total = log_device = log_host = peak = 0.0
+        # Beyond the largest timing, at most half of a time counts as latency, so that the cost grows with the work.
+        fixed_share = 0.5 if at.work > self._most_work else 1.0
+        total = log_device = log_host = 0.0
+        peaks = []
         for index in nearest:
             sample, weight = self._samples[index], (distances[index] - shared + 1e-6) ** -2
             timing, ratio = sample.timing, at.work / sample.point.work
-            latency = min(self._latency, timing.device_ms)
+            latency = min(self._latency, fixed_share * timing.device_ms)
             log_device += weight * math.log(latency + (timing.device_ms - latency) * ratio)
             log_host += weight * math.log(max(timing.host_ms, _LEAST_MS))
-            peak += weight * ratio * (math.nan if timing.peak_bytes is None else timing.peak_bytes)
             total += weight
+            if timing.peak_bytes is not None:
+                peaks.append((weight, ratio * timing.peak_bytes))
+        first = self._samples[nearest[0]]
+        is_far_beyond = self._most_work < min(_STEADY_WORK, at.work / NEAR)
         return Estimate(
             math.exp(log_device / total),
             math.exp(log_host / total),
-            None if math.isnan(peak) else peak / total,
-            self._samples[nearest[0]].record,
+            sum(weight * peak for weight, peak in peaks) / sum(weight for weight, _ in peaks) if peaks else None,
+            first.record,
+            first.timing.cost_ms if is_far_beyond else math.inf,
         )

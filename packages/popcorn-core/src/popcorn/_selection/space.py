@@ -1,6 +1,7 @@
 """Cases as points, so that evidence can speak about sizes that lie between them."""
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from popcorn.spec._rules import Facts
 EXACT, BRACKETED, EXTRAPOLATED = "exact", "bracketed", "extrapolated"
 # Past this many elements a 32-bit index wraps, which no smaller pass can rule out.
 INDEX_LIMIT = 2**31
+NEAR = 4  # sizes within this factor of each other count as similar
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,20 @@ class Point:
                 features += [log / 2, 16.0 * (size == 1)]  # a decoding step runs no loop over tokens
         return Point((*dims, max(spec.indexed(facts))), work, tuple(logs), tuple(features))
 
+    def is_near(self, other: "Point") -> bool:
+        return all(a <= NEAR * b and b <= NEAR * a for a, b in zip(self.sizes[:-1], other.sizes[:-1], strict=True))
+
+    def is_closely_bracketed(self, passes: Sequence["Point"]) -> bool:
+        """By a pass that is nowhere larger, and a similar one that is nowhere smaller."""
+        below = any(all(map(operator.le, point.sizes, self.sizes)) for point in passes)
+        return below and any(all(map(operator.ge, p.sizes, self.sizes)) and self.is_near(p) for p in passes)
+
+    def is_shielded(self, failure: "Point", passes: Sequence["Point"]) -> bool:
+        """Whether a pass lies between this call and the failure: in the ball that has them as its poles."""
+        middle = [(a + b) / 2 for a, b in zip(self.logs, failure.logs, strict=True)]
+        radius = math.dist(middle, self.logs)
+        return any(point.sizes == self.sizes or math.dist(middle, point.logs) <= radius for point in passes)
+
 
 class Passes:
     """The region that some passing cases cover."""
@@ -55,11 +71,3 @@ class Passes:
             return None
         inside = all(low <= size <= high for size, (low, high) in zip(at.sizes, self._ranges, strict=True))
         return BRACKETED if inside else EXTRAPOLATED
-
-    def shield(self, at: Point, failure: Point) -> bool:
-        """Whether a pass lies between the call and the failure: in the ball that has them as its poles."""
-        if at.sizes in self._exact:
-            return True
-        middle = [(a + b) / 2 for a, b in zip(at.logs, failure.logs, strict=True)]
-        radius = math.dist(middle, at.logs)
-        return any(math.dist(middle, point.logs) <= radius for point in self.points)

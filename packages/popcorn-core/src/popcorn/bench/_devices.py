@@ -1,6 +1,7 @@
 """Picks a device, and keeps the harness's work on it apart from the caller's."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 
 import torch
@@ -41,14 +42,36 @@ def _without_saved_tensor_hooks() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _random_state_kept(device: torch.device) -> Iterator[None]:
+    """The harness draws from generators of its own, but a kernel or its library may use the global one.
+
+    Rewinding that would give other threads the same numbers twice, so it is only done when there are none.
+    """
+
+    def is_alone() -> bool:
+        return sum(not thread.name.startswith("popcorn-") for thread in threading.enumerate()) == 1
+
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        torch.cuda.init()
+        generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+    states = [rng.get_state() for rng in generators] if is_alone() else []
+    try:
+        yield
+    finally:
+        for rng, state in zip(generators, states if is_alone() else [], strict=False):
+            rng.set_state(state)
+
+
+@contextlib.contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
-    """Undo whatever modes the caller is in, and leave its random state as it was."""
-    on_gpu = device.type == "cuda"
+    """Undo whatever modes the caller is in."""
     with (
-        torch.cuda.device(device) if on_gpu else contextlib.nullcontext(),
-        torch.random.fork_rng([device] * on_gpu),
+        torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext(),
+        _random_state_kept(device),
         torch.inference_mode(False),
-        torch.autocast(device.type, enabled=False),
+        # The caller's autocast block would keep the casts of our weights until it ends.
+        torch.autocast(device.type, enabled=False, cache_enabled=False),
         _without_saved_tensor_hooks(),
         # Backward on this thread: the caller may itself be autograd's thread for the device.
         torch.autograd.set_multithreading_enabled(False),

@@ -92,7 +92,7 @@ class Op(Generic[_Result]):
         return tuple(dict.fromkeys(backend.name for backend in backends if not usable_here(backend)))
 
     def register(self, name: str, *limits: Rule, **needs: Any) -> Callable[[_Function], _Function]:
-        """Decorator that adds an implementation. It runs automatically once it has passed.
+        """Decorator that adds an implementation. It is measured on first use, and runs if it passes and wins.
 
         `limits` are the calls it cannot take, and `needs` are `popcorn.plugin.Backend`'s keywords, such as
         `devices`, `dtypes` and `library`. An optional parameter that it leaves out is a limit too.
@@ -108,7 +108,7 @@ class Op(Generic[_Result]):
             impl = Implementation(self.__name__, backend, fn, limits)
             runner(self._spec, impl)  # a signature that doesn't fit raises here, not in some later call
             IMPLEMENTATIONS[self.__name__][name] = impl
-            self._router.cache.clear()
+            self._router.decider.forget()
             return fn
 
         return decorate

@@ -1,12 +1,12 @@
 """Grades one implementation, and turns whatever happens into findings."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
 from popcorn._errors import one_line
+from popcorn._records.blame import is_the_machines, lacks_memory
 from popcorn._records.record import Record, Timing, now, stack_of
 from popcorn._registry import code_of, limit_facts, runner, unsupported
 from popcorn._runtime import replay
@@ -66,17 +66,26 @@ class Grader:
         return Outcome(status, f"{context}: {detail}" if context else detail)
 
     def hazards(self, case: Case, kinds: Sequence[str] = KINDS, solved: Solved | None = None) -> list[Outcome]:
-        """The outcome of each probe at exactly this case, ending early at a fault that bars every call."""
+        return list(self.each_hazard(case, kinds, solved))
+
+    def each_hazard(
+        self, case: Case, kinds: Sequence[str], solved: Solved | None = None, traits: Sequence[str] | None = None
+    ) -> Iterator[Outcome]:
+        """The outcome of each probe at exactly this case, ending early at a fault that bars every call.
+
+        With `traits`, only the probes that bear on a call with those.
+        """
         outcomes: list[Outcome] = []
         for probe in probes(self.spec, case, self.device, kinds, self.accepts, solved):
             barred = any(o.status != "pass" and o.traits == probe.case.traits for o in outcomes)
-            if barred or not self.accepts(probe.case):
+            is_idle = traits is not None and not set(probe.case.traits) <= set(traits)
+            if barred or is_idle or not self.accepts(probe.case):
                 continue
             found = self.outcome(probe.run, f"with {probe.name}")
             outcomes.append(Outcome(found.status, found.detail, found.error, probe.case.traits))
+            yield outcomes[-1]
             if found.status == "crash" or (found.status != "pass" and not probe.case.traits):
                 break
-        return outcomes
 
     def probe_case(self, case: Case) -> Case:
         work = _PROBE_WORK.get(self.device.type, _PROBE_WORK["cpu"])
@@ -114,11 +123,11 @@ def problem_for(spec: Spec, case: Case, device: torch.device) -> Problem | Tiled
 
 
 def timed_record(
-    grader: Grader, passed: Record, arguments: Callable[[], Mapping[str, Any]], timer: Callable[[Step], Timing]
+    grader: Grader, passed: Record, make_step: Callable[[Function], Step], timer: Callable[[Step], Timing]
 ) -> Record:
     """A pass again, with its timing; or why it could not be timed."""
     try:
-        step = Step(grader.spec, runner(grader.spec, grader.impl), arguments(), passed.case.grad)
+        step = make_step(runner(grader.spec, grader.impl))
         return replace(passed, timing=timer(step), date=now())
     except Exception as error:  # every failure becomes a status
         status = status_of(error, grader.device, blame=not is_alive(grader.device))
@@ -126,15 +135,11 @@ def timed_record(
 
 
 def status_of(error: Exception, device: torch.device, blame: bool) -> str:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or _is_allocation_failure(str(error)):
+    if lacks_memory(error):
         return "oom"
-    if not blame:
+    if not blame or is_the_machines(error):
         return "bench_error"
     return "error" if is_alive(device) else "crash"
-
-
-def _is_allocation_failure(message: str) -> bool:
-    return any(sign in message for sign in ("out of memory", "can't allocate memory", "STATUS_ALLOC_FAILED"))
 
 
 def is_alive(device: torch.device) -> bool:

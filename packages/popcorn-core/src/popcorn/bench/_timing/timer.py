@@ -3,7 +3,7 @@
 import functools
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from popcorn._dispatch.call import as_tuple
 from popcorn._records.record import Timing
 from popcorn._runtime import replay
+from popcorn.bench._cases.inputs import generator
 from popcorn.bench._grading.solution import Function
 from popcorn.spec._binding import differentiable
 from popcorn.spec._contract import Spec
@@ -35,17 +36,28 @@ BUSY = "another process is using the GPU"
 class Step:
     """One call of `fn`, with a backward pass if `grad`. A first-party kernel is replayed, as dispatch would."""
 
-    def __init__(self, spec: Spec, fn: Function, arguments: Mapping[str, Any], grad: bool) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        fn: Function,
+        arguments: Mapping[str, Any],
+        grad: bool,
+        trainable: Collection[str] | None = None,
+        autocast: torch.dtype | None = None,
+    ) -> None:
         own = {name: value.detach() if isinstance(value, Tensor) else value for name, value in arguments.items()}
-        self._leaves = [x.requires_grad_() for x in differentiable(spec, own).values()] if grad else []
+        leaves = [x for name, x in differentiable(spec, own).items() if trainable is None or name in trainable]
+        self._leaves = [x.requires_grad_() for x in leaves] if grad else []
         self.device = next(value.device for value in own.values() if isinstance(value, Tensor))
-        self.forward: Callable[[], Any] = functools.partial(fn, *own.values())
+        cast: Any = torch.autocast(self.device.type, autocast, cache_enabled=False) if autocast else lambda run: run
+        self.forward: Callable[[], Any] = cast(functools.partial(fn, *own.values()))
         with torch.set_grad_enabled(grad):
             outputs = as_tuple(self.forward())
-            if replay.is_first_party(fn) and (replayed := replay.specialise(fn, tuple(own.values()))):
-                self.forward = functools.partial(replayed, *own.values())
+            if replay.is_first_party(fn) and (replayed := cast(replay.specialise)(fn, tuple(own.values()))):
+                self.forward = cast(functools.partial(replayed, *own.values()))
         self._live = [i for i, y in enumerate(outputs) if y is not None and y.requires_grad]
-        self._upstream = [torch.randn_like(outputs[i], memory_format=torch.contiguous_format) for i in self._live]
+        rng = generator(self.device, "upstream")
+        self._upstream = [outputs[i].new_empty(outputs[i].shape).normal_(generator=rng) for i in self._live]
         self.grad = bool(self._live)
 
     def prepare(self) -> None:
@@ -59,12 +71,13 @@ class Step:
         return self.backward(self.forward()) if self.grad else self.forward()
 
 
-def measure(step: Step) -> Timing:
+def measure(step: Step, peak: bool = True) -> Timing:
+    """Finding the `peak` memory resets PyTorch's own statistic of it, which a running job may be reading."""
     # On this thread, because in a model the hand-over to autograd's thread is paid once, not by each op.
     with torch.set_grad_enabled(step.grad), torch.autograd.set_multithreading_enabled(False):
         step.prepare()
         step()
-        return _on_gpu(step) if step.device.type == "cuda" else _on_host(step)
+        return _on_gpu(step, peak) if step.device.type == "cuda" else _on_host(step)
 
 
 def measure_alone(step: Step) -> Timing:
@@ -143,19 +156,20 @@ def _on_host(step: Step) -> Timing:
     return Timing(*_summary(forward), *_summary(backward), 0.0, None)
 
 
-def _on_gpu(step: Step) -> Timing:
+def _on_gpu(step: Step, with_peak: bool) -> Timing:
     device = step.device
     # Reading, not writing: dirty lines would be written back during the pass that is being timed.
     buffer = torch.empty(torch.cuda.get_device_properties(device).L2_cache_size // 2, device=device)
     step.prepare()
     torch.cuda.synchronize(device)
     before = torch.cuda.memory_allocated(device)
-    torch.cuda.reset_peak_memory_stats(device)
+    if with_peak:
+        torch.cuda.reset_peak_memory_stats(device)
     start = time.perf_counter()
     issued = [_clocked(step)[1]]
     torch.cuda.synchronize(device)
     repeats = _repeats(time.perf_counter() - start)
-    peak = torch.cuda.max_memory_allocated(device) - before
+    peak = torch.cuda.max_memory_allocated(device) - before if with_peak else None
     # Host time is taken back to back, as in a model, and apart from the waits below, which a sync would count.
     issued += [_issue_ms(step) for _ in range(repeats * (repeats > _FEWEST_REPEATS))]
     host = statistics.median(issued)

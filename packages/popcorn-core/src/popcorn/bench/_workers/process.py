@@ -55,6 +55,14 @@ class Ended(Exception):
         return {"crash": "crash", "exit": "crash", "timeout": "hang"}.get(self.cause, "bench_error")
 
 
+def ending_of(code: int | None) -> Ended:
+    """From the exit status of a process that has stopped answering."""
+    if code is None or code >= 0:
+        return Ended("exit", "it closed its socket" if code is None else f"exit status {code}", code)
+    is_fault = -code in [getattr(signal, name) for name in _FAULTS]
+    return Ended("crash" if is_fault else "killed", signal.strsignal(-code) or f"exit status {code}", code)
+
+
 class Raised(Exception):
     """A request raised an exception, whose traceback is this one's note. The worker takes further requests."""
 
@@ -119,13 +127,8 @@ class Process:
         """Why the other end of `link` is gone."""
         if self.ended:
             return self.ended
-        code = self.exit_status(_EXIT_SECONDS)
-        cause: Cause = "exit"
-        detail = "it closed its socket" if code is None else f"exit status {code}"
-        if code is not None and code < 0:
-            cause = "crash" if -code in [getattr(signal, name) for name in _FAULTS] else "killed"
-            detail = signal.strsignal(-code) or detail
-        return self.end(cause, detail, code)
+        ending = ending_of(self.exit_status(_EXIT_SECONDS))
+        return self.end(ending.cause, str(ending), ending.code)
 
     def output(self, limit: int = 2000) -> str:
         """The last bytes that it has printed."""

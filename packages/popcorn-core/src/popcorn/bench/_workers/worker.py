@@ -86,6 +86,9 @@ def _perform(task: Task, device: torch.device) -> Iterator[tuple[str, Any]]:
     def trial(fn: Function) -> float:
         return problem().attempt(fn)
 
+    def step(fn: Function) -> Step:
+        return Step(spec, fn, arguments(), task.case.grad)
+
     for name in task.rehearse:
         grader = _grader(task.op, name, device)
         if _prime(grader, task.case) or _call_once(grader, task.case):
@@ -98,7 +101,7 @@ def _perform(task: Task, device: torch.device) -> Iterator[tuple[str, Any]]:
         if task.passes and name == REFERENCE and is_beyond(task.case, _SLOW[task.op]):
             records = [task.passes[index]]
         elif task.passes:
-            records = [timed_record(grader, task.passes[index], arguments, measure_steadily)]
+            records = [timed_record(grader, task.passes[index], step, measure_steadily)]
             _SLOW[task.op] += filter(is_slow_reference, records)
         elif name == REFERENCE:
             records = [grader.record(task.case, Outcome("pass"))]

@@ -12,7 +12,7 @@ import multiprocessing
 import os
 import sys
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,7 @@ from popcorn.bench._workers.worker import _PRIMING_WORK
 from popcorn.impls import _layout
 from popcorn.impls.cuda.common import teams
 from popcorn.spec._binding import differentiable
+from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
 
 META = torch.device("meta")
@@ -102,22 +103,29 @@ class Rehearsal:
         return 0.0
 
 
+def trials(grader: Grader, cases: Sequence[Case]) -> dict[Hashable, Callable[[Function], float]]:
+    """What a fill runs for these cases, by case and hazard."""
+    spec, accepts = grader.spec, grader.accepts
+    small = dict.fromkeys(probe_case(spec, case, _PROBE_WORK["cuda"], accepts) for case in cases)
+    primers = [training_case(spec, case, _PRIMING_WORK) for case in cases]
+    plain = filter(accepts, [*primers, *small, *cases, *(racing_case(spec, case, accepts) for case in small)])
+    found: dict[Hashable, Callable[[Function], float]] = {
+        case: Rehearsal(spec, _probes.draw(spec, case, META), case.grad).attempt for case in plain
+    }
+    for case in small:
+        probes = (p for p in _probes.probes(spec, case, META, KINDS, accepts) if p.name != "a second backward")
+        found |= {(case, probe.case, probe.name): probe.run for probe in probes if accepts(probe.case)}
+    return found
+
+
 def precompile(job: tuple[str, str, Sequence[str], int]) -> str:
     op, name, texts, depth = job
     spec, before = popcorn.KERNELS[op]._spec, len(COMPILED)
     grader = Grader(spec, IMPLEMENTATIONS[op][name], torch.device("cpu"))
-    grader.stack, accepts = HOPPER, grader.accepts
+    grader.stack = HOPPER
     cases = [parse_case(spec, text) for text in texts] or [c for c, tier in grid(spec, "cuda").items() if tier < depth]
-    cases = [case for case in cases if accepts(case)]
-    small = dict.fromkeys(probe_case(spec, case, _PROBE_WORK["cuda"], accepts) for case in cases)
-    primers = [training_case(spec, case, _PRIMING_WORK) for case in cases]
-    plain = dict.fromkeys([*primers, *small, *cases, *(racing_case(spec, case, accepts) for case in small)])
-    trials = [Rehearsal(spec, _probes.draw(spec, case, META), case.grad).attempt for case in plain if accepts(case)]
-    for case in small:
-        probes = _probes.probes(spec, case, META, KINDS, accepts)
-        trials += [probe.run for probe in probes if accepts(probe.case) and probe.name != "a second backward"]
     skipped = {}
-    for trial in trials:
+    for trial in trials(grader, [*filter(grader.accepts, cases)]).values():
         try:
             trial(grader._function)
         except Exception as error:  # the GPU's run will meet it again, and record it

@@ -20,7 +20,15 @@ from popcorn.bench._cases.sizes import is_valid, resize
 from popcorn.bench._grading import tiling
 from popcorn.bench._grading.problem import Problem, Wrong, poison, same_bits
 from popcorn.bench._grading.solution import Function, Key, Results, gradients
-from popcorn.bench._live.sizes import drawn_like, fixed_elements, is_fixed, laid_out, usable_bytes, varying_work
+from popcorn.bench._live.sizes import (
+    broadcast_like,
+    drawn_like,
+    fixed_elements,
+    is_fixed,
+    laid_out,
+    usable_bytes,
+    varying_work,
+)
 from popcorn.impls.chunked import CHUNKED
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
@@ -158,12 +166,13 @@ class _Copies:
         if tile == case:  # an expanded tensor repeats some of the drawn values
             shaped = laid_out(meta, case, drawn)
             drawn |= {name: shaped[name].detach().reshape(drawn[name].shape) for name, _ in case.dtypes}
-        facts, small = spec.facts(case), spec.facts(tile)
+        facts, small, broadcast = spec.facts(case), spec.facts(tile), broadcast_like(meta)
         self._axes: dict[Key, int | None] = {key: axis for key, (axis, _) in growth.items()}
         powers = {key: power for key, (_, power) in growth.items()}
         for name, _ in case.dtypes:
-            sizes = zip(spec.shape(name, small), spec.shape(name, facts), drawn[name].shape, strict=True)
-            self._axes[name] = next((i for i, (a, b, own) in enumerate(sizes) if own == a != b), None)
+            sizes = zip(spec.shape(name, small), spec.shape(name, facts), strict=True)
+            grown = (i for i, (a, b) in enumerate(sizes) if a != b)
+            self._axes[name] = next((i for i in grown if (name, i - spec.tensors[name].leading) not in broadcast), None)
             if name in growth and growth[name][0] is not None and self._axes[name] is None:
                 powers[name] += 1  # broadcast, so its gradient is a sum over the copies
         scales = {key: float(self._copies) ** power for key, power in powers.items() if power}

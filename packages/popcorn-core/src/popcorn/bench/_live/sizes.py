@@ -75,16 +75,20 @@ def usable_bytes(device: torch.device) -> float:
     return _USABLE_SHARE["cpu"] * free
 
 
-def drawn_like(meta: CallMeta, case: Case) -> Arguments:
-    """Dense values for `case`, with the axes broadcast that the caller's are. `...` is one axis."""
+def broadcast_like(meta: CallMeta) -> list[tuple[str, int]]:
+    """(tensor, index) for each axis that the caller broadcasts."""
     spec, layouts = meta.spec, dict(meta.layouts)
 
     def is_broadcast(name: str, index: int) -> bool:
         position = index - len(spec.tensors[name].axes)
         return -position > len(layouts[name].shape) or layouts[name].shape[position] == 1
 
-    axes = [(name, index) for name, index in broadcast_axes(spec, case) if is_broadcast(name, index)]
-    return draw(spec, case, meta.device, seed=2, broadcast=axes)
+    return [(name, index) for name, index in broadcast_axes(spec, meta.case) if is_broadcast(name, index)]
+
+
+def drawn_like(meta: CallMeta, case: Case) -> Arguments:
+    """Dense values for `case`, in which `...` is one axis."""
+    return draw(meta.spec, case, meta.device, seed=2, broadcast=broadcast_like(meta))
 
 
 def laid_out(meta: CallMeta, case: Case, dense: Mapping[str, object], overlap: bool = True) -> Arguments:

@@ -199,10 +199,8 @@ def test_token_counts_are_rounded_to_few_sizes_with_little_waste():
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
-def test_the_patch_waits_for_the_device_at_most_once(monkeypatch):
-    """Stand-ins for the ops that take offsets, so that only the patch's own waits count."""
+def test_a_forward_pass_waits_for_the_device_at_most_once(monkeypatch):
     patched, inputs, waits = trained("llama")[1], batch(*LEFT), []
-    monkeypatch.setattr("popcorn._models.attention.attn_varlen", lambda q, *others: q)
     patched(**inputs)
     wait = torch.cuda.Event.synchronize
     monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: waits.append(event) or wait(event))

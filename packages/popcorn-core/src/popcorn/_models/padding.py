@@ -68,7 +68,7 @@ def _read_pads(real: Tensor, reads: Reads) -> Tensor:
 def through_padding(real: Tensor, starts: Tensor | None, needs: Needs, device: torch.device) -> Route:
     """For a batch with pads and no past. `real` and `starts` are on the host, and the route's tensors on `device`."""
     (batch, seq), read = real.shape, _read_pads(real, needs.reads)
-    offsets = None if starts is None else upload(offsets_of(starts), device)
+    offsets = None if starts is None else offsets_of(starts, device)
     before = real.cumsum(1)
     leading = before == 0
     has_holes = bool((~real & ~leading & (before < before[:, -1:])).any())
@@ -76,7 +76,7 @@ def through_padding(real: Tensor, starts: Tensor | None, needs: Needs, device: t
     count = int(wanted.sum())
     tokens = round_up(count + 1)  # at least one filler token, which carries the batch's highest position
     only_trailing = not (has_holes or (leading[:, 0] & ~leading[:, -1]).any() or read.any())
-    drops = not needs.fixed_layout and tokens <= batch * seq * (1 - _WORTH_DROPPING * only_trailing)
+    drops = count > 0 and not needs.fixed_layout and tokens <= batch * seq * (1 - _WORTH_DROPPING * only_trailing)
     recurrence, reads_pads = Recurrence(upload(real, device), offsets), bool(read.any())
     if (read & ~leading).any() or (has_holes and (needs.counts_pads or not drops)):
         route = masked(recurrence.real, None if starts is None else upload(starts, device), offsets, seq)
@@ -84,11 +84,11 @@ def through_padding(real: Tensor, starts: Tensor | None, needs: Needs, device: t
     if only_trailing and not drops:
         return Route(Causal(offsets=offsets), recurrence)
     if not drops:
-        split = offsets_of(split_at_pads(real, starts, torch.arange(batch * seq, device="cpu")))
+        split = offsets_of(split_at_pads(real, starts, torch.arange(batch * seq, device="cpu")), device)
         blind = upload(~real.reshape(-1, 1, 1), device)
-        return Route(Causal(offsets=upload(split, device), blind=blind), recurrence, reads_pads=reads_pads)
+        return Route(Causal(offsets=split, blind=blind), recurrence, reads_pads=reads_pads)
     rows = wanted_first(wanted, tokens)
-    split = upload(F.pad(offsets_of(split_at_pads(real, starts, rows[:count])), (0, 1), value=tokens), device)
+    split = offsets_of(split_at_pads(real, starts, rows[:count]), device, tokens - count)
     kept = Kept(upload(rows, device), count, batch, seq)
     pads = upload(~real.flatten()[rows], device) if reads_pads else None
     causal = Causal(None, None, split, None if pads is None else pads[:, None, None], kept if needs.caches else None)

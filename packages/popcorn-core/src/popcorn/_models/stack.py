@@ -299,7 +299,7 @@ class Stack(Swap):
 
 
 def _offsets(starts: Tensor, batch: _Batch) -> Tensor:
-    return upload(offsets_of(starts), batch.tokens.device) if is_readable(starts) else traced_offsets(starts)
+    return offsets_of(starts, batch.tokens.device) if is_readable(starts) else traced_offsets(starts)
 
 
 def _has_compiled_code(layer: Module) -> bool:

@@ -11,6 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._library.fake_impl import allocate_size
 
+from popcorn._compile.inlining import _is_exporting
+from popcorn._runtime.offsets import known_offsets
+
 
 @dataclass(frozen=True)
 class Kept:
@@ -167,13 +170,15 @@ def same_document(documents: Tensor) -> Tensor:
     return documents[:, None, :, None] == documents[:, None, None, :]
 
 
-def offsets_of(starts: Tensor) -> Tensor:
-    return F.pad(starts.flatten().nonzero()[:, 0], (0, 1), value=starts.numel()).int()
+def offsets_of(starts: Tensor, device: torch.device, filler: int = 0) -> Tensor:
+    """The documents' offsets, which the host can read without waiting. `filler` tokens make one more document."""
+    bounds = [*starts.flatten().nonzero()[:, 0].tolist(), starts.numel()]
+    return known_offsets(bounds + [bounds[-1] + filler] * (filler > 0), device)
 
 
-traced_offsets = torch.library.custom_op(
-    "popcorn::document_offsets", offsets_of, mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
-)
+@torch.library.custom_op("popcorn::document_offsets", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+def traced_offsets(starts: Tensor) -> Tensor:
+    return offsets_of(starts.cpu(), starts.device)
 
 
 @traced_offsets.register_fake
@@ -185,8 +190,7 @@ def _(starts: Tensor) -> Tensor:
 
 def takes_traced_offsets() -> bool:
     """True under torch.compile. An exported program must load without the patch, and so without its op."""
-    # Dynamo in torch 2.11 takes `is_exporting()` to be always true.
-    return torch.compiler.is_compiling() and not torch.compiler._is_exporting_flag
+    return torch.compiler.is_compiling() and not _is_exporting()
 
 
 def split_at_pads(real: Tensor, starts: Tensor | None, rows: Tensor) -> Tensor:

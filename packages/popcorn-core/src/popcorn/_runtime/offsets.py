@@ -11,7 +11,7 @@ def known_offsets(bounds: Sequence[int], device: torch.device) -> Tensor:
 
     Implementations size their launches from `tolist`, which would otherwise wait once in every layer.
     """
-    offsets = torch.tensor(bounds, dtype=torch.int32, device=device)
+    offsets = torch.tensor(bounds, dtype=torch.int32, device="cpu").to(device, non_blocking=True)
     vars(offsets)["tolist"] = list(bounds).copy
     return offsets
 

@@ -46,7 +46,7 @@ def test_a_failing_import(loop, command, source):
         (trial, "Problem", RuntimeError("in the reference")),
     ],
 )
-def test_a_fault_in_the_judge(loop, monkeypatch, owner, name, error):
+def test_a_fault_in_the_parent(loop, monkeypatch, owner, name, error):
     loop.write()
     monkeypatch.setattr(owner, name, raising(error))
     code, text = loop.text(*TRY, "--log", "log.jsonl")

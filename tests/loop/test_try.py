@@ -239,7 +239,7 @@ def test_the_channel_keeps_layouts_across_windows_and_carries_no_code(monkeypatc
     sent = [sliced(x), misaligned(x.bfloat16()), reversed_axes(x), x[:1].expand(5, 19), x > 0, x[:0], x.sum()]
     left, right = socket.socketpair()
     with left, right, channel.new_window() as window:
-        ours, theirs = (channel.Channel(link, window.fileno(), x.device, patience=60) for link in (left, right))
+        ours, theirs = (channel.Channel(link, window.fileno(), x.device, seconds_left=60) for link in (left, right))
         sender = threading.Thread(target=theirs.send, args=(sent,))
         sender.start()
         for before, after in zip(sent, ours.receive(), strict=True):

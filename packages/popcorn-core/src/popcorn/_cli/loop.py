@@ -138,13 +138,13 @@ def attempt(options: argparse.Namespace) -> int:
     process.start_server()
     op, job = _job(options)
     cases = _cases(op, job, options.case, options.cases or _CASES, options.forward_only)
-    rival, path = options.vs and _rival(op, options.vs, job.device.type), _log_path(options)
+    peer, path = options.vs and _peer(op, options.vs, job.device.type), _log_path(options)
     try:
         log.require_writable(path)
     except OSError as error:
         raise UsageError(f"cannot write to {path} ({error}); give another --log") from None
     try:
-        entry = experiment(job, cases, options.reps, rival or None, path, options.tag, options.note)
+        entry = experiment(job, cases, options.reps, peer or None, path, options.tag, options.note)
     except NoVerdict as error:
         raise UsageError(f"{job.op}: no verdict, through no fault of the candidate's: {error}") from None
     try:
@@ -156,7 +156,7 @@ def attempt(options: argparse.Namespace) -> int:
     return int(entry.verdict != KEEP)
 
 
-def _rival(op: Op[Any], name: str, kind: str) -> str:
+def _peer(op: Op[Any], name: str, kind: str) -> str:
     _require_usable([op], [name], kind)
     forms = [impl.name for impl in op._router.implementations().values() if name in (impl.name, impl.backend.name)]
     if name not in forms and len(forms) > 1:
@@ -164,11 +164,11 @@ def _rival(op: Op[Any], name: str, kind: str) -> str:
     return name if name in forms else forms[0]
 
 
-def _result_row(result: Result, rival: str | None) -> list[str]:
+def _result_row(result: Result, peer: str | None) -> list[str]:
     time = result.time
     times = [time.time_ms, time.forward_ms, time.backward_ms or None, time.host_ms or None] if time else [None] * 4
     share = 100 * result.floor_ms / time.time_ms if time and result.floor_ms else None
-    return [result.status, *map(duration, times), _percent(share), *[duration(result.vs_ms)] * bool(rival), result.case]
+    return [result.status, *map(duration, times), _percent(share), *[duration(result.vs_ms)] * bool(peer), result.case]
 
 
 def _quoted(output: str) -> str:
@@ -258,7 +258,7 @@ def promote(options: argparse.Namespace) -> int:
     """
     _, job = _job(options)
     try:
-        impl = promotion.enlist(job.op, job.path)
+        impl = promotion.register(job.op, job.path)
     except Exception as error:  # the candidate's own
         warn(f"popcorn: {job.op}: cannot load {job.path}: {one_line(error)}")
         return 2 if status_of(error, job.device, blame=True) in INCONCLUSIVE else 1

@@ -26,7 +26,7 @@ def listing(source: Source) -> tuple[str, dict[str, int]]:
 
 
 def download(source: Source, commit: str, names: Sequence[str]) -> list[Path]:
-    """Into the client's own cache, so that the next pull fetches only what is new."""
+    """Downloads into the client's cache, so that the next pull fetches only what is new."""
     from huggingface_hub import hf_hub_download
 
     def fetch(name: str) -> Path:

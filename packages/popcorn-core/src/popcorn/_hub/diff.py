@@ -32,7 +32,7 @@ def changes(old: Sequence[Record], new: Sequence[Record], replaces: Sequence[Rec
 
 
 def _timed(records: Sequence[Record]) -> Timed:
-    """For each device and case, each implementation's newest timed pass, unless it has failed that code or since."""
+    """For each device and case, each implementation's newest timed pass, unless that code or a later one failed."""
     failed = {record.subject for record in records if record.status in FAILURES}
     timed: dict[tuple[str, Case], dict[str, Record]] = defaultdict(dict)
     for record in sorted(records, key=lambda r: r.date):
@@ -48,7 +48,7 @@ def _cost(record: Record | None) -> float | None:
     return record.timing.cost_ms if record and record.timing else None
 
 
-def _place(record: Record) -> Row:
+def _location(record: Record) -> Row:
     return {"op": record.op, "device": record.stack.device, "case": str(record.case)}
 
 
@@ -58,7 +58,7 @@ def _winners(before: Timed, after: Timed) -> Iterator[Row]:
         was, now = (min(t.get(key, {}).values(), key=lambda r: _cost(r) or 0, default=None) for t in (before, after))
         if was and was.impl != (now and now.impl):
             names = {"was": was.impl, "now": now and now.impl}
-            yield {**_place(was), **names, "before_ms": _cost(was), "after_ms": _cost(now)}
+            yield {**_location(was), **names, "before_ms": _cost(was), "after_ms": _cost(now)}
 
 
 def _regressions(before: Timed, after: Timed) -> Iterator[Row]:
@@ -68,16 +68,16 @@ def _regressions(before: Timed, after: Timed) -> Iterator[Row]:
             if now and now.timing and was.timing:
                 noise = was.timing.spread_ms + now.timing.spread_ms
                 if now.timing.cost_ms > _SLOWER * was.timing.cost_ms + noise:
-                    yield {**_place(now), "backend": impl, "before_ms": _cost(was), "after_ms": _cost(now)}
+                    yield {**_location(now), "backend": impl, "before_ms": _cost(was), "after_ms": _cost(now)}
 
 
 def _failure(record: Record) -> Row:
     found = {"backend": record.impl, "status": record.status, "detail": record.detail}
-    return {**_place(record), **found, "reproduce": reproduction(record)}
+    return {**_location(record), **found, "reproduce": reproduction(record)}
 
 
 def _implausible(record: Record) -> Row | None:
-    """A better algorithm or skipped inputs can beat the roofline, but nothing beats the bound below it."""
+    """A time below the roofline may be a better algorithm's. One too short to move the data is impossible."""
     if not record.timing or record.op not in KERNELS:
         return None
     spec, took = KERNELS[record.op]._spec, record.timing.device_ms
@@ -89,4 +89,4 @@ def _implausible(record: Record) -> Row | None:
     verdict = (
         "impossible" if took < (impossible_below_ms(spec, record.case, record.stack) or 0) else "below the roofline"
     )
-    return {**_place(record), "backend": record.impl, "time_ms": took, "floor_ms": floor, "verdict": verdict}
+    return {**_location(record), "backend": record.impl, "time_ms": took, "floor_ms": floor, "verdict": verdict}

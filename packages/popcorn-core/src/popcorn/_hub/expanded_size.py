@@ -1,6 +1,6 @@
 """A script: reads a JSON list of Parquet files, and prints the bytes that each expands to.
 
-A few kilobytes of Parquet can expand to gigabytes, and the sizes in a file's footer are only its own word.
+A few kilobytes of Parquet can expand to gigabytes, and the sizes in a file's footer may be false.
 So files are first opened here, in a process that on Linux cannot take more memory than its argument allows.
 """
 

@@ -1,4 +1,4 @@
-"""Reads other people's records: whole, within limits, and trusting neither their names nor their indexes."""
+"""Reads untrusted records: checks the files' names and sizes and every row, and ignores their indexes."""
 
 import json
 import re
@@ -74,7 +74,7 @@ def _listing(folder: Path) -> Iterator[tuple[str, int]]:
 
 
 def _record_files(source: Source, sizes: Mapping[str, int]) -> list[str]:
-    """Those of a dataset; or in a folder, those of a cache or a plain store too."""
+    """The names of the record files. A folder may be laid out as a dataset, a cache or a plain store."""
     parquet = sorted(name for name in sizes if name.endswith(".parquet"))
     versions = {int(found[1]) for name in parquet if (found := re.match(r"v(\d{1,6})/.*/", name))}
     if versions and min(versions) > SCHEMA_VERSION:
@@ -95,16 +95,16 @@ def _require_small(source: Source, sizes: Sequence[int]) -> None:
 
 
 def _require_small_when_expanded(source: Source, paths: Sequence[Path]) -> None:
-    weighed = subprocess.run(
+    sizing = subprocess.run(
         [sys.executable, "-P", expanded_size.__file__, str(8 * MOST_EXPANDED_BYTES_OF_AN_OP)],
         input=json.dumps([str(path) for path in paths]),
         capture_output=True,
         text=True,
         errors="replace",
     )
-    sizes = [int(line) for line in weighed.stdout.split()]
+    sizes = [int(line) for line in sizing.stdout.split()]
     if len(sizes) < len(paths):
-        path, reason = paths[len(sizes)], weighed.stderr.strip().rpartition("\n")[2]
+        path, reason = paths[len(sizes)], sizing.stderr.strip().rpartition("\n")[2]
         raise _refusal(source, f"{path.parent.name}/{path.name} is damaged or expands too far ({reason!r:.200})")
     totals: Counter[str] = Counter()
     for path, count in zip(paths, sizes, strict=True):
@@ -116,7 +116,7 @@ def _require_small_when_expanded(source: Source, paths: Sequence[Path]) -> None:
 
 
 def _checked(record: Record) -> Record:
-    """Names end up in warnings and explanations, and dtypes are looked up in torch."""
+    """Raises ValueError for unprintable names, which would reach the terminal, and for unknown dtypes or traits."""
     case, code = record.case, record.code
     names = [record.impl, code.fingerprint, code.library, code.contract, *vars(record.stack).values()]
     names += [name for name, _ in (*case.dims, *case.dtypes, *case.scalars)]
@@ -131,7 +131,7 @@ def _checked(record: Record) -> Record:
 
 
 def _fits_its_op(record: Record) -> bool:
-    """Dispatch computes with a case's values. One from another version of the op may not fit; one from this must."""
+    """Whether dispatch can evaluate the case. One that it cannot is dropped, or an error if its contract is current."""
     if record.op not in KERNELS:
         return True
     spec, case = KERNELS[record.op]._spec, record.case

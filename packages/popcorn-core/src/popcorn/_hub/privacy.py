@@ -1,4 +1,4 @@
-"""Keeps what belongs to one person or site out of shared records."""
+"""Keeps private backends, paths, addresses and the names of users and hosts out of shared records."""
 
 import contextlib
 import getpass
@@ -72,6 +72,6 @@ class Scrubber:
 
     def record(self, record: Record) -> Record:
         detail = self.text(record.detail)
-        if record.status in ("error", "crash"):  # these quote a library, where the others are in Popcorn's words
+        if record.status in ("error", "crash"):  # only these details quote a library's message
             detail = _HOST_LIKE.sub(lambda word: word[0] if _TECHNICAL.fullmatch(word[0]) else "<name>", detail)
         return replace(record, detail=detail)

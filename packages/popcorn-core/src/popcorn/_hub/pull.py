@@ -20,7 +20,7 @@ class Pulled:
 
 
 def pull(sources: Sequence[Source], cache_dir: Path) -> list[Pulled]:
-    """Raises OSError. Files are written anew, so the index that dispatch trusts is always this machine's work."""
+    """Raises OSError. Files are rewritten here, because dispatch trusts a file's index without checking it."""
     revisions = defaultdict(list)  # two packages may pin one dataset at different revisions
     for source in sources:
         revisions[source.name].append(fetch(source))

@@ -30,10 +30,10 @@ def offer(records: Iterable[Record], included: Collection[str], shared: Iterable
     """`included` names private ops and backends to send as well, and `shared` is what the target already has."""
     records = store.distinct(records)
     public, scrubber, known = public_backends(), Scrubber(records), set(shared)
-    # A failure on a caller's own tensors stays here, so a pass that it contradicts must stay too.
-    doubted = {(r.op, r.impl, r.code, r.stack, r.case.having()) for r in records if _is_unshared_failure(r)}
+    # A failure in a live call is not shared, so a pass of the same case is held back too.
+    contradicted = {(r.op, r.impl, r.code, r.stack, r.case.having()) for r in records if _is_unshared_failure(r)}
 
-    def objection(record: Record) -> str | None:
+    def why_left_out(record: Record) -> str | None:
         backend = record.impl.partition(":")[0]
         if record.op not in included and not (record.op in SPECS and KERNELS[record.op]._spec is SPECS[record.op]):
             return f"private op; --include {record.op} sends it"
@@ -45,15 +45,15 @@ def offer(records: Iterable[Record], included: Collection[str], shared: Iterable
             return "inconclusive"
         if is_stale(record):
             return "stale"
-        if record.status == "pass" and record.subject in doubted:
+        if record.status == "pass" and record.subject in contradicted:
             return "failed in a running job"
         if any(isinstance(value, str) and scrubber.text(value) != value for _, value in record.case.scalars):
             return "an argument holds a name or a path"
         return "already there" if record in known or scrubber.record(record) in known else None
 
-    objections = [objection(record) for record in records]
-    fit = [scrubber.record(record) for record, reason in zip(records, objections, strict=True) if not reason]
-    return Offer(fit, Counter(filter(None, objections)))
+    reasons = [why_left_out(record) for record in records]
+    fit = [scrubber.record(record) for record, reason in zip(records, reasons, strict=True) if not reason]
+    return Offer(fit, Counter(filter(None, reasons)))
 
 
 def _is_unshared_failure(record: Record) -> bool:

@@ -1,4 +1,4 @@
-"""The candidate's side of a graded call: it repeats, in this process, the call that the judge made in its own."""
+"""The candidate's side of a graded call: it repeats, in this process, the call that the parent's grader made."""
 
 import contextlib
 import functools
@@ -70,7 +70,7 @@ def _kept(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Calls:
-    """It remembers two calls, which is as many as any hazard has in flight."""
+    """Keeps the last two calls' tensors, as a hazard may run two forward passes before a backward one."""
 
     def __init__(self, spec: Spec, fn: Function, device: torch.device) -> None:
         self._spec, self._fn, self._device = spec, fn, device
@@ -81,7 +81,7 @@ class Calls:
         self._runs.clear()
 
     def forward(self, number: int, values: Sequence[Any], again: Sequence[str], modes: Modes) -> Any:
-        """Returns the outputs, and which of them want a gradient. `again` names the last call's own tensors."""
+        """Returns the outputs, and which of them want a gradient. `again` names arguments reused from the last call."""
         arguments = dict(zip((param.name for param in self._spec.params), values, strict=True))
         for name in again:
             earlier = self._runs[number - 1].arguments[name]
@@ -124,7 +124,7 @@ class Calls:
         return dict(zip(found, copies, strict=True))
 
     def _poison_free_memory(self, forms: list[tuple[torch.Size, torch.dtype]]) -> None:
-        """No answer is ever here, but an earlier call's results were."""
+        """Fills freed blocks with NaN, so that an uninitialised output cannot pass on an earlier call's results."""
         poison((forms + self._result_forms) * 2, self._device)
 
     def _check_kept(self) -> None:

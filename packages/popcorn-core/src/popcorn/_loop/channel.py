@@ -55,7 +55,7 @@ class _Unpacker(pickle.Unpickler):
         self._device = device
 
     def find_class(self, module: str, name: str) -> NoReturn:
-        """A message can name no code, so the candidate cannot have the judge run any."""
+        """A message can name no code, so the candidate cannot make the parent run any."""
         raise pickle.UnpicklingError(f"a message names {module}.{name}")
 
     def persistent_load(self, form: Any) -> Tensor:
@@ -67,10 +67,12 @@ class _Unpacker(pickle.Unpickler):
 
 
 class Channel:
-    """The two ends take turns. `patience` is how many more seconds this end will wait for the other, in all."""
+    """The two ends take turns. This one waits for the other for `seconds_left` in total."""
 
-    def __init__(self, link: socket.socket, window: int, device: torch.device, patience: float | None = None) -> None:
-        self._link, self._device, self.patience = link, device, patience
+    def __init__(
+        self, link: socket.socket, window: int, device: torch.device, seconds_left: float | None = None
+    ) -> None:
+        self._link, self._device, self.seconds_left = link, device, seconds_left
         self._window = torch.frombuffer(mmap.mmap(window, _WINDOW_BYTES), dtype=torch.uint8)
 
     def send(self, message: Any) -> None:
@@ -85,7 +87,7 @@ class Channel:
             self._write(b"" if turn else text.getvalue())
 
     def receive(self) -> Any:
-        """Raises EOFError if the other end is gone, and TimeoutError once patience runs out."""
+        """Raises EOFError if the other end is gone, and TimeoutError once the time is used up."""
         unpacker = _Unpacker(io.BytesIO(self._read()), self._device)
         message = unpacker.load()
         for turn, pieces in enumerate(self._windowfuls(unpacker.buffers)):
@@ -117,13 +119,13 @@ class Channel:
     def _exactly(self, count: int) -> bytes:
         data = b""
         while len(data) < count:
-            if self.patience is not None and self.patience <= 0:
+            if self.seconds_left is not None and self.seconds_left <= 0:
                 raise TimeoutError
-            self._link.settimeout(self.patience)
+            self._link.settimeout(self.seconds_left)
             start = time.monotonic()
             if not (more := self._link.recv(min(count - len(data), 2**20))):
                 raise EOFError
             data += more
-            if self.patience is not None:
-                self.patience -= time.monotonic() - start
+            if self.seconds_left is not None:
+                self.seconds_left -= time.monotonic() - start
         return data

@@ -1,4 +1,4 @@
-"""The candidate's process. It answers the judge's requests, and never sees an answer."""
+"""The candidate's process. It serves the parent's requests, and never sees the reference's results."""
 
 import contextlib
 import gc
@@ -46,7 +46,7 @@ class Job:
 
 
 class _Requests:
-    """Each method is one that the judge may ask for. A case comes as a tuple of its fields."""
+    """The parent calls these methods by name. A case arrives as a tuple of its fields."""
 
     def __init__(self, job: Job) -> None:
         self._job, self._device = job, job.device
@@ -61,16 +61,16 @@ class _Requests:
         self._spec, self._function = self._op._spec, runner(self._op._spec, impl)
         self._grader = Grader(self._spec, impl, self._device)
         self._calls = Calls(self._spec, self._function, self._device)
-        # Any other kernel may tune itself on its first call, and needs the device to itself for that.
+        # Only Popcorn's own kernels are run early. Others may autotune on their first call, which needs an idle device.
         if is_first_party(self._function) and self._grader.accepts(case := Case(*case)):
-            self._rehearse(case)
+            self._precompile(case)
         return impl.fingerprint
 
-    def _rehearse(self, case: Case) -> None:
+    def _precompile(self, case: Case) -> None:
         """Compile and load the case's kernels while the other children do the same for theirs."""
         try:
             measure(fresh.FreshStep(self._spec, self._function, case, self._device, 0, (), 1))
-        except Exception:  # the trial will meet it again, unless it was for lack of memory that the others held
+        except Exception:  # it recurs in the trial, unless the other children's use of memory caused it
             if not is_alive(self._device):
                 raise
         gc.collect()
@@ -85,22 +85,22 @@ class _Requests:
     def backward(self, *call: Any) -> Any:
         return self._calls.backward(*call)
 
-    def time(self, case: Any, reps: int, seed: int, trained: Sequence[int], keep: int, rival: str | None) -> Any:
+    def time(self, case: Any, reps: int, seed: int, trained: Sequence[int], keep: int, peer: str | None) -> Any:
         self._calls.forget()
         case = Case(*case)
-        function = self._rival(rival, case) if rival else self._function
+        function = self._peer(peer, case) if peer else self._function
         self._step = fresh.FreshStep(self._spec, function, case, self._device, seed, trained, keep)
         found = fresh.rounds(self._step, reps)
         if self._device.type == "cuda":
             fresh.require_one_stream(self._step)
         return found
 
-    def _rival(self, name: str, case: Case) -> Function:
+    def _peer(self, name: str, case: Case) -> Function:
         impl = self._op._router.implementations()[name]
         if refusal := Grader(self._spec, impl, self._device).refusal(case):
             raise ValueError(f"it {refusal}")
         if self._device.type == "cuda":
-            shorten_autotuning()  # as for its records
+            shorten_autotuning()  # as the workers did that measured its records
         return runner(self._spec, impl)
 
     def sample(self) -> Any:
@@ -131,11 +131,13 @@ def serve(link: socket.socket, group: int, job: Job, environment: Mapping[str, s
     os.environ.clear()
     os.environ.update(environment)
     sys.dont_write_bytecode = True
-    multiprocessing.set_start_method("fork", force=True)  # or its locks would be reported as leaks when it is killed
+    multiprocessing.set_start_method(
+        "fork", force=True
+    )  # under forkserver, a killed child's locks are reported as leaks
     warnings.simplefilter("ignore")
     if job.device.type == "cuda":
         _start_the_gpu(job.device)
-    # Held here, so that replacing one of them changes nothing.
+    # Locals, so that the candidate cannot swap them by patching a module.
     channel, requests, check = Channel(link, window, job.device), _Requests(job), Guard(job.path).check
     with contextlib.suppress(EOFError, ConnectionError), isolated(job.device):
         while True:

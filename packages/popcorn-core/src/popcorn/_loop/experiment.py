@@ -1,4 +1,4 @@
-"""One turn of the loop: run, judge, log."""
+"""One experiment: runs the candidate, decides between KEEP and REVERT, and logs it."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -18,14 +18,14 @@ class NoVerdict(Exception):
 
 
 def experiment(
-    job: Job, cases: Sequence[Case], reps: int, rival: str | None, path: Path, tag: str, note: str
+    job: Job, cases: Sequence[Case], reps: int, peer: str | None, path: Path, tag: str, note: str
 ) -> log.Entry:
     with isolated(job.device):
-        results, fingerprint = trial.run(job, cases, reps, rival)
+        results, fingerprint = trial.run(job, cases, reps, peer)
     if {result.status for result in results} - {"pass"} == {"bench_error"}:
         raise NoVerdict(next(f"on {r.case}: {r.detail}" for r in results if r.status != "pass"))
     results = [replace(r, status="error") if r.status == "bench_error" else r for r in results]
-    stack, rival_times = stack_of(job.device), [result.vs_ms for result in results if result.vs_ms]
+    stack, peer_times = stack_of(job.device), [result.vs_ms for result in results if result.vs_ms]
     entry = log.Entry(
         op=job.op,
         date=now().isoformat(),
@@ -36,8 +36,8 @@ def experiment(
         cases=results,
         verdict=REVERT,
         total_ms=total_ms(results),
-        vs=rival,
-        vs_total_ms=sum(rival_times) if len(rival_times) == len(results) else None,
+        vs=peer,
+        vs_total_ms=sum(peer_times) if len(peer_times) == len(results) else None,
         tag=tag,
         note=note,
         candidate=str(job.path.relative_to(Path.cwd()) if job.path.is_relative_to(Path.cwd()) else job.path),

@@ -27,7 +27,7 @@ _HEAD_START_CYCLES = 2_000_000
 
 
 def fresh_arguments(spec: Spec, case: Case, device: torch.device, seed: int) -> Arguments:
-    """New tensors, but for indices and offsets, which decide how much work a call is."""
+    """Newly drawn tensors. Indices and offsets are left out, as they decide how much work a call does."""
     drawn = draw(spec, case, device, seed=seed)
     return {name: drawn[name] for name, dtype in case.dtypes if dtype not in ("int32", "int64")}
 
@@ -64,15 +64,15 @@ class FreshStep(Step):
         return self._gradients
 
     def prepare(self) -> None:
-        self.settle()
+        self.sample_last_call()
         self._seed += 1
         for name, values in fresh_arguments(self._spec, self._case, self.device, self._seed).items():
             self._arguments[name].data.copy_(values)
         for i, seed in zip(self._live, self._upstream, strict=True):
             seed.data.copy_(fresh_upstream(seed, i, self._seed)) if i in self._trained else seed.data.zero_()
 
-    def settle(self) -> None:
-        """Give the last call the same chance as every earlier one to be among the samples."""
+    def sample_last_call(self) -> None:
+        """Reservoir sampling: every call so far has the same chance to be among the samples."""
         if self._outputs is None:
             return
         outputs, self._outputs = as_tuple(self._outputs), None
@@ -92,7 +92,7 @@ def rounds(step: FreshStep, count: int) -> tuple[list[tuple[Any, ...]], float]:
     threads, timings, anchors = set(threading.enumerate()), [], []
     for _ in range(count):
         timings.append(astuple(measure_alone(step)))
-        step.settle()
+        step.sample_last_call()
         if set(threading.enumerate()) - threads:
             raise Wrong("left a thread running after it returned")
         anchors.append(_anchor_ms())
@@ -111,7 +111,7 @@ def _anchor_ms() -> float:
 
 
 def repeat(step: Step, count: int) -> None:
-    """Back to back, until the whole device is idle."""
+    """Runs the step back to back, and waits for the whole device."""
     with torch.set_grad_enabled(step.grad):
         for _ in range(count):
             step()
@@ -120,7 +120,7 @@ def repeat(step: Step, count: int) -> None:
 
 
 def require_one_stream(step: Step) -> None:
-    """Events time the caller's stream, so the device must be idle as soon as that is."""
+    """Fails if work is left on another stream, which the events on the caller's stream would not time."""
 
     def wait_ms() -> float:
         start = time.perf_counter()

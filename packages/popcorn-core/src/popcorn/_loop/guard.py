@@ -1,4 +1,4 @@
-"""Notices, in the candidate's process, what no honest kernel does."""
+"""Detects a candidate that patches the harness, changes global settings or leaves work running."""
 
 import statistics
 import sys
@@ -38,7 +38,7 @@ def _watched() -> Iterator[tuple[Any, str]]:
 
 
 class Guard:
-    """Made before the candidate is imported."""
+    """Notes the state to compare with, so it must be made before the candidate is imported."""
 
     def __init__(self, candidate: Path) -> None:
         self._file = str(candidate)
@@ -63,7 +63,7 @@ class Guard:
 
 
 def require_plain(results: Iterable[Any], device: torch.device) -> None:
-    """A subclass could put its work off until the result is read."""
+    """Refuses tensor subclasses, which could defer their work until after the timing."""
     for result in results:
         plain = type(result) in (Tensor, torch.nn.Parameter) and result.layout == torch.strided
         if result is not None and not (plain and result.device == device):

@@ -79,7 +79,7 @@ def require_writable(path: Path) -> None:
 
 
 def append(path: Path, entry: Entry) -> None:
-    """In one write, which starts a new line if the last writer was cut short."""
+    """One write, so that processes can share a log. It starts a new line if the last one was left unfinished."""
     with path.open("a+b", buffering=0) as file:
         size = file.seek(0, os.SEEK_END)
         torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"

@@ -1,4 +1,4 @@
-"""The judge's side of a candidate's process, which is forked from a server so that each case starts quickly."""
+"""The parent's side of a candidate's process, which is forked from a server so that each case starts quickly."""
 
 import contextlib
 import multiprocessing
@@ -21,12 +21,12 @@ from popcorn.bench._workers.run import default_workers
 from popcorn.spec._case import Case
 
 _MOST_AT_ONCE = 8  # each holds a CUDA context
-# None of these may touch CUDA, which does not survive a fork. The first backward pass would import the second.
+# Imported by the fork server, so they must not initialise CUDA. A first backward pass would import symbolic_shapes.
 _PRELOADED = [serve.__module__, "torch.fx.experimental.symbolic_shapes"]
 
 
 class Lost(BaseException):
-    """The process can answer no more. It is no Exception, so that the harness doesn't take it for the kernel's."""
+    """Ends a case with this status. Not an Exception, which the grader would catch and record as the kernel's error."""
 
     def __init__(self, status: str, detail: str) -> None:
         super().__init__(detail)
@@ -34,7 +34,7 @@ class Lost(BaseException):
 
 
 def start_server() -> None:
-    """Children are forked from a server that has imported torch. It does so while the caller carries on."""
+    """Starts the fork server, which imports torch in the background."""
     multiprocessing.forkserver.set_forkserver_preload(_PRELOADED)
     multiprocessing.forkserver.ensure_running()
 
@@ -81,7 +81,7 @@ class Child(Process):
             pass
         except (Lost, Exception) as error:
             raise WorkerError(f"the candidate's process could not start: {error}\n{self.output()}".strip()) from None
-        self._channel.patience = self.job.timeout
+        self._channel.seconds_left = self.job.timeout
         try:
             self.fingerprint = str(self._reply())
         except Lost as lost:
@@ -93,7 +93,7 @@ class Child(Process):
             self._lost = Lost("error", f"on import: {one_line(error)}")
 
     def ask(self, *request: Any) -> Any:
-        """Raises Wrong, Lost, or the like of what the candidate raised."""
+        """Raises Wrong, Lost, or a copy of the candidate's exception."""
         if self._lost:
             raise self._lost
         with self._watching():
@@ -125,7 +125,7 @@ class Child(Process):
 
 
 def children(job: Job, cases: Sequence[Case]) -> Generator[Child, None, None]:
-    """One for each case, ended before the next is given. They start together, and are idle while one works."""
+    """A child for each case, each closed before the next is yielded. They load in parallel, then wait idle."""
     at_once = min(default_workers(), _MOST_AT_ONCE)
     for done in range(0, len(cases), at_once):
         with contextlib.ExitStack() as stack:

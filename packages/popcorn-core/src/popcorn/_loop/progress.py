@@ -1,4 +1,4 @@
-"""What a log says about the work so far."""
+"""Summarises and plots a log of experiments."""
 
 import itertools
 from collections.abc import Sequence

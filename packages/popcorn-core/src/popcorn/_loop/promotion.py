@@ -1,10 +1,8 @@
-"""Holds a candidate to the whole grid."""
+"""Runs a candidate on the whole grid."""
 
-import contextlib
-import json
-import os
+import functools
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from popcorn._loop import candidate
@@ -21,25 +19,14 @@ from popcorn.kernels._op import KERNELS
 from popcorn.plugin import Implementation
 
 BARRING = (*FAILURES, "bench_error")
-VARIABLE = "_POPCORN_LOOP_CANDIDATE"
-_FOR_WORKERS = "popcorn._loop.registration"
 
 
-def enlist(op: str, path: Path) -> Implementation:
+def register(op: str, path: Path) -> Implementation:
     """Register the candidate in this process, if nothing has. Raises whatever importing it does."""
     impl = candidate.load(KERNELS[op], path)
     runner(KERNELS[op]._spec, impl)
     IMPLEMENTATIONS[op][impl.name] = impl
     return impl
-
-
-@contextlib.contextmanager
-def _named_for_workers(job: Job) -> Iterator[None]:
-    os.environ[VARIABLE] = json.dumps([job.op, str(job.path)])
-    try:
-        yield
-    finally:
-        del os.environ[VARIABLE]
 
 
 def whole_grid(
@@ -49,20 +36,19 @@ def whole_grid(
     workers: int | None,
     execute: Callable[[Schedule, Settings], list[Record]],
 ) -> list[Record]:
-    """Every record of this very code on this stack. What is on record already is not measured again."""
+    """The records of the candidate's current code on this stack. Cases that have one are not measured again."""
     op = KERNELS[job.op]
     if reason := unavailable(impl.backend, job.device.type):
         raise ValueError(f"{job.op}: {job.path} is registered as {impl.name}, which {reason}")
-    with tempfile.TemporaryDirectory() as scratch, _named_for_workers(job):
-        store = out or Path(scratch)
-        settings = Settings(
-            job.device, store, timeout=job.timeout, workers=workers, modules=[*job.modules, _FOR_WORKERS]
-        )
+    with tempfile.TemporaryDirectory() as scratch:
+        store, setup = out or Path(scratch), functools.partial(register, job.op, job.path)
+        settings = Settings(job.device, store, timeout=job.timeout, workers=workers, modules=job.modules, setup=setup)
         fill(Request([op], [impl.name], TIERS), settings, execute)
         records = known_records([job.op], [store])
     subject = impl.name, code_of(op._spec, impl), stack_of(job.device)
     own = [r for r in records if (r.impl, r.code, r.stack) == subject and (r.status != "pass" or r.depth == PROBED)]
-    # A store drops an inconclusive record once its case is timed, which a case at a limit never is.
+    # A store drops an inconclusive record once its case is timed. Cases at a size limit are graded but never timed,
+    # so their inconclusive records are dropped here.
     settled = {r.case for r in own if r.status == "pass" and is_at_a_limit(op._spec, r.case)}
     return [r for r in own if r.status not in INCONCLUSIVE or r.case not in settled]
 

@@ -1,4 +1,4 @@
-"""The candidate as a function in the judge's process, so that the grid's own grading and hazards apply to it."""
+"""The candidate as a function in the parent, so that the grid's own grading and hazards apply to it."""
 
 from dataclasses import astuple
 from typing import Any

@@ -10,7 +10,7 @@ from popcorn.spec._contract import Spec
 def sample(spec: Spec, kind: str, count: int, backward: bool) -> list[Case]:
     """Real models' shapes, evenly spread over the largest quarter, where the kernel and not the host sets the time.
 
-    The grid's edges make up for an op with too few.
+    An op with too few such shapes also gets the grid's edge cases.
     """
     tiers = grid(spec, kind)
     grad = backward and any(case.grad for case in tiers)

@@ -53,7 +53,7 @@ def _row(op: Op[Any], records: Sequence[Record]) -> Row:
     plain = [record for record in records if not record.case.traits]
     failed = {(record.impl, record.case) for record in plain if record.status in FAILURES}
     passes = [record for record in plain if record.status == "pass" and (record.impl, record.case) not in failed]
-    # A refusal is recorded without a run, so it alone doesn't make a case tested.
+    # An "unsupported" record is written without a run, so it doesn't count as a test.
     tested = {record.case.having() for record in records if record.status != "unsupported"}
     passed = {record.case for record in passes if record.impl != REFERENCE}
     times: dict[Case, dict[str, float]] = defaultdict(dict)

@@ -1,4 +1,4 @@
-"""The judge: grades and times a candidate that runs in other processes."""
+"""Grades and times a candidate that runs in child processes."""
 
 import contextlib
 import functools
@@ -30,43 +30,44 @@ from popcorn.kernels._op import KERNELS
 from popcorn.spec._case import DETERMINISTIC, Case
 from popcorn.spec._contract import Spec
 
-# To move a median, a cheat must skip half of the timed calls, so each graded one halves its chances.
+# How many timed calls are graded. To lower the median a candidate must skip the work in half of the calls, so each
+# graded call halves its chance of going unnoticed.
 _FEWEST_AUDITS, _MOST_AUDITS, _AUDIT_SECONDS = 2, 6, 0.25
-_LARGE_RESULTS = 2**27  # elements; the child holds the fewest of these
+_LARGE_RESULTS = 2**27  # elements of outputs and gradients, above which only the fewest calls are kept for grading
 _CLOCK_TRIES, _CLOCK_SLACK_MS, _MOST_CLOCKED_CALLS = 50, 1.0, 100
 
 
-def run(job: Job, cases: Sequence[Case], reps: int, rival: str | None) -> tuple[list[Result], str]:
+def run(job: Job, cases: Sequence[Case], reps: int, peer: str | None) -> tuple[list[Result], str]:
     """Each case's result, and the candidate's fingerprint."""
     spec = KERNELS[job.op]._spec
     results, fingerprint, variants = [], "", set()
     _warm_up(spec, cases[0], job.device)
     with contextlib.closing(children(job, cases)) as started:
         for case, child in zip(cases, started, strict=True):
-            results.append(_Trial(spec, case, child).result(spec.variant(case) not in variants, reps, rival))
+            results.append(_Trial(spec, case, child).result(spec.variant(case) not in variants, reps, peer))
             variants.add(spec.variant(case))
             fingerprint = fingerprint or child.fingerprint
     return results, fingerprint
 
 
 def _warm_up(spec: Spec, case: Case, device: torch.device) -> None:
-    """Load what grading needs while the children's server is still starting. A fault shows again in the trial."""
+    """Loads what grading needs while the fork server is still starting. Any error recurs in the trial."""
     with contextlib.suppress(Exception):
         small = edge(spec, case, "odd") or case
         problem = Problem(spec, draw(spec, small, device), case.grad)
         problem.attempt(spec.reference)
 
 
-def timed(child: Child, case: Case, reps: int, seed: int, trained: Sequence[int], keep: int, rival: str | None) -> Time:
-    timings, anchor = child.ask("time", astuple(case), reps, seed, list(trained), keep, rival)
+def timed(child: Child, case: Case, reps: int, seed: int, trained: Sequence[int], keep: int, peer: str | None) -> Time:
+    timings, anchor = child.ask("time", astuple(case), reps, seed, list(trained), keep, peer)
     found = summarize([Timing(*timing) for timing in timings], anchor, child.job.device.type)
     if not (found.time_ms > 0 and anchor > 0 and all(0 <= value < math.inf for value in astuple(found))):
         raise Wrong(f"reported a time of {found.time_ms} ms")
     return found
 
 
-def _judges(status: str) -> str:
-    """For an exception in this process. The candidate's own crash or lack of memory arrives as `Lost` instead."""
+def _in_parent(status: str) -> str:
+    """A crash or a lack of memory in this process is not the candidate's, whose own arrive as `Lost`."""
     return "bench_error" if status in ("oom", "crash") else status
 
 
@@ -76,7 +77,7 @@ class _Trial:
         self._grader = RemoteGrader(spec, child)
         self._seed = secrets.randbits(48)
 
-    def result(self, hazards: bool, reps: int, rival: str | None) -> Result:
+    def result(self, hazards: bool, reps: int, peer: str | None) -> Result:
         try:
             found = self._graded_and_timed(hazards, reps)
         except Lost as lost:
@@ -85,10 +86,10 @@ class _Trial:
             found = Result(str(self._case), "fail", str(wrong))
         except Exception as error:  # every failure becomes a status
             blame = not isinstance(error, Ungradable)
-            found = Result(str(self._case), _judges(status_of(error, self._device, blame)), one_line(error))
+            found = Result(str(self._case), _in_parent(status_of(error, self._device, blame)), one_line(error))
         if found.status != "pass":
             return replace(found, output=self._child.output().strip())
-        return self._with_rival(found, reps, rival) if rival else found
+        return self._with_peer(found, reps, peer) if peer else found
 
     def _graded_and_timed(self, hazards: bool, reps: int) -> Result:
         spec, case, stack = self._spec, self._case, self._grader.stack
@@ -98,7 +99,7 @@ class _Trial:
         for outcome in self._outcomes(hazards):
             if outcome.status != "pass":
                 hint = "; if that is by design, declare it in LIMITS" * (DETERMINISTIC in outcome.traits)
-                return Result(str(case), _judges(outcome.status), outcome.detail + hint)
+                return Result(str(case), _in_parent(outcome.status), outcome.detail + hint)
             worst = max(worst, outcome.error or 0.0)
         large = sum(shape.numel() for shape in self._shapes.values()) > _LARGE_RESULTS
         keep = _FEWEST_AUDITS if large else _MOST_AUDITS
@@ -112,7 +113,7 @@ class _Trial:
         return Result(str(case), "pass", error=worst, time=found, floor_ms=floor_ms(spec, case, stack))
 
     def _outcomes(self, hazards: bool) -> Iterator[Outcome]:
-        """The case comes first, as a kernel tunes itself on its first call."""
+        """The real case comes before the hazards, as a kernel may tune itself on its first call."""
         grader = self._grader
         yield grader.outcome(self._attempt)
         if hazards:
@@ -129,7 +130,7 @@ class _Trial:
         return problem.attempt(fn)
 
     def _leave_room(self) -> None:
-        """The child cannot use the memory that this process has cached."""
+        """Frees this process's cached GPU memory if the child may need it."""
         if self._device.type == "cuda":
             free, total = torch.cuda.mem_get_info(self._device)
             if free < total / 2:
@@ -159,7 +160,7 @@ class _Trial:
         return problem.grade({key: found[key] for key in problem.answers}, {})
 
     def _check_the_clock(self, claimed: Time) -> None:
-        """By this process's clock, the calls must once be seen to run about as fast as the child says they do."""
+        """Confirms the child's timing with this process's clock, which the candidate cannot patch."""
         each = claimed.forward_ms + claimed.backward_ms + claimed.host_ms
         count = min(math.ceil(_CLOCK_SLACK_MS / each), _MOST_CLOCKED_CALLS)
         repeat, fastest = functools.partial(self._child.ask, "repeat", count), math.inf
@@ -172,11 +173,11 @@ class _Trial:
         seen = duration(fastest / count)
         raise Wrong(f"was timed at {duration(claimed.time_ms)} in its process, but takes {seen} by the clock outside")
 
-    def _with_rival(self, found: Result, reps: int, rival: str) -> Result:
-        """It runs last, so that the candidate cannot find its results, and has no bearing on the verdict."""
+    def _with_peer(self, found: Result, reps: int, peer: str) -> Result:
+        """Times the `--vs` implementation. It runs last, so that the candidate cannot find its results in memory."""
         self._leave_room()
         try:
-            other = timed(self._child, self._case, reps, self._seed, list(self._upstream), 0, rival)
+            other = timed(self._child, self._case, reps, self._seed, list(self._upstream), 0, peer)
         except (Lost, Exception) as error:
-            return replace(found, detail=f"{rival} was not timed: {one_line(error)}")
+            return replace(found, detail=f"{peer} was not timed: {one_line(error)}")
         return replace(found, vs_ms=other.time_ms)

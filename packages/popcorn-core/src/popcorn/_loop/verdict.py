@@ -21,7 +21,7 @@ class Time:
     forward_ms: float
     backward_ms: float
     host_ms: float
-    anchor_ms: float
+    anchor_ms: float  # of a fixed piece of host work, which shows how fast the machine was
     host_bound: bool
 
 
@@ -70,7 +70,10 @@ def total_ms(results: Sequence[Result]) -> float | None:
 
 
 def _noise_ms(now: Time, best: Time) -> float:
-    """A faster anchor explains a faster host. A slower one earns nothing, so slowing it down is no cheat."""
+    """Both runs' noise, plus the part of a host-bound gain that a faster machine explains, going by the anchor.
+
+    A slower anchor gives no credit, or a candidate could gain by slowing it down.
+    """
     explained = best.time_ms * max(0.0, 1 - now.anchor_ms / best.anchor_ms) * best.host_bound
     return math.hypot(now.noise_ms, best.noise_ms) + explained
 

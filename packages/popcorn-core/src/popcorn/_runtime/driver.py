@@ -84,17 +84,17 @@ def context(device: int) -> Iterator[None]:
 
 
 class _Thread(threading.local):
-    """Each thread's room for one launch: its configuration, then a slot for each argument.
+    """Each thread's buffer for one launch: its configuration, then a slot for each argument.
 
     The driver is given a table of the slots' addresses, and lays the arguments out itself.
     """
 
     def __init__(self) -> None:
         self.recorder: Any = None  # while there is one, it gets the launches and the device gets none
-        room = (ctypes.c_uint64 * (8 + _MOST_PARAMETERS * _SLOT // 8))()
-        first = ctypes.addressof(room) + 64
+        buffer = (ctypes.c_uint64 * (8 + _MOST_PARAMETERS * _SLOT // 8))()
+        first = ctypes.addressof(buffer) + 64
         table = (c_void_p * _MOST_PARAMETERS)(*range(first, first + _MOST_PARAMETERS * _SLOT, _SLOT))
-        self.room = memoryview(room).cast("B"), byref(room), byref(table)
+        self.buffer = memoryview(buffer).cast("B"), byref(buffer), byref(table)
 
 
 THREAD = _Thread()
@@ -193,23 +193,23 @@ class Launch:
         if THREAD.recorder:
             THREAD.recorder.launch(self, blocks, tensors, scalars)
             return
-        room, config, table = THREAD.room
+        buffer, config, table = THREAD.buffer
         device = self.function.device
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         stream = _compat.cuda_getCurrentRawStream(device)
-        self._pack(room, 0, blocks, self._sizes, stream, self._attributes, *pointers, *scalars)
+        self._pack(buffer, 0, blocks, self._sizes, stream, self._attributes, *pointers, *scalars)
         if _compat.cuda_getDevice() != device or self.send(config, self.function.handle, table, None):
             self.send_in_context()
 
     def prepacked(self, pointers: int, scalars: Sequence[float]) -> tuple[Callable[..., None], bytes, bytes, bytes]:
-        """For scalars that stay the same: pack(room, 0, blocks, sizes, stream, attributes, *pointers, tail)."""
+        """For scalars that stay the same: pack(buffer, 0, blocks, sizes, stream, attributes, *pointers, tail)."""
         signature = self.function.signature
         tail = struct.pack(_slots(signature[pointers:]), *scalars)
         return _packer(f"{_slots(signature[:pointers])}{len(tail)}s"), self._sizes, self._attributes, tail
 
     def send_in_context(self) -> None:
         """Launches what this thread has packed, though another device is current or, on a new thread, none is."""
-        _, config, table = THREAD.room
+        _, config, table = THREAD.buffer
         if _compat.cuda_getDevice() == self.function.device:
             ensure_context(self.function.device)
         with context(self.function.device):

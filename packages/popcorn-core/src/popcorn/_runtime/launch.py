@@ -24,7 +24,7 @@ _SPECIAL_NEEDS = ("global_scratch_size", "profile_scratch_size", "instrumentatio
 
 
 def compiler_options(warps: int, stages: int, registers: int | None, early: bool = False) -> dict[str, Any]:
-    # Triton's default for fusion is changing.
+    # Fusion of multiplies and adds is set here because Triton's releases differ in their default.
     options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers, "enable_fp_fusion": True}
     return {**options, "launch_pdl": True} if early else options
 
@@ -102,7 +102,7 @@ def _needs_context(device: int, tensors: Sequence[Any]) -> bool:
 def _described(base: Tensor | None, form: tuple[Any, dict[str, Any]] | None) -> Any:
     if not form:
         return base
-    descriptor = object.__new__(form[0])  # without its checks, which this shape has passed
+    descriptor = object.__new__(form[0])  # skips the constructor's checks, which this shape has passed before
     vars(descriptor).update(form[1], base=base)
     return descriptor
 
@@ -150,7 +150,7 @@ class Launcher:
             stages,
             registers,
             constants,
-            # A tensor that is on the host misses, and Triton then refuses it.
+            # With is_cuda in the key, a CPU tensor goes to Triton's own launcher, which refuses it.
             *[(t.dtype, t.is_cuda) if isinstance(t, Tensor) else t and _descriptor_type(t) for t in tensors],
             *[  # what Triton specialises on
                 (0 if plain else 1 if n == 1 else 2 + (not n & 15)) + (0 if -(2**31) <= n < 2**31 else 4)
@@ -163,7 +163,7 @@ class Launcher:
             return
         rest = *integers, *floats, *constants
         if recorder := driver.THREAD.recorder:
-            # Scratch comes from an allocator that the pass may have set.
+            # Scratch memory comes from an allocator that the host code may set, and a replay skips that code.
             if not compiled or getattr(compiled.kernel.metadata, "global_scratch_size", True):
                 raise Unrepeatable("a kernel that is not compiled yet, or that needs scratch")
             bases = [t if t is None or isinstance(t, Tensor) else t.base for t in tensors]

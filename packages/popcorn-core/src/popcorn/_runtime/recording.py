@@ -1,4 +1,4 @@
-"""Writes down what a function allocates and launches, as straight-line code that does the same with other tensors.
+"""Records what a function allocates and launches, as straight-line code that does the same with other tensors.
 
 Recording is a dry run. Nothing is launched, and it ends at the first thing that the code could not repeat.
 """
@@ -22,10 +22,10 @@ from popcorn._compat import (
 from popcorn._runtime import driver
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-# Autocast and the matmul switches have no say in these, so they can be repeated outside the function's own settings.
+# Autocast and the matmul precision don't affect these, so a replay may run them outside the function's own settings.
 _COPIES = {"clone", "_to_copy", "copy_", "_unsafe_view"}
 _FILLS = {"zeros", "zeros_like", "new_zeros", "zero_", "full", "full_like", "new_full", "fill_"}
-_QUESTIONS = {"promote_types", "result_type", "can_cast"}  # whose answers follow from the dtypes
+_TYPE_QUERIES = {"promote_types", "result_type", "can_cast"}  # not recorded, as their results depend only on dtypes
 # Inductor's allocators skip the dispatcher, and take half the time of `torch.empty`.
 _ALLOCATORS = {"cpu": empty_strided_cpu, "cuda": empty_strided_cuda}
 _LOWEST_ADDRESS = 2**40  # of device memory; no size or stride is this large
@@ -42,13 +42,13 @@ class _Step:
 
 
 def _identity(x: Tensor) -> tuple[int, int]:
-    """Without a reference, so that a dry run frees its temporaries when a real one would."""
+    """Identifies a tensor without keeping it alive, so that a dry run frees its temporaries when a real one would."""
     return address(x), x.data_ptr()
 
 
 @functools.lru_cache(maxsize=1024)
 def _maker(source: str) -> Callable[..., Callable[..., Any]]:
-    """Sizes are not in the source, so a new length finds its code compiled."""
+    """Compiles a replay's source. Sizes are passed in as constants, so calls of different lengths share it."""
     scope: dict[str, Any] = {}
     exec(compile(source, "<popcorn replay>", "exec"), scope)
     return scope["make"]
@@ -117,7 +117,7 @@ class Recorder:
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs, kind = kwargs or {}, op.overloadpacket.__name__
-        if kind in _QUESTIONS:
+        if kind in _TYPE_QUERIES:
             return op(*args, **kwargs)
         tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
         # The offset that as_strided takes is counted from the storage, and so differs between calls.
@@ -125,7 +125,7 @@ class Recorder:
         if not (views or kind in _ALLOCATIONS or kind in _COPIES or kind in _FILLS):
             self.refuse(str(op))
         if kind.endswith("_") and self.name(args[0]) in self._borrowed:
-            self.refuse("a write to an argument")  # which a dry run would really make
+            self.refuse("a write to an argument")  # copies and fills do run while recording
         result = op(*args, **kwargs)
         if kind in _ALLOCATIONS:
             form = ", ".join(map(self.constant, (tuple(result.shape), result.stride(), result.dtype)))
@@ -133,7 +133,7 @@ class Recorder:
             self._add(f"{name} = empty({form})", name)
             return result
         read = [*map(self.name, tensors)]
-        if kind == "detach" and read[0] in self._allocated:  # factories do this when a mode is watching
+        if kind == "detach" and read[0] in self._allocated:  # under a dispatch mode, factories detach their result
             self._names[_identity(result)] = read[0]
             return result
         texts = [self.name(x) if isinstance(x, Tensor) else self.constant(x) for x in (*args, *kwargs.values())]
@@ -158,7 +158,7 @@ class Recorder:
         grid, send, handle, retry = map(
             self.constant, (blocks, launch.send, launch.function.handle, launch.send_in_context)
         )
-        self._add(f"{pack}(room, 0, {grid}, {sizes}, stream, {attributes}, {pointers}{tail})", *filter(None, names))
+        self._add(f"{pack}(buffer, 0, {grid}, {sizes}, stream, {attributes}, {pointers}{tail})", *filter(None, names))
         self._add(f"if {send}(config, {handle}, table, None): {retry}()", *filter(None, names))
 
     def launch_with(
@@ -182,7 +182,7 @@ class Recorder:
             self.refuse("no launch")
         last = {name: n for n, step in enumerate(self.steps) for name in step.tensors}
         freed = set(self._made) - {self.name(x) for x in kept if isinstance(x, Tensor)}
-        lines = ["room, config, table = thread.room", f"stream = current_stream({self.index})"]
+        lines = ["buffer, config, table = thread.buffer", f"stream = current_stream({self.index})"]
         for n, step in enumerate(self.steps):
             lines += [step.code, *(f"del {name}" for name in sorted(freed) if last[name] == n)]
         return lines

@@ -1,7 +1,7 @@
-"""Replaces a first-party kernel's host code, for calls like one that has run, by what that code decided to do.
+"""Skips a first-party kernel's host code by replaying the allocations and launches that it made on an earlier call.
 
-"Like" means the same shapes, strides, dtypes, device, alignment to 16 bytes, scalars, needs for gradients and modes.
-The caller vouches for that, so a replay has no key of its own. Gradients and residuals do get looked at.
+The calls must share shapes, strides, dtypes, device, 16-byte alignment, scalars, needs for gradients and modes.
+Dispatch's key ensures that for the forward pass. The backward pass has its own key, of gradients and residuals.
 """
 
 import copy
@@ -30,7 +30,7 @@ _MOST_LAYOUTS = 8  # of gradients and residuals, for one kind of call
 
 
 class SecondOrder(Protocol):
-    """Dispatch's way to the reference's derivatives."""
+    """What dispatch supplies so that the reference can compute derivatives that a kernel cannot."""
 
     freed: int  # how many leading inputs it can do without
     give_up: Callable[[Exception], None] | None  # raises a backward's error again, unless the reference may take over
@@ -54,7 +54,7 @@ def is_first_party(run: Run) -> bool:
 
 
 def _is_watched() -> Any:
-    """By the tuner, a dispatch mode or a profiler, which must all see the kernel's own host code."""
+    """Whether the tuner, a dispatch mode or a profiler is active. They need the kernel's real host code to run."""
     return tunable.override or len_torch_dispatch_stack() or is_profiled()
 
 
@@ -94,13 +94,13 @@ def _straight_line(recorder: Recorder, result: Any, fallback: Run) -> Run:
 
 
 def _guarded(recorder: Recorder, lines: Sequence[str], fallback: Run) -> Run:
-    """A function of the recorded arguments, which runs `lines` unless a mode that no key holds has changed."""
+    """A function of the recorded arguments, which runs `lines` unless a mode outside dispatch's key has changed."""
     arguments, constant, device = ", ".join(recorder.parameters), recorder.constant, recorder.index
     changed = f"{constant(_is_watched)}()"
     if is_any_autocast_enabled():
         changed += f" or {constant(_cast)}() is not {constant(_cast())}"
     guards = [f"if {changed}: return {constant(fallback)}({arguments})"]
-    if torch.cuda.device_count() > 1:  # the allocator uses the current one
+    if torch.cuda.device_count() > 1:  # a replay allocates on the current device
         elsewhere = f"{constant(_compat.cuda_getDevice)}() != {device}"
         guards += [f"if {elsewhere}: return {constant(_on_device)}({device}, replay, {arguments})"]
     return recorder.function(recorder.parameters, [*guards, *lines])
@@ -120,7 +120,7 @@ def _is_constant(x: Any) -> bool:
 
 
 class _Passes:
-    """One kind of call of the passes that `differentiable` joined. `places` are its tensors' among its arguments."""
+    """The replayed forward and backward of one kind of call. `places` are the tensors' positions in the arguments."""
 
     forward: Run  # takes the context and the tensors
     second_order: Callable[[Any, Tensors, Tensors], Tensors] | None = None  # takes the context, gradients and residuals
@@ -146,7 +146,7 @@ class _Passes:
             self.backwards[key] = replayed
         elif key in self._refused:
             self.backwards[key] = self.backward
-        else:  # perhaps only because its kernels are yet to be compiled
+        else:  # a first refusal may only mean that its kernels are not compiled yet
             self._refused.add(key)
         return replayed or self.backward
 
@@ -165,7 +165,7 @@ class Replayed(torch.autograd.Function):
                 raise no_second_derivative()
             return None, *passes.second_order(ctx, grads, ctx.saved_tensors)
         tensors = grads + ctx.saved_tensors
-        if len_torch_dispatch_stack():  # whose tensors may have no address
+        if len_torch_dispatch_stack():  # a dispatch mode's tensors may be fake, and have no address
             return passes.backward(*tensors)
         # Saved-tensor hooks may hand a residual back in another layout.
         layouts = [
@@ -185,7 +185,7 @@ _apply = direct_apply(Replayed)
 
 
 class _TrainingRecorder(Recorder):
-    """Also takes a function that is one call under autograd and nothing more."""
+    """Also records a function whose only work is one call of a `differentiable` kernel."""
 
     passes: _Passes | None = None
 

@@ -57,7 +57,7 @@ class tunable(Generic[Setting]):
     """
 
     fingerprinted = _best  # editing it stales every tuned kernel's records
-    override: Callable[["tunable[Any]", Key], Any] | None = None  # while tuning; may return None to abstain
+    override: Callable[["tunable[Any]", Key], Any] | None = None  # the tuner's; None keeps the usual setting
 
     def __init__(self, choices: Callable[..., Sequence[Setting]]) -> None:
         self.choices = choices

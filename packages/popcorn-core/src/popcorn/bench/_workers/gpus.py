@@ -1,4 +1,4 @@
-"""Finds the machine's GPUs, and shares a plan between those of one model."""
+"""Finds the machine's GPUs, and shares a schedule between those of one model."""
 
 import os
 from collections import defaultdict
@@ -11,7 +11,7 @@ from popcorn.bench._workers.schedule import Schedule
 
 
 def free_gpus() -> list[torch.device]:
-    """Those that no other job seems to hold."""
+    """The GPUs with at least 80% of their memory free."""
     devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     return [device for device in devices if _is_free(device)]
 
@@ -31,17 +31,17 @@ def by_model(devices: Sequence[torch.device]) -> list[list[torch.device]]:
     return list(groups.values())
 
 
-def split(plan: Schedule, count: int) -> list[Schedule]:
-    """At most `count` parts of about equal length, each in the plan's order. A series, compiled once, stays whole."""
+def split(schedule: Schedule, count: int) -> list[Schedule]:
+    """At most `count` parts of about equal length, in order. A series shares kernels, so it is not split."""
     lengths: dict[int, int] = defaultdict(int)
-    for item in plan.items:
+    for item in schedule.items:
         lengths[item.series] += len(item.to_grade) + len(item.to_time)
-    loads, homes = [0] * max(1, min(count, len(lengths))), {}
+    loads, owners = [0] * max(1, min(count, len(lengths))), {}
     for series, length in lengths.items():
-        homes[series] = loads.index(min(loads))
-        loads[homes[series]] += length
+        owners[series] = loads.index(min(loads))
+        loads[owners[series]] += length
     return [
-        Schedule([item for item in plan.items if homes[item.series] == part], [] if part else plan.refusals)
+        Schedule([item for item in schedule.items if owners[item.series] == part], [] if part else schedule.refusals)
         for part in range(len(loads))
     ]
 

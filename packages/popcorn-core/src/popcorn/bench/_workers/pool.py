@@ -53,6 +53,7 @@ class Pool:
         size: int,
         timeout: float,
         modules: Sequence[str] = (),
+        setup: Callable[[], object] | None = None,
     ) -> None:
         usable = 1.0
         if device.type == "cuda":
@@ -61,10 +62,10 @@ class Pool:
             usable = max(0.05, (free - size * _CONTEXT_BYTES) / total)
         self.size, self._timeout = size, timeout
         name, visible = alone(device)
-        self._device, self._usable, self._modules = torch.device(name), usable, modules
+        self._device, self._usable, self._setup = torch.device(name), usable, (modules, setup)
         self._environment = environment() | visible
         self._workers: list[_Worker] = []
-        self._homes: dict[int, _Worker] = {}
+        self._owners: dict[int, _Worker] = {}  # by series: the worker that has its kernels compiled
 
     def __enter__(self) -> "Pool":
         return self
@@ -74,23 +75,24 @@ class Pool:
             self._retire(worker)
 
     def grouped(self, tasks: Sequence[Task]) -> list[Task]:
-        """Tasks that take the whole device, roughly in order, but with few changes of worker: each frees memory.
+        """Reorders tasks that take the whole device so that each worker does several in a row.
 
-        Those whose worker is gone come last, as they have to compile again.
+        A change of worker is slow, as the last one must free its memory. Tasks whose worker is gone come last, because
+        they have to compile again.
         """
 
         def position(index: int) -> tuple[bool, int, int]:
-            home = self._homes.get(tasks[index].series)
-            return home is None, index // _TASKS_IN_A_ROUND, self._workers.index(home) if home else 0
+            owner = self._owners.get(tasks[index].series)
+            return owner is None, index // _TASKS_IN_A_ROUND, self._workers.index(owner) if owner else 0
 
         return [tasks[index] for index in sorted(range(len(tasks)), key=position)]
 
     def start(self, count: int) -> None:
         while len(self._workers) < min(count, self.size):
-            self._workers.append(_Worker(set_up, self._device, self._modules, environment=self._environment))
+            self._workers.append(_Worker(set_up, self._device, *self._setup, environment=self._environment))
 
     def run(self, pending: list[Task], is_open: Callable[[], bool], grace: float) -> Iterator[Result | None]:
-        """Work through `pending`, which the caller may add to; None marks a quiet moment.
+        """Work through `pending`, which the caller may add to. Yields None whenever a poll finds nothing.
 
         Once `is_open` is false nothing new starts, and running tasks have `grace` more seconds.
         """
@@ -116,22 +118,22 @@ class Pool:
     def _assign(self, pending: list[Task]) -> None:
         self.start(1 if pending and pending[0].memory == 1 else len(pending))
         idle = [worker for worker in self._workers if worker.ready and not worker.task]
-        starved = 2.0  # once a task must wait for memory, only much smaller ones may pass it
+        most_memory = 2.0  # lowered once a task waits for memory, so that smaller ones don't starve it
         index = 0
         while idle and index < len(pending):
             task = pending[index]
-            home = self._homes.get(task.series, idle[0])
-            if home in idle and task.memory < starved:
-                if task.memory + sum(w.memory for w in self._workers if w is not home) <= 1 + 1e-9:
-                    self._homes[task.series] = home
-                    idle.remove(home)
-                    home.give(pending.pop(index), self._device, self._usable)
+            owner = self._owners.get(task.series, idle[0])
+            if owner in idle and task.memory < most_memory:
+                if task.memory + sum(w.memory for w in self._workers if w is not owner) <= 1 + 1e-9:
+                    self._owners[task.series] = owner
+                    idle.remove(owner)
+                    owner.give(pending.pop(index), self._device, self._usable)
                     continue
-                starved = min(starved, max(task.memory / 4, 1.01 / (2 * self.size)))
-                for worker in [w for w in idle if w.cached and w is not home]:
+                most_memory = min(most_memory, max(task.memory / 4, 1.01 / (2 * self.size)))
+                for worker in [w for w in idle if w.cached and w is not owner]:
                     idle.remove(worker)
                     worker.give(RELEASE, self._device, self._usable)
-            if task.memory == 1:  # such tasks run strictly in order
+            if task.memory == 1:  # tasks that take the whole device run strictly in order
                 return
             index += 1
 
@@ -168,7 +170,7 @@ class Pool:
 
     def _retire(self, worker: _Worker) -> None:
         self._workers.remove(worker)
-        self._homes = {series: home for series, home in self._homes.items() if home is not worker}
+        self._owners = {series: owner for series, owner in self._owners.items() if owner is not worker}
         worker.close()
 
 

@@ -1,6 +1,6 @@
-"""Carries out a plan: workers grade side by side, then one at a time has the device to itself to time.
+"""Runs a schedule: workers grade in parallel, and then take turns to time, each with the device to itself.
 
-With several GPUs each has its own workers and part of the plan, and none times until all have stopped compiling.
+With several GPUs each has its own workers and part of the schedule, and none times until all have stopped compiling.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ from popcorn.kernels._op import KERNELS
 _SAVE_SECONDS = 10.0
 _GRADING_BYTES_PER_ELEMENT = 64
 _SECONDS_PER_WHOLE_TASK = 2.0
-_SECONDS_PER_TIMING = 0.045  # the mean on an H100 is a little less
+_SECONDS_PER_TIMING = 0.045  # reserved for each timing; the mean on an H100 is a little less
 _MOST_WORKERS = 32
 TIMEOUT = 900.0  # for one implementation on one case; a library may tune itself for minutes
 
@@ -42,6 +42,7 @@ class Settings:
     timeout: float = TIMEOUT
     workers: int | None = None
     modules: Sequence[str] = ()  # that workers import, for users' own ops and implementations
+    setup: Callable[[], object] | None = None  # that workers call after those imports
     siblings: Sequence[torch.device] = ()  # of the same model as `device`, to share the work; `workers` is for each
 
 
@@ -51,11 +52,11 @@ def default_workers(devices: int = 1) -> int:
 
 
 class _Run:
-    def __init__(self, plan: Schedule, settings: Settings, pool: Pool, progress: Callable[[int], object]) -> None:
+    def __init__(self, schedule: Schedule, settings: Settings, pool: Pool, progress: Callable[[int], object]) -> None:
         self.settings, self.pool, self.progress = settings, pool, progress
-        self.records = list(plan.refusals)
-        self._items = {(item.op.__name__, item.case): item for item in plan.items}
-        self._untimed = sum(len(item.to_time) for item in plan.items)
+        self.records = list(schedule.refusals)
+        self._items = {(item.op.__name__, item.case): item for item in schedule.items}
+        self._untimed = sum(len(item.to_time) for item in schedule.items)
         self._saved, self._saved_at = 0, time.monotonic()
         self.stopped = threading.Event()
 
@@ -148,20 +149,22 @@ def _retry(queue: list[Task], task: Task) -> None:
     queue.insert(len(queue) * (task.memory == 1), task)
 
 
-def steps_of(plan: Schedule) -> int:
+def steps_of(schedule: Schedule) -> int:
     """The total that `execute` reports progress towards."""
-    return sum(2 * len(item.to_grade) + len(item.to_time) for item in plan.items)
+    return sum(2 * len(item.to_grade) + len(item.to_time) for item in schedule.items)
 
 
-def execute(plan: Schedule, settings: Settings, progress: Callable[[int], object] = lambda steps: None) -> list[Record]:
+def execute(
+    schedule: Schedule, settings: Settings, progress: Callable[[int], object] = lambda steps: None
+) -> list[Record]:
     """Returns the new records. They are saved as they come, so an interrupted run can be resumed."""
     deadline = time.monotonic() + settings.budget
-    parts = split(plan, 1 + len(settings.siblings))
+    parts = split(schedule, 1 + len(settings.siblings))
     size = settings.workers or default_workers(len(parts))
     with contextlib.ExitStack() as cleanup:
         runs = []
         for part, device in zip(parts, (settings.device, *settings.siblings), strict=False):
-            pool = cleanup.enter_context(Pool(device, size, settings.timeout, settings.modules))
+            pool = cleanup.enter_context(Pool(device, size, settings.timeout, settings.modules, settings.setup))
             runs.append(_Run(part, replace(settings, device=device), pool, progress))
             cleanup.callback(runs[-1].save)
         for phase in (_Run.grade, _Run.time):

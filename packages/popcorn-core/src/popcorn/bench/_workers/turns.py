@@ -22,7 +22,7 @@ Found = TypeVar("Found")
 Prepare = Callable[[Job, torch.device], Callable[[], Iterable[Found]]]  # returns what to run in the job's turn
 
 _PREPARED: list[Any] = []  # in a worker: what each of its jobs will run, or None if preparing it failed
-# On an H100, kernels that were timed just after a job of some GiB have been up to 15% slower.
+# The pause after a job. On an H100, kernels that were timed just after some GiB were freed were up to 15% slower.
 _SECONDS_FOR_A_FREED_BYTE = 0.015 / 2**30
 
 

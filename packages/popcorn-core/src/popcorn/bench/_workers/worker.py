@@ -7,7 +7,7 @@ import importlib
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -140,10 +140,12 @@ def environment() -> dict[str, str]:
     return {"TORCHINDUCTOR_COMPILE_THREADS": os.environ.get("TORCHINDUCTOR_COMPILE_THREADS", "1")}
 
 
-def set_up(device: torch.device, modules: Sequence[str] = ()) -> None:
+def set_up(device: torch.device, modules: Sequence[str] = (), setup: Callable[[], object] | None = None) -> None:
     warnings.simplefilter("ignore")
     for module in modules:
         importlib.import_module(module)
+    if setup:
+        setup()
     if device.type == "cuda":
         shorten_autotuning()
     _all_threads()

@@ -55,7 +55,12 @@ def test_a_fault_in_the_parent(loop, monkeypatch, owner, name, error):
 
 
 @pytest.mark.parametrize(
-    "source", ["def faint(x, gain): os.kill(os.getpid(), 15)", f"def faint(x, gain): raise TimeoutError({BUSY!r})"]
+    "source",
+    [
+        "def faint(x, gain): os.kill(os.getpid(), 15)",
+        "def faint(x, gain): raise OSError(28, 'No space left on device')",
+        f"def faint(x, gain): raise TimeoutError({BUSY!r})",
+    ],
 )
 def test_the_machine_stops_the_candidate(loop, source):
     loop.write(source)

@@ -74,6 +74,7 @@ def test_a_built_in_op_with_several_outputs_and_integer_inputs(loop):
         ("def faint(x, gain): raise torch.OutOfMemoryError('full')", "oom: OutOfMemoryError: full"),
         ("def faint(x, gain): return nothing", "error: NameError: name 'nothing'"),
         ("def faint(x, gain) return", "error: on import: SyntaxError"),
+        ("from torch import no_such_name", "error: on import: ImportError"),
         ("del faint", "error: on import: TypeError"),
         ("def faint(x, gain): return 1.0", "fail: returned something that is not a plain tensor"),
         ("def faint(x, gain): return right(x, gain), x + 1", "fail: returned 2 results"),

@@ -261,7 +261,7 @@ def promote(options: argparse.Namespace) -> int:
         impl = promotion.register(job.op, job.path)
     except Exception as error:  # the candidate's own
         warn(f"popcorn: {job.op}: cannot load {job.path}: {one_line(error)}")
-        return 2 if status_of(error, job.device, blame=True) in INCONCLUSIVE else 1
+        return 1 if isinstance(error, ImportError) or status_of(error, job.device, blame=True) in FAILURES else 2
     try:
         records = promotion.whole_grid(job, impl, options.out, options.workers, execute_with_progress)
     except ValueError as error:

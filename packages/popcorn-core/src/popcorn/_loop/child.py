@@ -30,7 +30,7 @@ from popcorn.bench._devices import isolated
 from popcorn.bench._grading.grader import Grader, is_alive, status_of
 from popcorn.bench._grading.problem import Wrong
 from popcorn.bench._grading.solution import Function
-from popcorn.bench._timing.timer import BUSY, measure
+from popcorn.bench._timing.timer import measure
 from popcorn.bench._workers.worker import shorten_autotuning
 from popcorn.kernels._op import KERNELS
 from popcorn.spec._case import Case
@@ -150,7 +150,8 @@ def serve(link: socket.socket, group: int, job: Job, environment: Mapping[str, s
                 reply = "fail", str(wrong)
             except Exception as error:  # every failure becomes a status
                 traceback.print_exc()
-                status = status_of(error, job.device, blame=BUSY not in str(error))
+                is_bad_import = name == "load" and isinstance(error, ImportError)  # the edit's fault, not the machine's
+                status = "error" if is_bad_import else status_of(error, job.device, blame=True)
                 reply = status, (type(error).__name__, str(error), isinstance(error, RuntimeError))
             sys.stdout.flush()
             channel.send(reply)

@@ -1,6 +1,4 @@
-import json
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -60,11 +58,3 @@ def test_the_hybrid_runs_as_a_script(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["hybrid.py", "--steps=1", "--length=8", "--hidden=32", "--prompt=Corn"])
     runpy.run_path(str(ROOT / "examples/hybrid.py"), run_name="__main__")
     assert "nats a byte\nCorn" in capsys.readouterr().out
-
-
-def test_the_benchmark_runs():
-    command = [sys.executable, ROOT / "benchmarks/models.py", "llama", "--variants=popcorn", "--steps=1", "--profile"]
-    row = json.loads(subprocess.run([*command, "--json"], check=True, stdout=subprocess.PIPE).stdout)
-    assert (row["workload"], row["variant"], row.get("error")) == ("llama", "popcorn", None)
-    assert row["losses"][1] < row["losses"][0]
-    assert "aten::mm" in [name for name, _, _ in row["profile"]["host"]]

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from popcorn._models.families import are_known, family_of, source_of
-from popcorn._models.linear import is_bare_linear
+from popcorn._models.linear import is_bare_linear, product_dtype
 from popcorn._models.logits import PendingLogits, with_pending_logits
 from popcorn._models.observers import descendants
 from popcorn._models.padding import Reads
@@ -63,6 +63,7 @@ class _ModelWithLoss(_Model):
         reduction: Literal["mean", "sum"] = "mean" if count is None else "sum"
         if self._fused:
             head, (x, targets) = self._model.lm_head, self._labelled_only(self.hidden.flatten(0, -2), targets)
+            x = x.to(product_dtype(x))  # as autocast would, so that the call meets the records of its real dtype
             loss = linear_cross_entropy(x, head.weight, targets, head.bias, self._ignore, 0.0, reduction, self._softcap)
         else:
             loss = cross_entropy(logits.flatten(0, -2), targets, self._ignore, 0.0, reduction)

@@ -9,7 +9,7 @@ from torch.nn import Module
 
 from popcorn._models.families import family_of, source_of
 from popcorn._models.gating import project_gated
-from popcorn._models.linear import is_plain
+from popcorn._models.linear import is_plain, product_dtype
 from popcorn._models.observers import is_watched
 from popcorn._models.probe import Probe, mismatch, stand_in
 from popcorn._models.swap import Swap, Unfit
@@ -95,7 +95,7 @@ class Experts(Swap):
         gate_up, down = experts.gate_up_proj, experts.down_proj
         if not (is_plain(gate_up) and is_plain(down) and _is_unchanged(experts, self.activation)):
             return self.stock.forward(experts, x, indices, shares)
-        return moe(x, indices, shares, gate_up, down)
+        return moe(x.to(product_dtype(x)), indices, shares, gate_up, down).to(x.dtype)
 
 
 def swap_experts(experts: Module, stock: type[Module]) -> Swap:

@@ -94,8 +94,8 @@ def limit_cases(spec: Spec, case: Case) -> list[Case]:
     """The model sizes of `case`, once just past 2³¹ elements and once just past a grid axis."""
     outer, split, found = spec.outermost, _split(spec, case), []
     if "boundaries" in split:
-        one = _with_counts(spec, case, dict.fromkeys(split, 1024) | {"boundaries": 1})
-        return _gradable(spec, _past_the_index_limit(spec, one, split))
+        sequence = _with_counts(spec, case, dict.fromkeys(split, 1024) | {"boundaries": 1})
+        return _gradable(spec, _past_the_index_limit(spec, sequence, split))
     lengths = [name for name, _ in case.dims if name in spec.varying and name != outer]
 
     def single(length: int) -> Case | None:

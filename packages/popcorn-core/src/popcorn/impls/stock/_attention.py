@@ -61,8 +61,8 @@ def _reads_shared_heads(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, ca
     """Whether a fused kernel takes fewer key heads than query heads. Otherwise they would get a score matrix."""
     if not q.is_cuda:
         return q.is_cpu
-    heads_first = (x.transpose(1, 2) for x in (q, k, v))
-    return bias is None and can_use_flash_attention(SDPAParams(*heads_first, None, 0.0, causal, True))
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return bias is None and can_use_flash_attention(SDPAParams(q, k, v, None, 0.0, causal, True))
 
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float) -> Tensor:
@@ -84,13 +84,9 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, s
         bias = bias.expand(batch, -1, seq, -1)
         blind = bias.isneginf().all(-1, keepdim=True)
         bias = bias.masked_fill(blind, 0)
-    y = F.scaled_dot_product_attention(
-        *(x.transpose(1, 2) for x in (q, k, v)),
-        attn_mask=bias if bias is None else bias.contiguous(),
-        is_causal=causal,
-        scale=scale,
-        enable_gqa=k.shape[2] != heads,
-    ).transpose(1, 2)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    bias, grouped = bias if bias is None else bias.contiguous(), k.shape[1] != heads
+    y = F.scaled_dot_product_attention(q, k, v, bias, is_causal=causal, scale=scale, enable_gqa=grouped).transpose(1, 2)
     y = _align_upstream(y) if y.is_cuda else y
     return y if blind is None else y.masked_fill(blind.transpose(1, 2), 0)
 

@@ -66,7 +66,7 @@ def linear_cross_entropy(
     bias: Tensor | None,
     ignore_index: int,
     label_smoothing: float,
-    reduction: str,
+    reduction: losses.Reduction,
     softcap: float | None,
     z_loss: float,
 ) -> Tensor:

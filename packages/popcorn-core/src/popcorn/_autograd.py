@@ -22,6 +22,12 @@ def dense(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
+def product_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which a linear layer would multiply x."""
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+
+
 def unviewed(outputs: Any) -> Any:
     """Autograd forbids in-place edits of a view that a Function made."""
     if isinstance(outputs, Tensor):

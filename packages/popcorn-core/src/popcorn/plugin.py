@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 import pluggy
 import torch
 
-from popcorn._autograd import dense, differentiable
+from popcorn._autograd import dense, differentiable, product_dtype
 from popcorn._runtime.replay import first_party
 from popcorn.spec._rules import Rule
 
-__all__ = ["API_VERSION", "Backend", "Rule", "dense", "differentiable", "hookimpl"]
+__all__ = ["API_VERSION", "Backend", "Rule", "dense", "differentiable", "hookimpl", "product_dtype"]
 
 API_VERSION = 1
 

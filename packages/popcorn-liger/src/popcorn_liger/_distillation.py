@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.cuda import device_of
 
-from popcorn.plugin import dense, differentiable
+from popcorn.plugin import dense, differentiable, product_dtype
 from popcorn_liger._backend import LIGER, PROGRAM_FOR_EACH_TOKEN
 from popcorn_liger._divergences import positive_floor
-from popcorn_liger._tensors import Context, product_dtype
+from popcorn_liger._tensors import Context
 
 
 def _operands(x: Tensor, teacher: Tensor, weight: Tensor, teacher_weight: Tensor) -> list[Tensor]:

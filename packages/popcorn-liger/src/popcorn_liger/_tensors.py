@@ -33,12 +33,6 @@ def scratch(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return x.to(dtype or x.dtype, memory_format=torch.contiguous_format, copy=True)
 
 
-def product_dtype(x: Tensor) -> torch.dtype:
-    """The dtype in which a linear layer would multiply x."""
-    kind = x.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-
-
 def in_dtypes_of(inputs: Sequence[Any], grads: Sequence[Tensor | None]) -> list[Tensor | None]:
     return [grad if grad is None else grad.to(x.dtype) for x, grad in zip(inputs, grads, strict=True)]
 

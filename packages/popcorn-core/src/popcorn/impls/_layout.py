@@ -33,12 +33,6 @@ def empty_rows(x: Tensor) -> Tensor:
     return torch.empty_like(x, memory_format=torch.contiguous_format)
 
 
-def product_dtype(x: Tensor) -> torch.dtype:
-    """The dtype in which a linear layer would multiply x."""
-    kind = x.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-
-
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)  # `to` takes a microsecond even to do nothing
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.cuda import device_of
 
-from popcorn.plugin import Rule, dense, differentiable
+from popcorn.plugin import Rule, dense, differentiable, product_dtype
 from popcorn_liger._backend import LIGER, PROGRAM_FOR_EACH_TOKEN
 from popcorn_liger._cute._dsl import CUTE, LOGITS_OF_VECTORS, import_dsl
 from popcorn_liger._losses import Options, _linear, _mean, _options
-from popcorn_liger._tensors import check_range, dense_rows, product_dtype, scratch
+from popcorn_liger._tensors import check_range, dense_rows, scratch
 
 _LIMITS = (
     *CUTE,

@@ -16,7 +16,7 @@ from popcorn.plugin import dense, differentiable
 _forward_kernel = kernel("norm.cu", "norm_forward", "PPPPPPPqqqff")
 _backward_kernel = kernel("norm.cu", "norm_backward", "PPPPPPPqqqqff")
 _sum_kernel = kernel("norm.cu", "norm_sum_shares", "PPPii")
-_SUM_THREADS, _SUM_COLUMNS = 256, 32  # as that kernel has them
+_SUM_THREADS, _SUM_COLUMNS = 256, 32  # must match the summing kernel in norm.cu
 
 
 @tunable
@@ -33,7 +33,7 @@ def _backward_setting(block: int, itemsize: int, inputs: int, centre: bool) -> l
     return [(2, 256, 2), (4, 256, 2), (2, 512, 3), (2, 128, 2)]
 
 
-def _arrange(
+def _fit_teams(
     device: int, rows: int, row_packs: int, inputs: int, packs: int, threads: int, stages: int
 ) -> tuple[Teams, int, int]:
     """The teams, packs and stages that come nearest to a setting and hold the row.
@@ -52,8 +52,8 @@ def _arrange(
     return teams._replace(per_block=min(teams.per_block, enough)), packs, stages
 
 
-def _in_step(groups: int, teams: Teams, row_bytes: int) -> int:
-    """About so many groups, but such that a team's rows all start at the same place in a pack."""
+def _aligned_groups(groups: int, teams: Teams, row_bytes: int) -> int:
+    """Rounds the number of groups so that all of a team's rows start at the same offset within a pack."""
     unit = PACK // math.gcd(PACK, teams.per_block * row_bytes)
     return max(groups // unit, 1) * unit
 
@@ -74,14 +74,14 @@ def forward(
     residual, residual_stride = (None, 0) if residual is None else as_rows(residual)
     inputs, aligned = 1 if residual is None else 2, is_aligned(x, width, x_stride, residual_stride)
     *setting, turns = _forward_setting(device, block_for(width), itemsize, inputs, centre, aligned)
-    teams, packs, stages = _arrange(device, rows, packs_in_row(width, itemsize), inputs, *setting)
+    teams, packs, stages = _fit_teams(device, rows, packs_in_row(width, itemsize), inputs, *setting)
     kind = x.dtype, weight.dtype, bias if bias is None else bias.dtype, inputs > 1, centre, aligned
     variant = *kind, width, teams.lanes, teams.cluster, packs, stages
     launch = _forward_kernel(device, variant, teams.threads, teams.shared(stages * inputs * packs), teams.cluster)
     groups = -(-rows // teams.per_block)
     if stages > 1:
         wanted = max(groups // turns, _forward_kernel.resident(launch) // teams.cluster)
-        groups = min(groups, _in_step(wanted, teams, width * itemsize))
+        groups = min(groups, _aligned_groups(wanted, teams, width * itemsize))
     y, total = empty_rows(x), None if residual is None else empty_rows(x)
     launch(
         groups * teams.cluster,
@@ -109,12 +109,12 @@ def backward(
     inputs, aligned = 2 if dtotal is None else 3, is_aligned(x, width, x_stride, dy_stride, dtotal_stride)
     centre, sums = means is not None, parameters * (1 if bias is None else 2)
     setting = _backward_setting(device, block_for(width), itemsize, inputs, centre)
-    teams, packs, stages = _arrange(device, rows, packs_in_row(width, itemsize), inputs, *setting)
+    teams, packs, stages = _fit_teams(device, rows, packs_in_row(width, itemsize), inputs, *setting)
     kind = x.dtype, weight.dtype, sums, inputs > 2, centre, aligned
     variant = *kind, width, teams.lanes, teams.cluster, packs, stages
     launch = _backward_kernel(device, variant, teams.threads, teams.shared(stages * inputs * packs), teams.cluster)
     wanted = _backward_kernel.resident(launch) // teams.cluster
-    groups = min(-(-rows // teams.per_block), _in_step(wanted, teams, width * itemsize))
+    groups = min(-(-rows // teams.per_block), _aligned_groups(wanted, teams, width * itemsize))
     dx = empty_rows(x)
     shares = x.new_empty((groups, sums * width), dtype=torch.float32) if sums else None
     launch(

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 REGISTRATIONS = {"declare", "implements", "kernel", "register"}
 
 _POPCORN = Path(__file__).parents[2]
+_PUBLIC_HELPERS = ("dense", "product_dtype")
 _COMPUTING = ("popcorn.impls", "popcorn._ops")
 
 
@@ -158,10 +159,10 @@ class Module:
         return Library(name)
 
     def _bears_on_results(self, name: str, statements: list[ast.stmt]) -> bool:
-        """In plumbing, that is `dense`, the runtime's helpers, and what its classes list as `fingerprinted`."""
+        """In plumbing: the public helpers, the runtime's functions, and what classes list as `fingerprinted`."""
         if statements and isinstance(statements[0], ast.ClassDef):
             return listed_by(statements[0]) is not None
-        return bool(statements) and (name == "dense" or self.name.startswith("popcorn._runtime"))
+        return bool(statements) and (name in _PUBLIC_HELPERS or self.name.startswith("popcorn._runtime"))
 
     def _alias(self, node: ast.expr | None) -> Any:
         if isinstance(node, ast.Attribute):

@@ -20,7 +20,7 @@ class Capacity(NamedTuple):
 @functools.cache
 def capacity(device: int) -> Capacity:
     found = torch.cuda.get_device_properties(device)
-    # Eight is what every GPU with clusters takes. Those for data centres take sixteen.
+    # Every GPU with clusters allows 8 blocks in one. Data-centre GPUs allow 16.
     cluster = 1 if found.major < 9 else 16 if found.major in (9, 10) else 8
     return Capacity(cluster, found.shared_memory_per_block_optin)
 

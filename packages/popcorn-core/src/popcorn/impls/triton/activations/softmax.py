@@ -14,7 +14,14 @@ from popcorn._runtime.launch import Launcher
 from popcorn._runtime.tuning import tunable
 from popcorn.impls._layout import Needs, Tensors, as_rows, count_rows, empty_rows
 from popcorn.impls.triton.common.peeling import ALIGNED, PEELED, alignment, body_at, body_block, edges, peel
-from popcorn.impls.triton.common.softmax_statistics import MOST_PIECES, divide, measure, own_piece, own_rows, power
+from popcorn.impls.triton.common.softmax_statistics import (
+    MOST_PIECES,
+    own_piece,
+    own_rows,
+    power,
+    row_statistics,
+    split_rows,
+)
 from popcorn.plugin import differentiable
 
 
@@ -95,7 +102,7 @@ def _loop_kernel(
     x_start, dy_start, out_start = row * x_stride + first, row * dy_stride + first, row * width + first
     head, body = peel(out_start, length, ALIGNMENT)
     if DY is None:
-        shift, total, _ = measure(
+        shift, total, _ = row_statistics(
             X, Partial, row, row >= 0, width, x_stride, pieces, merged, 1.0, False, False, ALIGNMENT, BLOCK, 1
         )
         factor = 1 / total
@@ -146,7 +153,7 @@ def _launch(x: Tensor, dy: Tensor | None) -> Tensor:
     if block == whole:
         _tile_kernel(-(-rows // tile_rows), warps, (x, dy, out), (rows, *sizes), (), (aligned, tile_rows, block))
         return out
-    pieces, partial = divide(x, rows, width)
+    pieces, partial = split_rows(x, rows, width)
     for merged in (0, pieces) if pieces > 1 else (0,):
         _loop_kernel(rows * pieces, warps, (x, dy, partial, out), (*sizes, pieces, merged), (), (aligned, block))
     return out

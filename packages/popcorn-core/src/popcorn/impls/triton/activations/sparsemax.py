@@ -31,7 +31,7 @@ def _support(h, tau):
 
 @Launcher
 @triton.jit(do_not_specialize=["rows"])
-def _forward_kernel(X, Y, Notes, rows, width, stride, LOOPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+def _forward_kernel(X, Y, Stats, rows, width, stride, LOOPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     col = tl.arange(0, BLOCK)[None, :]
     Row, length, end = X + row * stride, (row < rows).to(tl.int32) * width, width if LOOPS else BLOCK
@@ -53,15 +53,15 @@ def _forward_kernel(X, Y, Notes, rows, width, stride, LOOPS: tl.constexpr, ROWS:
     for first in range(BLOCK, end, BLOCK):
         gap = _read(Row, first + col, length, 0.0) - peak - tau
         tl.store(Y + row * width + first + col, tl.where(gap < 0, 0.0, gap), first + col < length)
-    if Notes is not None:
-        tl.store(Notes + row * 3, peak, row < rows)
-        tl.store(Notes + row * 3 + 1, tau, row < rows)
-        tl.store(Notes + row * 3 + 2, count.to(tl.float32), row < rows)
+    if Stats is not None:
+        tl.store(Stats + row * 3, peak, row < rows)
+        tl.store(Stats + row * 3 + 1, tau, row < rows)
+        tl.store(Stats + row * 3 + 2, count.to(tl.float32), row < rows)
 
 
 @triton.jit
 def _passed(XRow, DYRow, col, length, peak, tau):
-    """The upstream gradient of the entries that take it, and which entries move τ."""
+    """The upstream gradient of the entries that it passes through, and the mask of those that τ depends on."""
     h = _read(XRow, col, length, float("-inf")) - peak
     return tl.where(h >= tau, _read(DYRow, col, length, 0.0), 0.0), h > tau
 
@@ -69,11 +69,11 @@ def _passed(XRow, DYRow, col, length, peak, tau):
 @Launcher
 @triton.jit(do_not_specialize=["rows"])
 def _backward_kernel(
-    X, Notes, DY, DX, rows, width, x_stride, dy_stride, LOOPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+    X, Stats, DY, DX, rows, width, x_stride, dy_stride, LOOPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
 ):
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     col = tl.arange(0, BLOCK)[None, :]
-    XRow, DYRow, Own, exists = X + row * x_stride, DY + row * dy_stride, Notes + row * 3, row < rows
+    XRow, DYRow, Own, exists = X + row * x_stride, DY + row * dy_stride, Stats + row * 3, row < rows
     length, end = exists.to(tl.int32) * width, width if LOOPS else BLOCK
     peak, tau, count = tl.load(Own, exists, 0.0), tl.load(Own + 1, exists, 0.0), tl.load(Own + 2, exists, 1.0)
     dy, moves = _passed(XRow, DYRow, col, length, peak, tau)
@@ -107,9 +107,9 @@ def _launch(kernel: Launcher, tensors: Tensors, strides: tuple[int, ...]) -> Non
 
 def _fwd(needs: Needs, x: Tensor) -> tuple[Tensor, Tensors]:
     (source, stride), y = as_rows(x), empty_rows(x)
-    notes = x.new_empty(3 * count_rows(x), dtype=torch.float32) if needs[0] else None
-    _launch(_forward_kernel, (source, y, notes), (stride,))
-    return y, (x, notes)
+    stats = x.new_empty(3 * count_rows(x), dtype=torch.float32) if needs[0] else None
+    _launch(_forward_kernel, (source, y, stats), (stride,))
+    return y, (x, stats)
 
 
 def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tensors:

@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 
 from popcorn._runtime.launch import Launcher
-from popcorn.impls.triton.attention.softmax import HIDDEN, LOG2_E, key_step, load_terms
+from popcorn.impls.triton.attention.softmax import HIDDEN, key_step, load_terms
 from popcorn.impls.triton.attention.tiles import first_row, load_rows, place, product, store_rows
+from popcorn.impls.triton.common.activation_functions import LOG2_E
 
 
 @triton.jit
@@ -22,8 +23,8 @@ def _load_queries(
 
 
 @triton.jit
-def _readers(key, seq, kv_seq, stride, window, GROUP: tl.constexpr):
-    """The first of a lane's rows that sees a key, and the one after the last."""
+def _rows_seeing(key, seq, kv_seq, stride, window, GROUP: tl.constexpr):
+    """The half-open range of a lane's query rows that see a key."""
     key = key.to(tl.int64)
     start = tl.minimum((key + 1) * stride - 1, seq)
     stop = tl.where(key + window < kv_seq, tl.minimum((key + 1 + window) * stride - 1, seq), seq)
@@ -43,9 +44,9 @@ def band_key_kernel(
     key = start + tl.arange(0, KEYS)
     key_row = first_row(lane, kv_seq, HEADS) + key.to(tl.int64) * HEADS
     k, v = load_rows(K, key_row, key < kv_seq, DIM, WIDTH), load_rows(V, key_row, key < kv_seq, V_DIM, V_WIDTH)
-    key_start, key_stop = _readers(key, seq, kv_seq, stride, window, GROUP)
-    lowest, shared_stop = _readers(start, seq, kv_seq, stride, window, GROUP)
-    shared_start, highest = _readers(tl.minimum(start + KEYS, kv_seq) - 1, seq, kv_seq, stride, window, GROUP)
+    key_start, key_stop = _rows_seeing(key, seq, kv_seq, stride, window, GROUP)
+    lowest, shared_stop = _rows_seeing(start, seq, kv_seq, stride, window, GROUP)
+    shared_start, highest = _rows_seeing(tl.minimum(start + KEYS, kv_seq) - 1, seq, kv_seq, stride, window, GROUP)
     share = tl.cdiv(tl.cdiv(highest - lowest, ROWS), parts) * ROWS
     first = first_row(lane, seq, HEADS) * GROUP
 
@@ -71,7 +72,7 @@ def chosen_key_kernel(
     HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr,
     KEYS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Gathers one piece of `Choosers`, so no product is wasted. DK and DV are [lanes, pieces, BLOCK, DIM]."""
+    """Gathers one piece of `BlockTokens`, so no product is wasted. DK and DV are [lanes, pieces, BLOCK, DIM]."""
     PARTS: tl.constexpr = (BLOCK + KEYS - 1) // KEYS
     slot = (tl.program_id(0) // PARTS).to(tl.int64)
     lane, piece, blocks = slot // pieces, (slot % pieces).to(tl.int32), tl.cdiv(seq, BLOCK)

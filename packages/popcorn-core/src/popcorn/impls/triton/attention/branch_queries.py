@@ -14,10 +14,9 @@ from popcorn._runtime.launch import Launcher
 from popcorn.impls.triton.attention.softmax import (
     HIDDEN,
     LN_2,
-    LOG2_E,
     NO_PEAK,
     NO_ROW,
-    absorb,
+    attention_step,
     normalizer,
     query_step,
     store_terms,
@@ -31,6 +30,7 @@ from popcorn.impls.triton.attention.tiles import (
     row_products,
     store_rows,
 )
+from popcorn.impls.triton.common.activation_functions import LOG2_E
 
 
 @triton.jit
@@ -46,8 +46,8 @@ def _tile(seq, lanes, heads, GROUP: tl.constexpr, ROWS: tl.constexpr):
 
 
 @triton.jit
-def _reach(token, kv_seq, stride, window):
-    """A token's first key, and the one after its last."""
+def _key_range(token, kv_seq, stride, window):
+    """The half-open range of the keys that a token sees."""
     stop = tl.minimum((token + 1) // stride, kv_seq)
     return tl.maximum(stop - window, 0), stop
 
@@ -56,8 +56,8 @@ def _reach(token, kv_seq, stride, window):
 def _walk(Blocks, lane, tile, sizes, GROUP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr):
     """How many steps a tile takes, where they start, and the keys that all of its tokens reach."""
     seq, kv_seq, stride, window, listed = sizes
-    origin, shared_stop = _reach(tile * ROWS // GROUP, kv_seq, stride, window)
-    shared_start, stop = _reach(tl.minimum((tile * ROWS + ROWS - 1) // GROUP, seq - 1), kv_seq, stride, window)
+    origin, shared_stop = _key_range(tile * ROWS // GROUP, kv_seq, stride, window)
+    shared_start, stop = _key_range(tl.minimum((tile * ROWS + ROWS - 1) // GROUP, seq - 1), kv_seq, stride, window)
     if Blocks is None:
         steps = tl.cdiv(stop - origin, KEYS)
     else:
@@ -68,7 +68,7 @@ def _walk(Blocks, lane, tile, sizes, GROUP: tl.constexpr, ROWS: tl.constexpr, KE
 
 @triton.jit
 def _block(Blocks, origin, step, steps, KEYS: tl.constexpr, BLOCK: tl.constexpr):
-    """Loops carry this from the step before, or Triton would spend a stage of its pipeline on it."""
+    """A step's block of keys. Loops fetch it a step ahead, or Triton would spend a pipeline stage on the load."""
     return 0 if Blocks is None else tl.load(Blocks + origin + step // ((BLOCK + KEYS - 1) // KEYS), step < steps, 0)
 
 
@@ -111,7 +111,7 @@ def branch_kernel(
     """Y gets the gated output, on top of what it holds if `adds`. Out, which gets the output itself, may be None."""
     lane, tile, token, row, inside = _tile(seq, lanes, HEADS, GROUP, ROWS)
     steps, origin, shared = _walk(Blocks, lane, tile, (seq, kv_seq, stride, window, listed), GROUP, ROWS, KEYS, BLOCK)
-    reach, first = _reach(token, kv_seq, stride, window), first_row(lane, kv_seq, HEADS)
+    reach, first = _key_range(token, kv_seq, stride, window), first_row(lane, kv_seq, HEADS)
     q = load_rows(Q, row, inside, DIM, WIDTH)
     peak, total = tl.full((ROWS,), NO_PEAK, tl.float32), tl.zeros((ROWS,), tl.float32)
     out = tl.zeros((ROWS, V_WIDTH), tl.float32)
@@ -121,7 +121,9 @@ def branch_kernel(
         block = _block(Blocks, origin, step + 1, steps, KEYS, BLOCK)
         k = _load_keys(K, first, HEADS, start, stop, DIM, WIDTH, KEYS)
         v = _load_keys(V, first, HEADS, start, stop, V_DIM, V_WIDTH, KEYS)
-        peak, total, out = absorb(_scores(q, k, start, stop, reach, shared), scale * LOG2_E, shift, v, peak, total, out)
+        peak, total, out = attention_step(
+            _scores(q, k, start, stop, reach, shared), scale * LOG2_E, shift, v, peak, total, out
+        )
 
     share, lse = normalizer(peak, total)
     out *= share[:, None]
@@ -143,10 +145,10 @@ def branch_query_kernel(
     HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr,
     GROUP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Also leaves the key kernel Terms and, with a gate, DOut. Unless `wanted`, DQ is of no use."""
+    """Also writes Terms and, with a gate, DOut, for the key kernel. DQ is valid only if `wanted`."""
     lane, tile, token, row, inside = _tile(seq, lanes, HEADS, GROUP, ROWS)
     steps, origin, shared = _walk(Blocks, lane, tile, (seq, kv_seq, stride, window, listed), GROUP, ROWS, KEYS, BLOCK)
-    reach, first = _reach(token, kv_seq, stride, window), first_row(lane, kv_seq, HEADS)
+    reach, first = _key_range(token, kv_seq, stride, window), first_row(lane, kv_seq, HEADS)
     q, lse = load_rows(Q, row, inside, DIM, WIDTH), tl.load(Lse + row, inside, NO_ROW)
     out, dout = load_rows(Out, row, inside, V_DIM, V_WIDTH), load_rows(DY, row, inside, V_DIM, V_WIDTH)
     if Gate is not None:

@@ -9,10 +9,10 @@ from popcorn._runtime.tuning import tunable
 from popcorn.impls._layout import Tensors, multiprocessors
 from popcorn.impls.triton.attention.branch_keys import band_key_kernel, chosen_key_kernel, collect_kernel
 from popcorn.impls.triton.attention.branch_queries import branch_kernel, branch_query_kernel
-from popcorn.impls.triton.attention.lists import list_blocks, list_choosers
+from popcorn.impls.triton.attention.lists import list_blocks, list_tokens
 from popcorn.impls.triton.attention.tiles import Tiling, count_tiles, full_side, padded, query_tilings
 
-_PIECE_ROWS = 4096  # a piece writes a sixteenth of the bytes that it reads
+_PIECE_ROWS = 4096  # so many that a piece's partial gradient is a sixteenth of the bytes that it reads
 
 
 class Selection(NamedTuple):
@@ -93,7 +93,7 @@ def attend(
 def query_gradients(
     branch: Branch, out: Tensor, lse: Tensor, dy: Tensor, dq: Tensor, adds: bool, wanted: bool
 ) -> tuple[Tensor | None, Tensors]:
-    """Writes or adds to `dq` if it is wanted. Returns the gate's gradient, and the terms that the keys' need."""
+    """Writes or adds to `dq` if it is wanted. Returns the gate's gradient, and the key kernels' terms."""
     dout, dgate = (None, None) if branch.gate is None else (torch.empty_like(dy), torch.empty_like(branch.gate))
     terms = lse.new_empty((*lse.shape, 2))
     _launch_queries(branch_query_kernel, _query_tiling, branch, (out, lse, dy, dout, terms, dgate, dq), adds, wanted)
@@ -119,14 +119,14 @@ def chosen_gradients(branch: Branch, selection: Selection, terms: Tensors) -> tu
     rows, keys, warps, stages = branch.tiling(_key_tiling)
     (seq, _, lanes, *_), (heads, dim, width, _, _, group) = branch.sizes(), branch.constants()
     chosen, count, block_size = selection
-    choosers = list_choosers(chosen, count_tiles(_PIECE_ROWS, group), count, block_size)
-    _, pieces, piece_size = choosers.tokens.shape
+    lists = list_tokens(chosen, count_tiles(_PIECE_ROWS, group), count, block_size)
+    _, pieces, piece_size = lists.tokens.shape
     dk, dv = (chosen.new_empty((lanes, pieces, block_size, dim), dtype=torch.float32) for _ in range(2))
-    tensors, sizes = (*branch[:3], *terms, *choosers, dk, dv), (seq, pieces, piece_size)
+    tensors, sizes = (*branch[:3], *terms, *lists, dk, dv), (seq, pieces, piece_size)
     programs = lanes * pieces * count_tiles(block_size, keys)
     constants = heads, dim, width, group, rows, keys, block_size
     chosen_key_kernel(programs, warps, tensors, sizes, (branch.scale,), constants, stages)
-    return choosers.firsts, (dk, dv)
+    return lists.firsts, (dk, dv)
 
 
 def collect(x: Tensor, firsts: Tensor, pieces: Tensor, means: Tensor, window: Tensor | None) -> Tensor:

@@ -11,8 +11,8 @@ from popcorn.impls.triton.attention.tiles import place
 
 
 @triton.jit
-def join(Progress, lanes, chunks, together):
-    """A lane and a turn. They go by order of arrival, so a program only ever waits for some that are running."""
+def claim_turn(Progress, lanes, chunks, together):
+    """A program's lane and turn, given in order of arrival so that it only waits for programs that have started."""
     return place(tl.atomic_add(Progress + lanes, 1, sem="relaxed"), lanes, chunks, together)
 
 
@@ -27,5 +27,5 @@ def wait_past(Progress, lane, seen):
 
 @triton.jit
 def publish(Progress, lane, turn):
-    tl.debug_barrier()  # one thread releases the stores of all
+    tl.debug_barrier()  # one thread signals, so all threads' stores must be done first
     tl.atomic_xchg(Progress + lane, turn + 1, sem="release")

@@ -4,7 +4,7 @@
 The decay between a key and a query is split at a pivot, so that their score is a product. Where gates are mild, one
 pivot serves the whole chunk. Otherwise it must lie between the two, so that neither factor exceeds 1: halving the chunk
 again and again gives every pair such a pivot, with one product for each level. For pairs in different chunks, queries
-are faded back to their chunk's start and keys on to its end.
+are decayed back to their chunk's start and keys on to its end.
 """
 
 import torch
@@ -15,8 +15,8 @@ from torch import Tensor
 from popcorn._runtime.launch import Launcher
 from popcorn._runtime.tuning import tunable
 from popcorn.impls.triton.attention.scalar_gates import CLOSED
-from popcorn.impls.triton.attention.softmax import LOG2_E
 from popcorn.impls.triton.attention.tiles import count_tiles, first_row, padded, product, row_products
+from popcorn.impls.triton.common.activation_functions import LOG2_E
 
 _MILD = tl.constexpr(-96.0)  # factors up to 2**48 and their products leave the data 2**31 of float32's range
 
@@ -61,11 +61,11 @@ def _halves(level, CHUNK: tl.constexpr):
 
 @Launcher
 @triton.jit(do_not_specialize=["seq", "heads", "group"])
-def _fade_kernel(
-    Q, K, G, FadedQ, FadedK, Local, Decays, seq, heads, group,
+def _decay_kernel(
+    Q, K, G, DecayedQ, DecayedK, Local, Decays, seq, heads, group,
     DIM: tl.constexpr, SLICE: tl.constexpr, CHUNK: tl.constexpr, LEVELS: tl.constexpr,
 ):  # fmt: skip
-    """Local is of no use above its diagonal."""
+    """Writes the decayed queries and keys. Local, the scores within a chunk, is undefined above its diagonal."""
     chunks = tl.cdiv(seq, CHUNK)
     program = tl.program_id(0).to(tl.int64)
     lane, chunk = program // heads // chunks * heads + program % heads, program // heads % chunks
@@ -83,7 +83,7 @@ def _fade_kernel(
         whole, terms = _load_gates(G + at, inside, dtype)
         since = _log_decay(terms, -1)
         tl.store(Decays + (lane * chunks + chunk) * DIM + channel, tl.exp2(whole), channel < DIM)
-        tl.store(FadedQ + at, q * tl.exp2(since), inside)
+        tl.store(DecayedQ + at, q * tl.exp2(since), inside)
         if _is_mild(whole, dtype):
             until, centred = whole[None, :] - since, since - whole[None, :] / 2
             local = product(q * tl.exp2(centred), tl.trans((k * tl.exp2(-centred)).to(dtype)), local)
@@ -92,14 +92,14 @@ def _fade_kernel(
             local += tl.where(index[:, None] == index[None, :], row_products(q, k)[:, None], 0.0)
             for level in tl.range(LEVELS, disable_licm=True):
                 pivot, asks, parted = _halves(level, CHUNK)
-                faded = (tl.where(asks, q, k) * tl.exp2(_log_decay(terms, pivot))).to(dtype)
-                local += tl.where(parted, product(faded, tl.trans(faded)), 0.0)
-        tl.store(FadedK + at, k * tl.exp2(until), inside)
+                decayed = (tl.where(asks, q, k) * tl.exp2(_log_decay(terms, pivot))).to(dtype)
+                local += tl.where(parted, product(decayed, tl.trans(decayed)), 0.0)
+        tl.store(DecayedK + at, k * tl.exp2(until), inside)
     tl.store(Local + (lane * seq + token)[:, None] * CHUNK + index[None, :], local, (token < seq)[:, None])
 
 
 @triton.jit
-def _passing_over(QueryTotals, KeyTotals, chunk, chunks, channel, DIM: tl.constexpr):
+def _total_gate_gradient(QueryTotals, KeyTotals, chunk, chunks, channel, DIM: tl.constexpr):
     """The gradient of a chunk's total gate, from the pairs with a key before the chunk and a query after it."""
     total = tl.zeros((16, channel.shape[0]), tl.float32)
     for start in range(chunk, chunks, 16):
@@ -111,7 +111,7 @@ def _passing_over(QueryTotals, KeyTotals, chunk, chunks, channel, DIM: tl.conste
 
 @Launcher
 @triton.jit(do_not_specialize=["seq", "heads", "group"])
-def _unfade_kernel(
+def _decay_gradient_kernel(
     Q, K, G, DLocal, QueryTotals, KeyTotals, DQ, DK, DG, seq, heads, group,
     DIM: tl.constexpr, SLICE: tl.constexpr, CHUNK: tl.constexpr, LEVELS: tl.constexpr,
 ):  # fmt: skip
@@ -132,7 +132,7 @@ def _unfade_kernel(
     until = whole[None, :] - since if mild else _log_decay(terms, CHUNK)
     dq, dk = tl.load(DQ + at, inside, 0.0) * tl.exp2(since), tl.load(DK + at, inside, 0.0) * tl.exp2(until)
     QueryTotals, KeyTotals = QueryTotals + lane * chunks * DIM, KeyTotals + lane * chunks * DIM
-    throughout = tl.sum(k * dk, 0) + _passing_over(QueryTotals, KeyTotals, chunk, chunks, channel, DIM)
+    throughout = tl.sum(k * dk, 0) + _total_gate_gradient(QueryTotals, KeyTotals, chunk, chunks, channel, DIM)
     dsums = q * dq - k * dk
 
     # dsums takes the operands as they were rounded, so that the two ends of each pair cancel exactly in its sums.
@@ -151,11 +151,11 @@ def _unfade_kernel(
         for level in tl.range(LEVELS, disable_licm=True):
             pivot, asks, parted = _halves(level, CHUNK)
             decay = tl.exp2(_log_decay(terms, pivot))
-            faded = (tl.where(asks, q, k) * decay).to(dtype)
-            dfaded = product(tl.where(parted, both_ways, 0.0), faded)
+            decayed = (tl.where(asks, q, k) * decay).to(dtype)
+            dfaded = product(tl.where(parted, both_ways, 0.0), decayed)
             dq += tl.where(asks, dfaded * decay, 0.0)
             dk += tl.where(asks, 0.0, dfaded * decay)
-            dsums += tl.where(asks, dfaded, -dfaded) * faded
+            dsums += tl.where(asks, dfaded, -dfaded) * decayed
     tl.debug_barrier()  # DQ and DK may have been read by other threads than those that write them
     tl.store(DQ + at, dq, inside)
     tl.store(DK + at, dk, inside)
@@ -164,7 +164,7 @@ def _unfade_kernel(
 
 
 @tunable
-def _slicing(width: int, itemsize: int, backward: bool) -> list[tuple[int, int]]:
+def _slice_settings(width: int, itemsize: int, backward: bool) -> list[tuple[int, int]]:
     """Channels at a time, and warps."""
     sizes = (32,) if itemsize > 2 else (32, 64) if backward else (64, 32)
     return list(dict.fromkeys((min(width, size), 4) for size in sizes))
@@ -174,30 +174,30 @@ def _constants(q: Tensor, channels: int, chunk: int) -> tuple[int, ...]:
     return q.shape[3], channels, chunk, chunk.bit_length() - 1
 
 
-def fade(q: Tensor, k: Tensor, g: Tensor, chunk: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Faded queries and keys, both in the shape of q; the unscaled scores within each chunk; each chunk's decay."""
+def apply_decay(q: Tensor, k: Tensor, g: Tensor, chunk: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Decayed queries and keys, both in the shape of q; the unscaled scores within each chunk; each chunk's decay."""
     batch, seq, heads, dim = q.shape
     chunks = count_tiles(seq, chunk)
     local = q.new_empty((batch * heads, seq, chunk), dtype=torch.float32)
     decays = q.new_empty((batch * heads, chunks, dim), dtype=torch.float32)
     found = torch.empty_like(q), torch.empty_like(q), local, decays
-    channels, warps = _slicing(q.get_device(), padded(dim), q.element_size(), False)
+    channels, warps = _slice_settings(q.get_device(), padded(dim), q.element_size(), False)
     sizes = seq, heads, heads // k.shape[2]
-    _fade_kernel(batch * heads * chunks, warps, (q, k, g, *found), sizes, (), _constants(q, channels, chunk), 1)
+    _decay_kernel(batch * heads * chunks, warps, (q, k, g, *found), sizes, (), _constants(q, channels, chunk), 1)
     return found
 
 
-def unfade(
+def decay_gradients(
     q: Tensor, k: Tensor, g: Tensor, dlocal: Tensor, totals: tuple[Tensor, ...], dq: Tensor, dk: Tensor
 ) -> Tensor:
-    """Turns the gradients of the faded queries and keys into those of q and k, in place, and returns that of g.
+    """Turns the gradients of the decayed queries and keys into those of q and k, in place, and returns that of g.
 
-    `totals` has each chunk's sum of faded queries times their gradient, and the same for keys.
+    `totals` has each chunk's sum of decayed queries times their gradient, and the same for keys.
     """
     (batch, seq, heads, dim), chunk = q.shape, dlocal.shape[2]
     dg = torch.empty_like(g)
-    channels, warps = _slicing(q.get_device(), padded(dim), q.element_size(), True)
+    channels, warps = _slice_settings(q.get_device(), padded(dim), q.element_size(), True)
     programs = batch * heads * count_tiles(seq, chunk) * count_tiles(dim, channels)
     tensors, sizes = (q, k, g, dlocal, *totals, dq, dk, dg), (seq, heads, heads // k.shape[2])
-    _unfade_kernel(programs, warps, tensors, sizes, (), _constants(q, channels, chunk), 1)
+    _decay_gradient_kernel(programs, warps, tensors, sizes, (), _constants(q, channels, chunk), 1)
     return dg

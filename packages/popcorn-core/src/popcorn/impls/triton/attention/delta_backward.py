@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 
 from popcorn._runtime.launch import Launcher
-from popcorn.impls.triton.attention.chain import join, publish, wait_past
+from popcorn.impls.triton.attention.chain import claim_turn, publish, wait_past
 from popcorn.impls.triton.attention.delta_forward import load_rates, own_weights
-from popcorn.impls.triton.attention.softmax import HIDDEN, LOG2_E, NO_ROW, load_terms, query_step
+from popcorn.impls.triton.attention.softmax import HIDDEN, NO_ROW, load_terms, query_step
 from popcorn.impls.triton.attention.tiles import (
     first_row,
     load_chunk,
@@ -21,6 +21,7 @@ from popcorn.impls.triton.attention.tiles import (
     row_products,
     store_rows,
 )
+from popcorn.impls.triton.common.activation_functions import LOG2_E
 
 
 @triton.jit
@@ -30,13 +31,13 @@ def _log_weights(k, q, lse, scale):
 
 @Launcher
 @triton.jit(do_not_specialize=["seq", "lanes", "together"])
-def unsolve_kernel(
+def solve_backward_kernel(
     Q, K, U, DOdds, DM, Terms, M, Beta, Lse, Odds, Inverses, Progress, DY, DV, DBeta, seq, lanes, together, scale,
     HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     """DOdds gets the gradient of the natural log-odds of each token's own key."""
     chunks = tl.cdiv(seq, CHUNK)
-    lane, turn = join(Progress, lanes, chunks, together)
+    lane, turn = claim_turn(Progress, lanes, chunks, together)
     index, base = tl.arange(0, CHUNK), first_row(lane, seq, HEADS)
     token = (chunks - 1 - turn) * CHUNK + index
     row, inside = base + token.to(tl.int64) * HEADS, token < seq

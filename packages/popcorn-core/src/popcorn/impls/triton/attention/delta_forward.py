@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 
 from popcorn._runtime.launch import Launcher
-from popcorn.impls.triton.attention.chain import join, publish, wait_past
-from popcorn.impls.triton.attention.softmax import HIDDEN, LOG2_E, NO_PEAK, NO_ROW, normalizer, weigh
+from popcorn.impls.triton.attention.chain import claim_turn, publish, wait_past
+from popcorn.impls.triton.attention.softmax import HIDDEN, NO_PEAK, NO_ROW, normalizer, softmax_step
 from popcorn.impls.triton.attention.tiles import (
     first_row,
     load_chunk,
@@ -22,6 +22,7 @@ from popcorn.impls.triton.attention.tiles import (
     product,
     store_rows,
 )
+from popcorn.impls.triton.common.activation_functions import LOG2_E
 
 
 @triton.jit
@@ -68,12 +69,12 @@ def prepare_kernel(
     peak, total = tl.full((CHUNK,), NO_PEAK, tl.float32), tl.zeros((CHUNK,), tl.float32)
     for earlier in range(chunk):
         k = load_chunk(K + base * DIM, HEADS, earlier, None, DIM, WIDTH, CHUNK)
-        _, _, peak, total = weigh(product(q, tl.trans(k)), scale * LOG2_E, 0.0, peak, total)
+        _, _, peak, total = softmax_step(product(q, tl.trans(k)), scale * LOG2_E, 0.0, peak, total)
 
     scores = product(q, tl.trans(load_rows(K, row, inside, DIM, WIDTH)))
     own = tl.sum(tl.where(index[None, :] == index[:, None], scores, 0.0), 1)
     scores = tl.where(index[None, :] < index[:, None], scores, HIDDEN)
-    weights, _, peak, total = weigh(scores, scale * LOG2_E, 0.0, peak, total)
+    weights, _, peak, total = softmax_step(scores, scale * LOG2_E, 0.0, peak, total)
     share, lse = normalizer(peak, total)
     tl.store(Lse + lane * seq + token, lse, inside)
     tl.store(Odds + lane * seq + token, own * (scale * LOG2_E) - lse, inside)
@@ -89,7 +90,7 @@ def solve_kernel(
     Q, K, V, Beta, Lse, Odds, Inverses, Progress, U, M, Y, seq, lanes, together, scale,
     HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
-    lane, chunk = join(Progress, lanes, tl.cdiv(seq, CHUNK), together)
+    lane, chunk = claim_turn(Progress, lanes, tl.cdiv(seq, CHUNK), together)
     index, base = tl.arange(0, CHUNK), first_row(lane, seq, HEADS)
     token = chunk * CHUNK + index
     row, inside = base + token.to(tl.int64) * HEADS, token < seq
@@ -97,7 +98,7 @@ def solve_kernel(
     lse, rate = tl.load(Lse + lane * seq + token, inside, NO_ROW), load_rates(Beta, row, inside)
     inverse = load_rows(Inverses, lane * seq + token, inside, CHUNK, CHUNK)
 
-    # The chunk reads its own v in place of u, and the inverse makes up for that.
+    # The chunk's own u is not known yet, so its v is used. The product with the inverse corrects for that.
     scores = product(q, tl.trans(load_rows(K, row, inside, DIM, WIDTH)))
     logits = tl.where(index[None, :] < index[:, None], scores * (scale * LOG2_E), HIDDEN)
     m = product(tl.exp2(logits - lse[:, None]), v)

@@ -7,15 +7,15 @@ from torch import Tensor
 
 from popcorn._runtime.tuning import tunable
 from popcorn.impls._layout import Needs, Tensors
-from popcorn.impls.triton.attention.delta_backward import delta_key_kernel, delta_query_kernel, unsolve_kernel
+from popcorn.impls.triton.attention.delta_backward import delta_key_kernel, delta_query_kernel, solve_backward_kernel
 from popcorn.impls.triton.attention.delta_forward import prepare_kernel, solve_kernel
 from popcorn.impls.triton.attention.tiles import Tiling, count_tiles, full_side, padded, query_tilings
 from popcorn.plugin import dense, differentiable
 
 
 @tunable
-def _chaining(width: int, itemsize: int, backward: bool) -> list[tuple[int, int]]:
-    """Stages, and lanes that advance together: more give work to do while a chain waits, and fewer stay in L2."""
+def _chain_settings(width: int, itemsize: int, backward: bool) -> list[tuple[int, int]]:
+    """Pipeline stages, and lanes that advance together. More lanes hide a chain's waits; fewer keep keys in L2."""
     return [(2, 32), (3, 32), (2, 16), (2, 64)] if full_side(width, itemsize) == 64 else [(1, 32)]
 
 
@@ -38,7 +38,7 @@ def _fwd(needs: Needs, q: Tensor, k: Tensor, v: Tensor, beta: Tensor | None) -> 
     lse, odds = (q.new_empty((lanes, seq), dtype=torch.float32) for _ in range(2))
     inverses, progress = q.new_empty((lanes, seq, chunk)), q.new_empty(lanes + 1, dtype=torch.int32)
     u, m, y = torch.empty_like(q), torch.empty_like(q) if any(needs) else None, torch.empty_like(q)
-    stages, together = _chaining(q.get_device(), width, q.element_size(), False)
+    stages, together = _chain_settings(q.get_device(), width, q.element_size(), False)
     prepared = beta, lse, odds, inverses, progress
     prepare_kernel(programs, 4, (q, k, *prepared), sizes, scale, (*constants, chunk.bit_length() - 1), stages)
     solve_kernel(programs, 4, (q, k, v, *prepared, u, m, y), (*sizes, together), scale, constants, stages)
@@ -51,12 +51,12 @@ def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *_: Any) -> Tensors:
     (seq, lanes), (heads, dim, width, chunk) = sizes, constants
     dodds, terms = torch.empty_like(lse), lse.new_empty((lanes, seq, 2))
     dm, dv, dbeta = torch.empty_like(q), torch.empty_like(q), beta if beta is None else torch.empty_like(beta)
-    stages, together = _chaining(q.get_device(), width, q.element_size(), True)
+    stages, together = _chain_settings(q.get_device(), width, q.element_size(), True)
     shared, progress = (q, k, u, dodds, dm, terms), q.new_zeros(lanes + 1, dtype=torch.int32)
     tensors = *shared, m, beta, lse, odds, inverses, progress, dy, dv, dbeta
     # With narrower 16-bit tiles, the ptxas of Triton 3.6 builds one product's descriptor from the wrong register.
     safe_width = max(width, 64) if q.element_size() == 2 else width
-    unsolve_kernel(programs, 4, tensors, (*sizes, together), scale, (heads, dim, safe_width, chunk), stages)
+    solve_backward_kernel(programs, 4, tensors, (*sizes, together), scale, (heads, dim, safe_width, chunk), stages)
 
     def gradient(keys: bool) -> Tensor:
         kernel, found = delta_key_kernel if keys else delta_query_kernel, torch.empty_like(q)

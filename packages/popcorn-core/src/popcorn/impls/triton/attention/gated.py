@@ -8,7 +8,7 @@ from torch import Tensor
 from popcorn._ops._common import default_scale
 from popcorn._runtime.tuning import tunable
 from popcorn.impls._layout import Needs, Tensors
-from popcorn.impls.triton.attention.channel_gates import fade, unfade
+from popcorn.impls.triton.attention.channel_gates import apply_decay, decay_gradients
 from popcorn.impls.triton.attention.gated_backward import gated_key_kernel, gated_query_kernel
 from popcorn.impls.triton.attention.gated_forward import gated_kernel
 from popcorn.impls.triton.attention.parts import sum_parts
@@ -63,7 +63,7 @@ def _fwd(
     g, g_scalar, sinks = (x if x is None else dense(x) for x in (g, g_scalar, sinks))
     batch, seq, heads, dim = q.shape
     chunk = full_side(padded(dim), q.element_size())
-    queries, keys, *channel_terms = (q, k, None, None) if g is None else fade(q, k, g, chunk)
+    queries, keys, *channel_terms = (q, k, None, None) if g is None else apply_decay(q, k, g, chunk)
     scalar_terms = (None, None, None) if g_scalar is None else running_sums(q, k, g_scalar, scale, chunk)
     operands = queries, keys, v, *channel_terms, *scalar_terms
     y, lse = torch.empty_like(q), q.new_empty((batch, heads, seq), dtype=torch.float32)
@@ -87,7 +87,7 @@ def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tenso
         _launch(gated_key_kernel, _key_tiling, (*shared, totals[1], dk, dv), window, scale)
     dg = None
     if dlocal is not None and (needs[0] or needs[1] or needs[3]):
-        dg = unfade(q, k, g, dlocal, totals, dq, dk)
+        dg = decay_gradients(q, k, g, dlocal, totals, dq, dk)
 
     def over_group(x: Tensor) -> Tensor:
         return x if group == 1 else sum_parts(x, group, torch.empty_like(k))

@@ -18,7 +18,7 @@ from popcorn.impls.triton.attention.gated_forward import (
     own_logits,
 )
 from popcorn.impls.triton.attention.horizon import within_horizon
-from popcorn.impls.triton.attention.softmax import HIDDEN, LOG2_E, NO_ROW, key_step, load_terms, query_step, store_terms
+from popcorn.impls.triton.attention.softmax import HIDDEN, NO_ROW, key_step, load_terms, query_step, store_terms
 from popcorn.impls.triton.attention.tiles import (
     add_rows,
     first_row,
@@ -29,13 +29,14 @@ from popcorn.impls.triton.attention.tiles import (
     row_products,
     store_rows,
 )
+from popcorn.impls.triton.common.activation_functions import LOG2_E
 
 
 @triton.jit
-def _store_total(Totals, faded, dfaded, lane, chunk, seq, DIM: tl.constexpr):
-    channel = tl.arange(0, faded.shape[1])
-    at = (lane * tl.cdiv(seq, faded.shape[0]) + chunk) * DIM + channel
-    tl.store(Totals + at, tl.sum(faded * dfaded, 0), channel < DIM)
+def _store_total(Totals, decayed, dfaded, lane, chunk, seq, DIM: tl.constexpr):
+    channel = tl.arange(0, decayed.shape[1])
+    at = (lane * tl.cdiv(seq, decayed.shape[0]) + chunk) * DIM + channel
+    tl.store(Totals + at, tl.sum(decayed * dfaded, 0), channel < DIM)
 
 
 @Launcher
@@ -45,7 +46,7 @@ def gated_query_kernel(
     seq, lanes, window, wanted, scale,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
-    """Unless `wanted`, this skips the earlier chunks, and DQ, DSums and Totals are of no use."""
+    """DQ, DSums and Totals are valid only if `wanted`. Otherwise the earlier chunks are skipped."""
     chunks = tl.cdiv(seq, CHUNK)
     lane, turn = place(tl.program_id(0), lanes, chunks)
     own = chunks - 1 - turn

@@ -4,7 +4,7 @@
 A program has one resident chunk. It starts with that chunk's own scores, and then visits the other chunks from the
 nearest on, so that the decay of those in between is a running product.
 
-With channel gates, Q and K are faded, K has a head for each query head, and Local and Decays come from `fade`.
+With channel gates, Q and K are decayed, K has a head for each query head, and Local and Decays come from `apply_decay`.
 With scalar gates, Sums, Tails and Least come from `running_sums`. Without either kind, its tensors are None.
 """
 
@@ -13,13 +13,14 @@ import triton.language as tl
 
 from popcorn._runtime.launch import Launcher
 from popcorn.impls.triton.attention.horizon import within_horizon
-from popcorn.impls.triton.attention.softmax import HIDDEN, LOG2_E, NO_PEAK, absorb, normalizer
+from popcorn.impls.triton.attention.softmax import HIDDEN, NO_PEAK, attention_step, normalizer
 from popcorn.impls.triton.attention.tiles import first_row, load_chunk, load_rows, place, product, store_rows
+from popcorn.impls.triton.common.activation_functions import LOG2_E
 
 
 @triton.jit
 def own_logits(resident, other, query, key, Local, Sums, lane, seq, window, scale):
-    """Within a chunk. `query` and `key` are positions that broadcast to the tile, so it may lie either way round."""
+    """The logits within a chunk. `query` and `key` broadcast to the tile, so it may be transposed."""
     CHUNK: tl.constexpr = resident.shape[0]
     if Local is None:
         scores = product(resident, tl.trans(other))
@@ -34,7 +35,7 @@ def own_logits(resident, other, query, key, Local, Sums, lane, seq, window, scal
 
 @triton.jit
 def chunk_decay(Decays, lane, chunk, seq, DIM: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr):
-    """In halves, as Triton gives a load with an entry for each thread its own layout, and the tile would follow it."""
+    """A chunk's decay, loaded in halves: Triton gives one whole load its own layout, and converts the tile to it."""
     channel = 2 * tl.arange(0, WIDTH // 2)
     Decays += (lane * tl.cdiv(seq, CHUNK) + chunk) * DIM + channel
     return tl.interleave(tl.load(Decays, channel < DIM, 0.0), tl.load(Decays + 1, channel + 1 < DIM, 0.0))[None, :]
@@ -42,14 +43,14 @@ def chunk_decay(Decays, lane, chunk, seq, DIM: tl.constexpr, WIDTH: tl.constexpr
 
 @triton.jit
 def earlier_chunks(Sums, Least, lane, start, seq, window, CHUNK: tl.constexpr):
-    """How many the queries from `start` on must visit."""
+    """The number of earlier chunks that the queries from `start` on must visit."""
     in_window = start // CHUNK - tl.maximum(start - window + 1, 0) // CHUNK
     return within_horizon(in_window, Sums, Least, lane, seq, start - 1, -CHUNK)
 
 
 @triton.jit
 def earlier_scores(q, k, start, chunk, sums, Sums, Tails, lane, seq, window, scale):
-    """Those of the queries from `start` on with an earlier chunk, and the scale and shift that make them logits."""
+    """The scores of the queries from `start` on with an earlier chunk, and the scale and shift to get logits."""
     CHUNK: tl.constexpr = q.shape[0]
     query, key = start + tl.arange(0, CHUNK), chunk * CHUNK + tl.arange(0, CHUNK)
     scores, scale, shift = product(q, tl.trans(k)), scale * LOG2_E, tl.zeros((CHUNK,), tl.float32)
@@ -95,7 +96,7 @@ def gated_kernel(
     own_k = load_chunk(K, key_heads, own, inside, DIM, WIDTH, CHUNK)
     own_v = load_chunk(V, value_heads, own, inside, DIM, WIDTH, CHUNK)
     logits = own_logits(q, own_k, query[:, None], query[None, :], Local, Sums, lane, seq, window, scale)
-    peak, total, out = absorb(logits, 1.0, 0.0, own_v, peak, total, tl.zeros((CHUNK, WIDTH), tl.float32))
+    peak, total, out = attention_step(logits, 1.0, 0.0, own_v, peak, total, tl.zeros((CHUNK, WIDTH), tl.float32))
 
     sums = None if Sums is None else tl.load(Sums + lane * seq + tl.minimum(query, seq - 1))
     between = tl.full((1, WIDTH), 1.0, tl.float32)
@@ -107,7 +108,7 @@ def gated_kernel(
             k *= between.to(k.dtype)
             between *= chunk_decay(Decays, lane, chunk, seq, DIM, WIDTH, CHUNK)
         scores, factor, shift = earlier_scores(q, k, own * CHUNK, chunk, sums, Sums, Tails, lane, seq, window, scale)
-        peak, total, out = absorb(scores, factor, shift, v, peak, total, out)
+        peak, total, out = attention_step(scores, factor, shift, v, peak, total, out)
 
     share, lse = normalizer(peak, total)
     store_rows(Y, row, inside, out * share[:, None], DIM)

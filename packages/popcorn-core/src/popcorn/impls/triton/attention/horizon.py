@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""How far scalar gates let a token see.
+"""Skips the keys that scalar gates have decayed to nothing. A token's horizon is the farthest key that counts.
 
 No score exceeds the product of a lane's longest query and longest key, and a token always sees itself. So beyond some
 sum of gates, all further keys together have under 2**-30 of a token's weight, which float32 cannot show. Those chunks
@@ -12,8 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from popcorn._runtime.launch import Launcher
-from popcorn.impls.triton.attention.softmax import LOG2_E
 from popcorn.impls.triton.attention.tiles import count_tiles, first_row, load_rows, padded, row_products
+from popcorn.impls.triton.common.activation_functions import LOG2_E
 
 _TOKENS = tl.constexpr(128)
 _SCAN = tl.constexpr(128)

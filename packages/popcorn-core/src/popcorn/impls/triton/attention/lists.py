@@ -83,7 +83,7 @@ def list_blocks(chosen: Tensor, group: int, rows: int, count: int, block_size: i
     return blocks
 
 
-class Choosers(NamedTuple):
+class BlockTokens(NamedTuple):
     """The tokens that chose each block, in order, and cut into pieces to share out the work of popular blocks."""
 
     counts: Tensor  # [lanes, blocks]
@@ -92,12 +92,12 @@ class Choosers(NamedTuple):
     tokens: Tensor  # [lanes, pieces, piece_size]
 
 
-def list_choosers(chosen: Tensor, piece_size: int, count: int, block_size: int) -> Choosers:
+def list_tokens(chosen: Tensor, piece_size: int, count: int, block_size: int) -> BlockTokens:
     lanes, _, seq = chosen.shape
     blocks = count_tiles(seq, block_size)
     pieces = seq * min(count, blocks) // piece_size + blocks
     shapes = (blocks,), (blocks + 1,), (pieces,), (pieces, piece_size)
-    found = Choosers(*(chosen.new_empty((lanes, *shape), dtype=torch.int32) for shape in shapes))
+    found = BlockTokens(*(chosen.new_empty((lanes, *shape), dtype=torch.int32) for shape in shapes))
     _count_kernel(lanes * blocks, 8, (chosen, found.counts), (seq, block_size), (), (_SCAN,))
     _tokens_kernel(lanes * blocks, 8, (chosen, *found), (seq, block_size, pieces, piece_size), (), (_SCAN,))
     return found

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from popcorn._runtime.launch import Launcher
 from popcorn.impls.triton.attention.horizon import least_sum, longest_squares
-from popcorn.impls.triton.attention.softmax import LOG2_E, NO_ROW, load_terms
+from popcorn.impls.triton.attention.softmax import NO_ROW, load_terms
 from popcorn.impls.triton.attention.tiles import count_tiles, first_row
+from popcorn.impls.triton.common.activation_functions import LOG2_E
 
-CLOSED = tl.constexpr(-32768.0)  # a lower gate lets no more through, and −∞ would give NaN in a difference or product
+CLOSED = tl.constexpr(-32768.0)  # the floor of a log gate: its decay is already 0, and −∞ would give NaN
 _BLOCK = 2048
 
 
@@ -41,7 +42,7 @@ def _gate_gradient_kernel(DSums, DG, seq, heads, BLOCK: tl.constexpr):
     for done in range(0, seq, BLOCK):
         token = seq - 1 - done - tl.arange(0, BLOCK)
         dsums = tl.load(DSums + lane * seq + token, token > 0, 0.0).to(tl.float64)
-        dg = tl.where(token > 0, after + tl.cumsum(dsums, 0), 0.0)  # the first gate lies between no two tokens
+        dg = tl.where(token > 0, after + tl.cumsum(dsums, 0), 0.0)  # token 0's gate decays nothing
         tl.store(DG + token.to(tl.int64) * heads, dg.to(tl.float32), token >= 0)
         after += tl.sum(dsums, 0)
 

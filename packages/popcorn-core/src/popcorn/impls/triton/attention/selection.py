@@ -8,8 +8,9 @@ from torch import Tensor
 
 from popcorn._runtime.launch import Launcher
 from popcorn.impls._layout import block_for
-from popcorn.impls.triton.attention.softmax import LOG2_E, NO_ROW
+from popcorn.impls.triton.attention.softmax import NO_ROW
 from popcorn.impls.triton.attention.tiles import count_tiles, first_row, full_side, load_rows, padded, place, product
+from popcorn.impls.triton.common.activation_functions import LOG2_E
 
 
 @triton.jit

@@ -6,7 +6,6 @@ import triton.language as tl
 
 from popcorn.impls.triton.attention.tiles import product
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 HIDDEN = tl.constexpr(float("-inf"))
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that a row which has seen nothing yet gets no NaN
@@ -14,8 +13,8 @@ NO_ROW = tl.constexpr(float("inf"))  # the log-sum-exp of a query past the end, 
 
 
 @triton.jit
-def weigh(scores, scale, shift, peak, total):
-    """Takes in the logits scale · scores + shift, for a positive scale and one shift for each row.
+def softmax_step(scores, scale, shift, peak, total):
+    """One step of the online softmax over the logits scale · scores + shift. scale > 0, and shift is by row.
 
     Returns their weights, what earlier weights must be multiplied by, and the new peak and total.
     """
@@ -26,8 +25,8 @@ def weigh(scores, scale, shift, peak, total):
 
 
 @triton.jit
-def absorb(scores, scale, shift, v, peak, total, out):
-    weights, kept, peak, total = weigh(scores, scale, shift, peak, total)
+def attention_step(scores, scale, shift, v, peak, total, out):
+    weights, kept, peak, total = softmax_step(scores, scale, shift, peak, total)
     return peak, total, product(weights, v, out * kept[:, None])
 
 
@@ -40,7 +39,7 @@ def normalizer(peak, total):
 
 @triton.jit
 def store_terms(Terms, row, inside, lse, delta):
-    """What the key pass needs of each query, side by side, so that a step takes one small load and not many."""
+    """Stores each query's lse and delta side by side, so that the key pass gets both with one load."""
     tl.store(Terms + row[:, None] * 2 + tl.arange(0, 2)[None, :], tl.join(lse, delta), inside[:, None])
 
 
@@ -58,7 +57,7 @@ def query_step(log_weights, dout, v, delta):
 
 @triton.jit
 def key_step(log_weights, dout, v, delta, dv):
-    """The same as [keys, queries], and dv with this tile's share."""
+    """The gradient of the tile's natural logits as [keys, queries], and dv with this tile's share added."""
     dweights = product(v, tl.trans(dout))
     weights = tl.exp2(log_weights)
     return weights * (dweights - delta[None, :]), product(weights, dout, dv)

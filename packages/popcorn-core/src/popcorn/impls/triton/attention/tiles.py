@@ -15,14 +15,14 @@ def padded(dim: int) -> int:
 
 
 def full_side(width: int, itemsize: int) -> int:
-    """64, which Hopper's tensor cores want, unless so many rows of `width` channels would not fit the registers."""
+    """A tile's rows: 64 for Hopper's tensor cores, or fewer if rows of `width` would not fit the registers."""
     if itemsize == 2:
         return 64 if width <= 128 else 32
     return 32 if width <= 32 else 16
 
 
 def query_tilings(width: int, itemsize: int) -> list[Tiling]:
-    """What is worth trying where queries are resident."""
+    """The tilings to try for a kernel that keeps its queries in registers."""
     if (side := full_side(width, itemsize)) < 64:
         return [(side, side, 4, 1)]
     return [(64, 64, 4, 2), (64, 64, 4, 3), (128, 64, 8, 3), (64, 32, 4, 3)]

@@ -13,28 +13,29 @@ from torch import Tensor
 from popcorn._runtime.launch import Launcher
 from popcorn._runtime.tuning import tunable
 from popcorn.impls._layout import as_rows, count_rows, empty_rows
+from popcorn.impls.triton.common.activation_functions import LOG2_E
 from popcorn.impls.triton.common.peeling import ALIGNED, PEELED, alignment, body_at, body_block, edges, peel
-from popcorn.impls.triton.common.softmax_statistics import LOG2_E, squash
+from popcorn.impls.triton.common.softmax_statistics import soft_capped
 from popcorn.plugin import dense
 
 # What the upstream gradient holds.
 EACH_ROW = tl.constexpr(0)
 ALL_BUT_LAST = tl.constexpr(1)  # nothing for the last position of each sequence
-ONE_NUMBER = tl.constexpr(2)  # which is to be divided by the number that follows the rows' notes
+ONE_NUMBER = tl.constexpr(2)  # a scalar, to be divided by the divisor that is stored after the rows' statistics
 
 
-def empty_notes(x: Tensor, rows: int) -> Tensor:
+def empty_stats(x: Tensor, rows: int) -> Tensor:
     return x.new_empty(4 * rows + 1, dtype=torch.float32)
 
 
 @triton.jit
-def note(Notes, row, inside, peak, log_total, slope, label):
+def store_stats(Stats, row, inside, peak, log_total, slope, label):
     """`slope` is the result's derivative by −ln p(label), and a label of −1 makes that the logsumexp."""
-    if Notes is not None:
-        tl.store(Notes + row * 4, peak, inside)
-        tl.store(Notes + row * 4 + 1, log_total, inside)
-        tl.store(Notes + row * 4 + 2, slope, inside)
-        tl.store(Notes + row * 4 + 3, label.to(tl.int32).to(tl.float32, bitcast=True), inside)
+    if Stats is not None:
+        tl.store(Stats + row * 4, peak, inside)
+        tl.store(Stats + row * 4 + 1, log_total, inside)
+        tl.store(Stats + row * 4 + 2, slope, inside)
+        tl.store(Stats + row * 4 + 3, label.to(tl.int32).to(tl.float32, bitcast=True), inside)
 
 
 @triton.jit
@@ -49,9 +50,9 @@ def coefficients(live, weight, peak, log_total, width, scale, smoothing, z_loss,
 @triton.jit
 def gradient(x, at_label, terms, scale, CAPPED: tl.constexpr):
     peak, log2_total, weight, growth, spread, target = terms
-    u = squash(x, scale, CAPPED)
+    u = soft_capped(x, scale, CAPPED)
     p = tl.exp2((u - peak) * (scale * LOG2_E) - log2_total)
-    # The z-loss's term stays apart, as it is all that is left for a label that is certain.
+    # The z-loss's term is kept separate: where p(label) is 1 the other terms cancel, and would swamp it.
     dx = weight * (p - tl.where(at_label, target, spread)) + growth * p
     return dx * (1 - u * u) if CAPPED else dx
 
@@ -59,18 +60,18 @@ def gradient(x, at_label, terms, scale, CAPPED: tl.constexpr):
 @Launcher
 @triton.jit(do_not_specialize=["rows", "width", "stride", "positions"])
 def _backward_kernel(
-    X, Notes, Upstream, DX, rows, width, stride, positions, scale, smoothing, z_loss,
+    X, Stats, Upstream, DX, rows, width, stride, positions, scale, smoothing, z_loss,
     UPSTREAM: tl.constexpr, CAPPED: tl.constexpr, ALIGNMENT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     blocks = tl.maximum(tl.cdiv(width // 8 * 8, BLOCK), 1)
     block = tl.program_id(0) % blocks
     row = (tl.program_id(0) // blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    Own, exists = Notes + row * 4, row < rows
+    Own, exists = Stats + row * 4, row < rows
     peak, log_total, slope = tl.load(Own, exists, 0.0), tl.load(Own + 1, exists, 0.0), tl.load(Own + 2, exists, 0.0)
     label = tl.load(Own + 3, exists, 0.0).to(tl.int32, bitcast=True)
     live = slope != 0
     if UPSTREAM == ONE_NUMBER:
-        upstream = tl.load(Upstream) / tl.load(Notes + rows.to(tl.int64) * 4)
+        upstream = tl.load(Upstream) / tl.load(Stats + rows.to(tl.int64) * 4)
     else:
         upstream = tl.load(Upstream + (row if UPSTREAM == EACH_ROW else row - row // positions), live, 0.0)
     length = tl.where(exists, width, 0)
@@ -95,7 +96,7 @@ def _tiling(block: int, itemsize: int) -> list[tuple[int, int, int]]:
 
 def backward(
     x: Tensor,
-    notes: Tensor,
+    stats: Tensor,
     upstream: Tensor,
     holds: int,
     scale: float,
@@ -109,7 +110,7 @@ def backward(
     _backward_kernel(
         -(-rows // tile_rows) * max(-(-(width // 8 * 8) // block), 1),
         warps,
-        (x, notes, dense(upstream), dx),
+        (x, stats, dense(upstream), dx),
         (rows, width, stride, positions),
         (scale, smoothing, z_loss),
         (holds, capped, alignment(width, stride), tile_rows, block),

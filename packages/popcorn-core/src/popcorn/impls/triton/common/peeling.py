@@ -12,7 +12,7 @@ from popcorn.impls._layout import block_for
 
 ALIGNED = tl.constexpr(0)  # no row has edges
 PEELED = tl.constexpr(1)  # a row has the same edges in every tensor
-SKEWED = tl.constexpr(2)  # it has not, so an input that is read beside another tensor goes one entry at a time
+SKEWED = tl.constexpr(2)  # a row's edges differ between tensors, so an input is read one entry at a time
 
 
 def alignment(width: int, *strides: int) -> int:

@@ -18,19 +18,19 @@ from triton.language.extra import libdevice
 
 from popcorn._runtime.tuning import tunable
 from popcorn.impls._layout import multiprocessors
+from popcorn.impls.triton.common.activation_functions import LOG2_E
 from popcorn.impls.triton.common.peeling import ALIGNED, PEELED, body_at, body_block, edges, peel
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 MOST_PIECES = tl.constexpr(16)
-LOWEST = tl.constexpr(-3.4028234663852886e38)  # as the first peak, it spares a run of −∞ from becoming NaN
+LOWEST = tl.constexpr(-3.4028234663852886e38)  # the initial peak; −∞ would give NaN on masked rows
 _WIDEST_WHOLE = 65536
 _SHORTEST_PIECE = 8192
 
 
 @triton.jit
-def squash(x, scale, CAPPED: tl.constexpr):
+def soft_capped(x, scale, CAPPED: tl.constexpr):
     u = x.to(tl.float32)
-    if CAPPED and x.dtype == tl.bfloat16:  # the hardware's tanh is sure of only 11 bits
+    if CAPPED and x.dtype == tl.bfloat16:  # the hardware's tanh is accurate to only 11 bits
         u = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [u * (1 / scale)], tl.float32, True, 1)
     elif CAPPED and x.dtype == tl.float32:
         u = libdevice.tanh(u * (1 / scale))
@@ -47,7 +47,7 @@ def power(gap, scale):
 
 @triton.jit
 def _read(Where, inside, scale, CAPPED: tl.constexpr):
-    u = squash(tl.load(Where, inside, float("-inf")), scale, CAPPED)
+    u = soft_capped(tl.load(Where, inside, float("-inf")), scale, CAPPED)
     return tl.where(inside, u, float("-inf")) if CAPPED else u
 
 
@@ -115,7 +115,7 @@ def merge(Partial, row, wanted, merged, scale):
 
 
 @triton.jit
-def measure(
+def row_statistics(
     X, Partial, row, wanted, width, stride, pieces, merged, scale,
     CAPPED: tl.constexpr, PLAIN: tl.constexpr, ALIGNMENT: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
@@ -136,7 +136,7 @@ def measure(
 
 
 @tunable
-def _scanning(block: int, itemsize: int) -> list[tuple[int, int, int, int]]:
+def _scan_settings(block: int, itemsize: int) -> list[tuple[int, int, int, int]]:
     """Warps, rows, block and pipeline stages."""
     if block <= 2048:
         tiles = (1, 2048), (1, 1024), (2, 2048), (4, 2048)
@@ -147,10 +147,10 @@ def _scanning(block: int, itemsize: int) -> list[tuple[int, int, int, int]]:
 
 
 def scan_tiling(x: Tensor, width: int) -> tuple[int, int, int, int]:
-    return _scanning(x.get_device(), min(body_block(width), 2 * _WIDEST_WHOLE), x.element_size())
+    return _scan_settings(x.get_device(), min(body_block(width), 2 * _WIDEST_WHOLE), x.element_size())
 
 
-def divide(x: Tensor, rows: int, width: int) -> tuple[int, Any]:
+def split_rows(x: Tensor, rows: int, width: int) -> tuple[int, Any]:
     """Into how many pieces to cut each row, and room for their statistics if rows of this width are ever cut."""
     if width <= _WIDEST_WHOLE:
         return 1, None

@@ -27,7 +27,7 @@ def unit_of(*sizes: int) -> int:
 
 @triton.jit
 def aligned(n, UNIT: tl.constexpr):
-    """n, which is a multiple of UNIT, in a form that shows it."""
+    """Returns n, a multiple of UNIT, written so that the compiler knows it is one and uses wide loads."""
     return n // UNIT * UNIT
 
 

@@ -106,7 +106,7 @@ def _accumulate(dtaps, dz, window, AT: tl.constexpr, TAPS: tl.constexpr):
 def _backward_tiling(itemsize: int, weighted: bool) -> list[tuple[int, int, int, int, int]]:
     """Warps, channels for each thread, tokens for each step, warps for each multiprocessor, and stages.
 
-    With no warps named, each program takes one step. That leaves too many shares of a weight's gradient.
+    With 0 warps for each multiprocessor, each program takes one step, which suits only calls without weights.
     """
     shifts = [(4, 8, 8, 0, 1), (2, 8, 8, 0, 1), (8, 8, 8, 0, 1), (4, 4, 8, 0, 1), (4, 8, 4, 0, 1)]
     return [(4, 4, 4, 16, 3), *([] if weighted else shifts)]

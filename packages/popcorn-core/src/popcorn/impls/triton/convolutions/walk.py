@@ -115,7 +115,7 @@ def filtered(total, taps, window, AT: tl.constexpr, DIRECTION: tl.constexpr, TAP
 
 @triton.jit
 def latest(window, STEP: tl.constexpr, TAPS: tl.constexpr):
-    """What the next step needs of a window."""
+    """The last TAPS − 1 tokens of a window, which the next step starts from."""
     kept = ()
     for i in tl.static_range(TAPS - 1):
         kept += (window[STEP + i],)

@@ -107,13 +107,13 @@ def _sum_kernel(A, B, Partial, Loss, size, shares, setting, factor, KIND: tl.con
 
 
 @tunable
-def _mapping(itemsize: int) -> list[tuple[int, int]]:
+def _map_settings(itemsize: int) -> list[tuple[int, int]]:
     """Warps and block."""
     return [(4, 2048), (4, 1024), (4, 4096), (8, 4096), (8, 2048)]
 
 
 @tunable
-def _summing(itemsize: int) -> list[tuple[int, int, int]]:
+def _sum_settings(itemsize: int) -> list[tuple[int, int, int]]:
     """Warps, block and programs for each multiprocessor."""
     return [(8, 4096, 4), (8, 4096, 8), (8, 4096, 32), (16, 8192, 2), (16, 4096, 4), (4, 2048, 32)]
 
@@ -125,7 +125,7 @@ def _factor(shape: torch.Size, reduction: str) -> float:
 
 def _mapped(a: Any, b: Tensor, upstream: Tensor | None, kind: int, setting: float, reduction: str) -> Tensor:
     out, size = empty_rows(b), b.numel()
-    warps, block = _mapping(b.get_device(), b.element_size())
+    warps, block = _map_settings(b.get_device(), b.element_size())
     tensors = *(None if x is None else dense(x) for x in (b, a, upstream)), out
     floats = setting, _factor(b.shape, reduction)
     _map_kernel(-(-size // block), warps, tensors, (size,), floats, (kind, reduction == "none", block))
@@ -137,7 +137,7 @@ def _fwd(needs: Needs, a: Tensor, b: Tensor, kind: int, setting: float, reductio
     if reduction == "none":
         return _mapped(a, b, None, kind, setting, reduction), saved
     size, device = a.numel(), a.get_device()
-    warps, block, resident = _summing(device, a.element_size())
+    warps, block, resident = _sum_settings(device, a.element_size())
     # A second launch takes longer than one program does for a few blocks.
     programs = 1 if size <= 32768 else min(size // block, resident * multiprocessors(device))
     loss = a.new_empty((), dtype=torch.float32 if kind == VARIATION.value else a.dtype)

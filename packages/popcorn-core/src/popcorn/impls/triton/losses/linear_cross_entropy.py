@@ -19,8 +19,8 @@ from popcorn.impls.triton.common.log_softmax_gradient import coefficients, gradi
 from popcorn.impls.triton.common.peeling import ALIGNED, alignment, body_at, body_block, edges, peel
 from popcorn.impls.triton.common.softmax_statistics import own_rows, scan
 from popcorn.impls.triton.losses.cross_entropy import look_up, token_loss
-from popcorn.impls.triton.losses.linear_loss import Objective, Plan, backward, forward, plan, project
-from popcorn.impls.triton.losses.linear_powers import powers, suits
+from popcorn.impls.triton.losses.linear_loss import Chunking, Objective, backward, choose_chunking, forward, project
+from popcorn.impls.triton.losses.linear_powers import powers, supports_powers
 from popcorn.impls.triton.losses.total import UNCOUNTED, total_kernel
 from popcorn.plugin import dense, differentiable
 
@@ -28,7 +28,7 @@ from popcorn.plugin import dense, differentiable
 @Launcher
 @triton.jit(do_not_specialize=["vocab", "stride", "ignore_index"])
 def _slopes_kernel(
-    Logits, Labels, Losses, vocab, stride, ignore_index, scale, smoothing, z_loss, ignored, lift,
+    Logits, Labels, Losses, vocab, stride, ignore_index, scale, smoothing, z_loss, ignored, slope_scale,
     CAPPED: tl.constexpr, SMOOTHED: tl.constexpr, ALIGNMENT: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """The second pass over the row runs backwards, to start with what is still in L2."""
@@ -39,9 +39,9 @@ def _slopes_kernel(
     log_total = tl.log(total)
     loss, slope = token_loss(chosen, peak, log_total, plain, vocab, scale, smoothing, z_loss, SMOOTHED)
     tl.store(Losses + row, tl.where(counted, loss, ignored))
-    if lift != 0:
+    if slope_scale != 0:
         tl.debug_barrier()  # every thread has read the label's logit
-        terms = coefficients(counted, slope * lift, peak, log_total, vocab, scale, smoothing, z_loss, CAPPED)
+        terms = coefficients(counted, slope * slope_scale, peak, log_total, vocab, scale, smoothing, z_loss, CAPPED)
         head, body = peel(start, length, ALIGNED)
         Body, blocks, label_col = body_at(Logits, start, ALIGNED), tl.cdiv(vocab, BLOCK), label.to(tl.int32)
         for block in range(blocks):
@@ -64,14 +64,14 @@ def _tiling(block: int, itemsize: int) -> list[tuple[int, int]]:
     return [*wide, *narrow] if block * itemsize > 65536 else [*narrow, *wide]
 
 
-def _objective(labels: Tensor, losses: Tensor, norms: Tensor | None, how: Plan, *options: Any) -> Objective:
+def _objective(labels: Tensor, losses: Tensor, norms: Tensor | None, chunking: Chunking, *options: Any) -> Objective:
     ignore, smoothing, cap, z_loss = options
-    ignored = 0.0 if how.per_token else UNCOUNTED.value
+    ignored = 0.0 if chunking.per_token else UNCOUNTED.value
 
-    def objective(x: Tensor, weight: Tensor, bias: Tensor | None, rows: slice, lift: float) -> Tensor | None:
+    def objective(x: Tensor, weight: Tensor, bias: Tensor | None, rows: slice, slope_scale: float) -> Tensor | None:
         if norms is not None:
             own = labels[rows], losses[rows], norms[rows]
-            return powers(x[rows], weight, bias, *own, lift > 0, ignore, z_loss, ignored)
+            return powers(x[rows], weight, bias, *own, slope_scale > 0, ignore, z_loss, ignored)
         logits, vocab = project(x[rows], weight, bias), len(weight)
         warps, block = _tiling(x.get_device(), min(body_block(vocab), 131072), x.element_size())
         _slopes_kernel(
@@ -79,7 +79,7 @@ def _objective(labels: Tensor, losses: Tensor, norms: Tensor | None, how: Plan, 
             warps,
             (logits, labels[rows], losses[rows]),
             (vocab, logits.stride(0), ignore),
-            (cap or 1.0, smoothing, z_loss, ignored, lift),
+            (cap or 1.0, smoothing, z_loss, ignored, slope_scale),
             (cap > 0, smoothing > 0, alignment(vocab), block),
         )
         return logits
@@ -88,13 +88,20 @@ def _objective(labels: Tensor, losses: Tensor, norms: Tensor | None, how: Plan, 
 
 
 def _fwd(
-    needs: Needs, x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, how: Plan, mean: bool, *options: Any
+    needs: Needs,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    chunking: Chunking,
+    mean: bool,
+    *options: Any,
 ) -> tuple[Tensor, Tensors]:
     _, smoothing, cap, _ = options
     labels, losses = dense(labels), x.new_empty(len(x), dtype=torch.float32)
-    norms = torch.empty_like(losses) if not (smoothing or cap) and suits(x, how.dtype) else None
-    saved = forward(needs, (x, weight, bias), how, _objective(labels, losses, norms, how, *options), norms)
-    if how.per_token:
+    norms = torch.empty_like(losses) if not (smoothing or cap) and supports_powers(x, chunking.dtype) else None
+    saved = forward(needs, (x, weight, bias), chunking, _objective(labels, losses, norms, chunking, *options), norms)
+    if chunking.per_token:
         return losses, (labels, norms, None, *saved)
     loss, divisor = losses.new_empty(()), losses.new_empty(()) if mean else None
     total_kernel(1, 16, (losses, loss, divisor), (len(x),), (), (mean,))
@@ -102,12 +109,12 @@ def _fwd(
 
 
 def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tensors:
-    (labels, norms, divisor), (how, _, *options) = saved[:3], constants[4:]
+    (labels, norms, divisor), (chunking, _, *options) = saved[:3], constants[4:]
     upstream, again = dense(grads[0]) if divisor is None else grads[0] / divisor, None
-    if how.per_token:  # the losses and norms come out as before, and are dropped
+    if chunking.per_token:  # the slopes are computed again; their losses and norms go to scratch tensors
         spare = None if norms is None else torch.empty_like(norms)
-        again = _objective(labels, torch.empty_like(upstream), spare, how, *options)
-    return backward(needs, upstream, saved[3:], how, again, norms)
+        again = _objective(labels, torch.empty_like(upstream), spare, chunking, *options)
+    return backward(needs, upstream, saved[3:], chunking, again, norms)
 
 
 _apply = differentiable(_fwd, _bwd)
@@ -125,4 +132,6 @@ def linear_cross_entropy(
     z_loss: float = 0.0,
 ) -> Tensor:
     options = ignore_index, float(label_smoothing), float(softcap or 0), float(z_loss)
-    return _apply(x, weight, bias, labels, plan(x, len(weight), reduction == "none"), reduction == "mean", *options)
+    return _apply(
+        x, weight, bias, labels, choose_chunking(x, len(weight), reduction == "none"), reduction == "mean", *options
+    )

@@ -17,7 +17,7 @@ from popcorn.impls._layout import Needs, Tensors
 from popcorn.impls.triton.common.peeling import ALIGNED, alignment, body_at, body_block
 from popcorn.impls.triton.common.softmax_statistics import own_rows, power, scan
 from popcorn.impls.triton.losses.divergences import FORWARD_KL, jsd_kind, term_and_slope
-from popcorn.impls.triton.losses.linear_loss import Plan, backward, forward, plan, project
+from popcorn.impls.triton.losses.linear_loss import Chunking, backward, choose_chunking, forward, project
 from popcorn.impls.triton.losses.total import total_kernel
 from popcorn.plugin import differentiable
 
@@ -33,7 +33,7 @@ def _log_softmax(Row, col, vocab, statistics, scale, EVICTION: tl.constexpr):
 @Launcher
 @triton.jit(do_not_specialize=["vocab", "stride"])
 def _slopes_kernel(
-    Student, Teacher, Losses, vocab, stride, scale, beta, lift,
+    Student, Teacher, Losses, vocab, stride, scale, beta, slope_scale,
     KIND: tl.constexpr, ALIGNMENT: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """With s the terms' derivatives by ln P, the slopes are s − P · Σ s. The sum takes a pass of its own, unless it
@@ -56,18 +56,18 @@ def _slopes_kernel(
         term, slope = term_and_slope(a, _log_softmax(Teacher, col, vocab, teacher, scale, LAST), beta, KIND)
         losses += tl.sum(tl.reshape(tl.where(col < vocab, term, 0.0), (BLOCK // 8, 8)), 1)
         if KIND == FORWARD_KL:
-            slope = (slope + power(a, 1.0)) * lift
-            tl.store(Student + col, slope, (col < padded) & (lift != 0), eviction_policy="evict_first")
+            slope = (slope + power(a, 1.0)) * slope_scale
+            tl.store(Student + col, slope, (col < padded) & (slope_scale != 0), eviction_policy="evict_first")
         else:
             sums += tl.sum(tl.reshape(tl.where(col < vocab, slope, 0.0), (BLOCK // 8, 8)), 1)
     tl.store(Losses + tl.program_id(0), tl.sum(losses))
-    if KIND != FORWARD_KL and lift != 0:
+    if KIND != FORWARD_KL and slope_scale != 0:
         summed = tl.sum(sums)
         for block in range(blocks):
             col = block * BLOCK + tl.arange(0, BLOCK)[None, :]
             a = _log_softmax(Student, col, vocab, student, scale, "evict_first")
             b = _log_softmax(Teacher, col, vocab, teacher, scale, "evict_first")
-            slope = (term_and_slope(a, b, beta, KIND)[1] - power(a, 1.0) * summed) * lift
+            slope = (term_and_slope(a, b, beta, KIND)[1] - power(a, 1.0) * summed) * slope_scale
             tl.store(Student + col, slope, col < padded, eviction_policy="evict_first")
 
 
@@ -85,14 +85,14 @@ def _fwd(
     weight: Tensor,
     teacher: Tensor,
     teacher_weight: Tensor,
-    how: Plan,
+    chunking: Chunking,
     beta: float,
     scale: float,
 ) -> tuple[Tensor, Tensors]:
-    teacher, teacher_weight = teacher.to(how.dtype), teacher_weight.to(how.dtype)
+    teacher, teacher_weight = teacher.to(chunking.dtype), teacher_weight.to(chunking.dtype)
     losses, loss = x.new_empty(len(x), dtype=torch.float32), x.new_empty((), dtype=torch.float32)
 
-    def objective(x: Tensor, weight: Tensor, _: Tensor | None, rows: slice, lift: float) -> Tensor:
+    def objective(x: Tensor, weight: Tensor, _: Tensor | None, rows: slice, slope_scale: float) -> Tensor:
         logits, vocab = project(x[rows], weight), len(weight)
         warps, block = _tiling(x.get_device(), min(body_block(vocab), 131072), x.element_size())
         _slopes_kernel(
@@ -100,20 +100,20 @@ def _fwd(
             warps,
             (logits, project(teacher[rows], teacher_weight), losses[rows]),
             (vocab, logits.stride(0)),
-            (scale, beta, lift),
+            (scale, beta, slope_scale),
             (jsd_kind(beta), alignment(vocab), block),
         )
         return logits
 
-    saved = forward((*needs[:2], False), (x, weight, None), how, objective)
+    saved = forward((*needs[:2], False), (x, weight, None), chunking, objective)
     total_kernel(1, 16, (losses, loss, None), (len(x),), (), (True,))
     return loss, saved
 
 
 def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tensors:
-    how, _, scale = constants[4:]
+    chunking, _, scale = constants[4:]
     upstream = grads[0] * (scale / max(len(saved[0]), 1))
-    return backward((*needs[:2], False), upstream, saved, how)[:2]
+    return backward((*needs[:2], False), upstream, saved, chunking)[:2]
 
 
 _apply = differentiable(_fwd, _bwd)
@@ -127,8 +127,8 @@ def linear_jsd(
     beta: float = 0.5,
     temperature: float = 1.0,
 ) -> Tensor:
-    how = plan(student, len(student_weight), per_token=False, copies=2)
-    return _apply(student, student_weight, teacher, teacher_weight, how, float(beta), 1 / temperature)
+    chunking = choose_chunking(student, len(student_weight), per_token=False, copies=2)
+    return _apply(student, student_weight, teacher, teacher_weight, chunking, float(beta), 1 / temperature)
 
 
 def linear_kl_div(

@@ -19,28 +19,29 @@ from torch import Tensor
 
 from popcorn._runtime.launch import Launcher
 from popcorn.impls._layout import Needs, Tensors, as_rows, block_for
+from popcorn.plugin import product_dtype
 
-# (x, weight, bias, rows, lift) stores the losses of x[rows], and returns lift · slopes; anything, if lift is 0.
+# (x, weight, bias, rows, slope_scale) stores the losses of x[rows]. Unless the scale is 0, it returns scale · slopes.
 Objective = Callable[[Tensor, Tensor, Tensor | None, slice, float], Any]
 
 _LOGIT_BYTES = 2**30
-_MOST_ROUNDINGS = 8  # of a bfloat16 sum over chunks. They add an error about as large as rounding the logits does.
-_LIFT = 256.0  # probabilities over a large vocabulary are subnormal in float16 unless they are scaled up first
+_MOST_ROUNDINGS = 8  # chunks that may be summed in bfloat16; the error then matches that of rounding the logits
+_FLOAT16_SCALE = 256.0  # unscaled, probabilities over a large vocabulary are subnormal in float16
 
 
-class Plan(NamedTuple):
+class Chunking(NamedTuple):
     dtype: torch.dtype  # of the products' operands
     step: int  # tokens in a chunk
-    per_token: bool  # whether the upstream gradient is
+    per_token: bool  # whether the upstream gradient has a value for each token
 
 
-def plan(x: Tensor, vocab: int, per_token: bool, copies: int = 1) -> Plan:
-    """For an objective that holds this many `copies` of a chunk's logits."""
-    dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+def choose_chunking(x: Tensor, vocab: int, per_token: bool, copies: int = 1) -> Chunking:
+    """Equal chunks of tokens, such that `copies` of one chunk's logits fit `_LOGIT_BYTES`."""
+    dtype = product_dtype(x)
     tiles = max(-(-len(x) // 128), 1)  # whole tiles of tokens suit cuBLAS, and keep every chunk's slices aligned
     most = max(_LOGIT_BYTES // (128 * _row_stride(vocab) * dtype.itemsize * copies), 1)
     chunks = -(-tiles // most)
-    return Plan(dtype, 128 * -(-tiles // chunks), per_token)
+    return Chunking(dtype, 128 * -(-tiles // chunks), per_token)
 
 
 @Launcher
@@ -57,7 +58,7 @@ def _scale_kernel(
 
 
 def _scaled(x: Tensor, factor: Tensor, gain: float, dtype: torch.dtype) -> Tensor:
-    """A new tensor, so that a second backward finds x as it was. `factor` is a number, or one for each row."""
+    """x · factor · gain, out of place so that a second backward can reuse x. `factor` is a scalar or by row."""
     (rows, width), (x, stride) = x.shape, as_rows(x)
     out, block = x.new_empty(x.shape, dtype=dtype), min(block_for(width), 512)
     programs = -(-rows // (2048 // block)) * -(-width // block)
@@ -103,29 +104,39 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return logits
 
 
-def _chunks(operands: Tensors, how: Plan, objective: Objective, lift: float) -> Iterator[tuple[slice, Tensor]]:
-    """The caller must drop each chunk before it asks for the next."""
+def _chunks(
+    operands: Tensors, chunking: Chunking, objective: Objective, slope_scale: float
+) -> Iterator[tuple[slice, Tensor]]:
+    """Each chunk's rows and slopes. Delete a chunk before taking the next, or two are in memory at once."""
     x, weight, bias = operands
-    for first in range(0, max(len(x), 1), how.step):
-        rows = slice(first, first + how.step)
-        yield rows, objective(x, weight, bias, rows, lift)
+    for first in range(0, max(len(x), 1), chunking.step):
+        rows = slice(first, first + chunking.step)
+        yield rows, objective(x, weight, bias, rows, slope_scale)
 
 
 def _products(
-    needs: Needs, inputs: Tensors, operands: Tensors, how: Plan, chunks: Iterable[Any], emphasis: Tensor | None
+    needs: Needs,
+    inputs: Tensors,
+    operands: Tensors,
+    chunking: Chunking,
+    chunks: Iterable[Any],
+    token_scales: Tensor | None,
 ) -> list[Any]:
-    """slopes · weight, and the parameters' gradients with each token's slopes multiplied by `emphasis`."""
+    """slopes · weight, and the parameters' gradients with each token's slopes multiplied by `token_scales`."""
     x, weight, _ = operands
 
     def empty(like: Tensor, roundings: int) -> Tensor:
-        narrow = like.dtype == how.dtype == torch.bfloat16 and roundings <= _MOST_ROUNDINGS
+        narrow = like.dtype == chunking.dtype == torch.bfloat16 and roundings <= _MOST_ROUNDINGS
         return like.new_empty(like.shape, dtype=like.dtype if narrow else torch.float32)
 
     dx = empty(inputs[0], 1) if needs[0] else None
-    dweight = empty(inputs[1], -(-len(x) // how.step)) if needs[1] else None
+    dweight = empty(inputs[1], -(-len(x) // chunking.step)) if needs[1] else None
     dbias = x.new_empty((1, len(weight)), dtype=torch.float32) if needs[2] else None
     for rows, slopes in chunks:
-        own, later = emphasis[rows] if emphasis is not None and emphasis.ndim else emphasis, rows.start > 0
+        own, later = (
+            token_scales[rows] if token_scales is not None and token_scales.ndim else token_scales,
+            rows.start > 0,
+        )
         tokens = x[rows] if own is None or dweight is None else _scaled(x[rows], own, 1.0, x.dtype)
         for index, part in enumerate(_parts(len(weight))):
             if dx is not None:
@@ -139,30 +150,32 @@ def _products(
     return [dx, dweight, dbias]
 
 
-def _lift(how: Plan) -> float:
-    return _LIFT if how.dtype == torch.float16 else 1.0
+def _slope_scale(chunking: Chunking) -> float:
+    return _FLOAT16_SCALE if chunking.dtype == torch.float16 else 1.0
 
 
-def _operands(inputs: Tensors, how: Plan) -> Tensors:
-    return tuple(None if x is None else x.to(how.dtype) for x in inputs)
+def _operands(inputs: Tensors, chunking: Chunking) -> Tensors:
+    return tuple(None if x is None else x.to(chunking.dtype) for x in inputs)
 
 
-def _is_early(needs: Needs, tokens: int, how: Plan) -> bool:
-    return not (needs[1] or needs[2]) or (tokens > how.step and not how.per_token)
+def _multiplies_in_forward(needs: Needs, tokens: int, chunking: Chunking) -> bool:
+    return not (needs[1] or needs[2]) or (tokens > chunking.step and not chunking.per_token)
 
 
-def forward(needs: Needs, inputs: Tensors, how: Plan, objective: Objective, norms: Tensor | None = None) -> Tensors:
-    """Has the objective see every token, and returns the residuals. `inputs` are x, weight and bias.
+def forward(
+    needs: Needs, inputs: Tensors, chunking: Chunking, objective: Objective, norms: Tensor | None = None
+) -> Tensors:
+    """Runs the objective on every chunk, and returns the residuals. `inputs` are x, weight and bias.
 
     An objective that works in bfloat16 may leave a factor out of each token's slopes, and store it in `norms`.
     """
-    operands, tokens = _operands(inputs, how), len(inputs[0])
-    chunks = _chunks(operands, how, objective, _lift(how))
-    if any(needs[:3]) and _is_early(needs, tokens, how):
-        return *inputs, *_products(needs, inputs, operands, how, chunks, norms)
-    if any(needs[:3]) and tokens <= how.step:
+    operands, tokens = _operands(inputs, chunking), len(inputs[0])
+    chunks = _chunks(operands, chunking, objective, _slope_scale(chunking))
+    if any(needs[:3]) and _multiplies_in_forward(needs, tokens, chunking):
+        return *inputs, *_products(needs, inputs, operands, chunking, chunks, norms)
+    if any(needs[:3]) and tokens <= chunking.step:
         return *inputs, *operands[:2], next(chunks)[1]
-    for chunk in _chunks(operands, how, objective, 0.0):
+    for chunk in _chunks(operands, chunking, objective, 0.0):
         del chunk
     return *inputs, None, None, None
 
@@ -171,7 +184,7 @@ def backward(
     needs: Needs,
     upstream: Tensor,
     saved: Tensors,
-    how: Plan,
+    chunking: Chunking,
     objective: Objective | None = None,
     norms: Tensor | None = None,
 ) -> Tensors:
@@ -179,25 +192,25 @@ def backward(
 
     The objective is only needed where that differs between tokens.
     """
-    inputs, kept, tokens, gain = saved[:3], saved[3:], len(saved[0]), 1 / _lift(how)
+    inputs, kept, tokens, gain = saved[:3], saved[3:], len(saved[0]), 1 / _slope_scale(chunking)
     each = upstream if norms is None else upstream * norms
-    rest: Tensor | None = upstream  # what the parameters' gradients lack
-    if _is_early(needs, tokens, how):
+    rest: Tensor | None = upstream  # the factor that the parameters' gradients still need
+    if _multiplies_in_forward(needs, tokens, chunking):
         dx, dweight, dbias = kept
     else:
-        emphasis = None
-        if how.dtype != torch.float16 or not tokens:
-            emphasis, rest = each, None
-        elif how.per_token:  # keeps any loss scale out of the float16 operands
+        token_scales = None
+        if chunking.dtype != torch.float16 or not tokens:
+            token_scales, rest = each, None
+        elif chunking.per_token:  # keeps any loss scale out of the float16 operands
             rest = each.abs().amax().clamp_min(1e-30)
-            emphasis = each / rest
-        if tokens <= how.step:
+            token_scales = each / rest
+        if tokens <= chunking.step:
             operands, chunks = (*kept[:2], None), iter([(slice(0, tokens), kept[2])])
         else:
             assert objective
-            operands = _operands(inputs, how)
-            chunks = _chunks(operands, how, objective, _lift(how))
-        dx, dweight, dbias = _products(needs, inputs, operands, how, chunks, emphasis)
+            operands = _operands(inputs, chunking)
+            chunks = _chunks(operands, chunking, objective, _slope_scale(chunking))
+        dx, dweight, dbias = _products(needs, inputs, operands, chunking, chunks, token_scales)
 
     def finished(total: Tensor, like: Tensor) -> Tensor:
         return total.to(like.dtype) if rest is None else _scaled(total, rest, gain, like.dtype)

@@ -27,7 +27,7 @@ _GROUP = tl.constexpr(16)  # tiles of tokens that are in flight together, and so
 _DEPTH = tl.constexpr(64)
 
 
-def suits(x: Tensor, dtype: torch.dtype) -> bool:
+def supports_powers(x: Tensor, dtype: torch.dtype) -> bool:
     """The tiles are sized for Hopper's shared memory, and its copy engine needs aligned rows."""
     hopper = architecture(x.get_device()) in ("sm_90", "cpu")
     return hopper and dtype == torch.bfloat16 and x.numel() > 0 and not x.shape[1] % 8
@@ -64,12 +64,12 @@ def _place(tile, token_tiles, class_tiles):
 @Launcher
 @triton.jit(do_not_specialize=["tokens", "vocab"])
 def _product_kernel(
-    X, Weight, Powers, Bias, Labels, Chosen, Tallies, tokens, vocab,
+    X, Weight, Powers, Bias, Labels, Chosen, TileSums, tokens, vocab,
     HIDDEN: tl.constexpr, RAGGED: tl.constexpr, TOKENS: tl.constexpr, CLASSES: tl.constexpr,
 ):  # fmt: skip
-    """Tallies is [tiles of classes, tokens, 2]: what was subtracted, and the sum of the powers but the label's."""
+    """TileSums is [tiles of classes, tokens, 2]: what was subtracted, and the sum of the powers but the label's."""
     token_tiles, class_tiles = tl.cdiv(tokens, TOKENS), tl.cdiv(vocab, CLASSES)
-    # A counter of the epilogue's own lets the compiler load the next tile's operands during it.
+    # With a separate tile counter for the epilogue, the compiler overlaps it with the next tile's loads.
     finished = tl.program_id(0) - tl.num_programs(0)
     for tile in tl.range(tl.program_id(0), token_tiles * class_tiles, tl.num_programs(0), flatten=True):
         m, n = _place(tile, token_tiles, class_tiles)
@@ -88,7 +88,7 @@ def _product_kernel(
         peak = tl.max(z, 1)
         shift = tl.where(peak - chosen < _HEADROOM, chosen, peak)
         powers = power(z - shift[:, None], 1.0)
-        Own = Tallies + (n * tokens + token) * 2
+        Own = TileSums + (n * tokens + token) * 2
         tl.store(Own, shift, token < tokens)
         others = tl.where(lane[None, :] == (label - first)[:, None], 0.0, powers)
         tl.store(Own + 1, tl.sum(others, 1), token < tokens)
@@ -101,11 +101,11 @@ def _product_kernel(
 @Launcher
 @triton.jit(do_not_specialize=["tokens", "vocab", "stride"])
 def _settle_kernel(
-    Tallies, Labels, Chosen, Powers, Losses, Norms, tokens, vocab, stride, z_loss, ignored,
+    TileSums, Labels, Chosen, Powers, Losses, Norms, tokens, vocab, stride, z_loss, ignored,
     CLASSES: tl.constexpr, TILES: tl.constexpr,
 ):  # fmt: skip
     token, tile, tiles = tl.program_id(0), tl.arange(0, TILES), tl.cdiv(vocab, CLASSES)
-    Own = Tallies + (tile * tokens + token) * 2
+    Own = TileSums + (tile * tokens + token) * 2
     shifts, sums = tl.load(Own, tile < tiles, LOWEST), tl.load(Own + 1, tile < tiles, 0.0)
     chosen, shift = tl.load(Chosen + token), tl.max(shifts)
     counted = chosen != float("inf")
@@ -122,7 +122,7 @@ def _settle_kernel(
         if shift > chosen:
             for first in range(0, tiles, 16):
                 some = first + tl.arange(0, 16)[:, None]
-                factor = power(tl.load(Tallies + (some * tokens + token) * 2, some < tiles, LOWEST) - shift, 1.0)
+                factor = power(tl.load(TileSums + (some * tokens + token) * 2, some < tiles, LOWEST) - shift, 1.0)
                 col = some * CLASSES + tl.arange(0, CLASSES)[None, :]
                 inside = col < tl.cdiv(vocab, 8) * 8
                 tl.store(Row + col, tl.load(Row + col, inside).to(tl.float32) * factor, inside)
@@ -163,7 +163,7 @@ def powers(
     bias = None if bias is None else dense(bias)
     warps, rows, classes, stages, resident = _tiling(device, min(block_for(hidden), 4096))
     tiles = -(-vocab // classes)
-    chosen, tallies = losses.new_empty(tokens), losses.new_empty((tiles, tokens, 2))
+    chosen, tile_sums = losses.new_empty(tokens), losses.new_empty((tiles, tokens, 2))
     slopes = empty_logits(x, vocab) if wanted else None
     stride = 0 if slopes is None else slopes.stride(0)
     integers = x_stride, weight_stride, vocab, ignore_index
@@ -176,12 +176,12 @@ def powers(
     _product_kernel(
         min(-(-tokens // rows) * tiles, resident * multiprocessors(device)),
         warps,
-        (*descriptors, bias, labels, chosen, tallies),
+        (*descriptors, bias, labels, chosen, tile_sums),
         (tokens, vocab),
         (),
         (hidden, vocab % classes > 0, rows, classes),
         stages,
     )
-    tensors = tallies, labels, chosen, slopes, losses, norms
+    tensors = tile_sums, labels, chosen, slopes, losses, norms
     _settle_kernel(tokens, 4, tensors, (tokens, vocab, stride), (z_loss, ignored), (classes, block_for(tiles)))
     return slopes

@@ -15,16 +15,16 @@ from triton.language.extra import libdevice
 
 from popcorn._runtime.launch import Launcher
 from popcorn.impls._layout import Needs, Tensors, as_rows
-from popcorn.impls.triton.common.log_softmax_gradient import ALL_BUT_LAST, backward, empty_notes, note
+from popcorn.impls.triton.common.log_softmax_gradient import ALL_BUT_LAST, backward, empty_stats, store_stats
 from popcorn.impls.triton.common.peeling import alignment
-from popcorn.impls.triton.common.softmax_statistics import divide, launches, measure, own_rows, scan_tiling
+from popcorn.impls.triton.common.softmax_statistics import launches, own_rows, row_statistics, scan_tiling, split_rows
 from popcorn.plugin import dense, differentiable
 
 
 @Launcher
 @triton.jit(do_not_specialize=["rows", "vocab", "stride", "positions", "pieces", "merged"])
 def _forward_kernel(
-    Logits, Ids, Mask, Advantages, Old, Ref, Partial, Out, Kl, Clipped, Notes,
+    Logits, Ids, Mask, Advantages, Old, Ref, Partial, Out, Kl, Clipped, Stats,
     rows, vocab, stride, positions, pieces, merged, scale, beta, low, high,
     SHIFTED: tl.constexpr, ALIGNMENT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
@@ -37,7 +37,7 @@ def _forward_kernel(
     wanted = kept != 0
     label = tl.load(Ids + (row + 1 if SHIFTED else token), sampled, 0)
     chosen = tl.load(Logits + row * stride + label, wanted & (label >= 0) & (label < vocab), float("nan"))
-    peak, total, _ = measure(
+    peak, total, _ = row_statistics(
         Logits, Partial, row, wanted, vocab, stride, pieces, merged, scale, False, False, ALIGNMENT, BLOCK, STAGES
     )
     if pieces == 1:
@@ -61,7 +61,7 @@ def _forward_kernel(
                 if Kl is not None:
                     tl.store(Kl + token, tl.where(wanted, (growth - gap) * kept, 0.0), sampled)
         tl.store(Out + token, tl.where(wanted, out * kept, 0.0), sampled)
-        note(Notes, row, row < rows, peak, log_total, tl.where(wanted, slope * kept, 0.0), label)
+        store_stats(Stats, row, row < rows, peak, log_total, tl.where(wanted, slope * kept, 0.0), label)
 
 
 def _fwd(
@@ -83,19 +83,19 @@ def _fwd(
     out = logits.new_empty((batch, positions - 1), dtype=torch.float32)
     clipped = None if old is None else torch.empty_like(out)
     kl = None if old is None or ref is None else torch.empty_like(out)
-    notes = empty_notes(logits, rows) if needs[0] else None
+    stats = empty_stats(logits, rows) if needs[0] else None
     warps, tile_rows, block, stages = scan_tiling(logits, vocab)
-    count, partial = divide(logits, rows, vocab)
+    count, partial = split_rows(logits, rows, vocab)
     for pieces, merged in launches(count):
         _forward_kernel(
             -(-rows // tile_rows) * pieces,
             warps,
-            (source, *given, partial, out, kl, clipped, notes),
+            (source, *given, partial, out, kl, clipped, stats),
             (rows, vocab, stride, positions, pieces, merged),
             (scale, beta, low, high),
             (ids.shape[1] == positions, alignment(vocab, stride), tile_rows, block, stages),
         )
-    return out if old is None else (out, kl, clipped), (logits, notes)
+    return out if old is None else (out, kl, clipped), (logits, stats)
 
 
 def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tensors:

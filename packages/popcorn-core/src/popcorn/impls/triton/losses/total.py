@@ -6,7 +6,7 @@ import triton.language as tl
 
 from popcorn._runtime.launch import Launcher
 
-UNCOUNTED = tl.constexpr(float("-inf"))  # stands for an ignored token's loss, which spares reading the labels again
+UNCOUNTED = tl.constexpr(float("-inf"))  # marks an ignored token's loss, so the sum need not read the labels
 _BLOCK = tl.constexpr(8192)
 
 

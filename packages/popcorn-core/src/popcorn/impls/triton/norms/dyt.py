@@ -80,7 +80,7 @@ def _forward_settings(itemsize: int) -> list[tuple[int, int, int]]:
 
 @tunable
 def _backward_settings(itemsize: int) -> list[tuple[int, int, int, int, int]]:
-    """The same, then programs for each multiprocessor and stages."""
+    """The forward's settings, then programs for each multiprocessor and pipeline stages."""
     return [
         (4, 2048, 256, 4, 3),
         (4, 2048, 1024, 4, 3),

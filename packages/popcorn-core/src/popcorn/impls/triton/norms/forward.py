@@ -82,7 +82,7 @@ def activate(gate, ACTIVATION: tl.constexpr):
 def output(x, gate, weight, bias, mean, scale, offset, KIND: tl.constexpr, ACTIVATION: tl.constexpr):
     unit = (wide(x) - mean) * scale
     if KIND == "rms":
-        unit = wide(unit.to(x.dtype))  # as the reference rounds
+        unit = wide(unit.to(x.dtype))  # the reference rounds here too
     y = unit * (wide(weight) + offset) + wide(bias)
     return y if ACTIVATION == "" else y * activate(gate, ACTIVATION)[0]
 
@@ -94,7 +94,7 @@ def _forward_kernel(
     KIND: tl.constexpr, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, HEAD: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """EARLY asks for everything at once, which saves a trip to memory and costs registers."""
+    """EARLY loads the gate, weight and bias with x. That hides their latency, and costs registers."""
     token, channel = locate(WIDTH, GROUPS, ROWS, BLOCK)
     live = token < tokens
     x_at, y_at = offsets(token, channel, x_stride, WIDTH), token * (GROUPS * WIDTH) + channel

@@ -30,7 +30,7 @@ def projections(along, across, WIDTH: tl.constexpr, KIND: tl.constexpr):
 @triton.jit
 def input_gradient(unit, dunit, dtotal, along, across, scale, WIDTH: tl.constexpr, KIND: tl.constexpr):
     if KIND == "layer" and WIDTH == 1:
-        scale = 0.0  # a row of one has no gradient, and a fused multiply-add would leave it one
+        scale = 0.0  # a row of width 1 has zero gradient, but an FMA would leave a residue
     return (dunit - across - unit * along) * scale + wide(dtotal)
 
 

@@ -54,7 +54,7 @@ def held_kernel(
     ROWS: tl.constexpr, BLOCK: tl.constexpr, HEAD: tl.constexpr, STAGES: tl.constexpr, STRIP: tl.constexpr,
     RECOMPUTE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Programs past `programs` each sum a strip of columns, which for few tokens spares a second launch."""
+    """Programs past `programs` each sum a strip of the parameters' gradients, so few tokens need one launch."""
     program = tl.program_id(0).to(tl.int64)
     if OVERLAP:
         tl.extra.cuda.gdc_launch_dependents()

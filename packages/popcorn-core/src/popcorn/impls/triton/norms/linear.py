@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from popcorn.impls._layout import Needs, Tensors, cast, product_dtype
+from popcorn.impls._layout import Needs, Tensors, cast
 from popcorn.impls.triton.norms.backward import backward, empty_stats
 from popcorn.impls.triton.norms.forward import Norm, forward
 from popcorn.impls.triton.norms.ops import wanted
-from popcorn.plugin import differentiable
+from popcorn.plugin import differentiable, product_dtype
 
 
 def _fwd(

@@ -27,7 +27,7 @@ from popcorn.plugin import dense, differentiable
 
 
 @triton.jit
-def _absorb(sums, x, other):
+def _add_moments(sums, x, other):
     """Adds x³, x² and x, each times `other`, or times itself if that is None."""
     x = wide(x)
     powers, added = (x * x * x, x * x, x), ()
@@ -66,9 +66,9 @@ def _forward_kernel(
     zero = tl.zeros((ROWS, BLOCK), tl.float32)
     squares = zero, zero, zero
     for i in tl.static_range(HEAD // BLOCK):
-        squares = _absorb(squares, xs[i], None)
+        squares = _add_moments(squares, xs[i], None)
     for start in range(HEAD, WIDTH, BLOCK):
-        squares = _absorb(squares, load(X, x_at, live, start, WIDTH), None)
+        squares = _add_moments(squares, load(X, x_at, live, start, WIDTH), None)
     squares, gains = tl.reduce(squares, 1, _add_three), ()
     for i in tl.static_range(3):
         scale = tl.rsqrt(squares[i][:, None] / WIDTH + eps)
@@ -101,10 +101,10 @@ def _backward_kernel(
             scales += (tl.load(Scales + 3 * row + i, live, 0.0),)
         for start in tl.range(HEAD, WIDTH, BLOCK, loop_unroll_factor=2):  # first, as its sums take many registers
             x, dy = load(X, x_at, live, start, WIDTH), load(DY, dy_at, live, start, WIDTH)
-            products, dbias = _absorb(products, x, dy), dbias + wide(dy)
+            products, dbias = _add_moments(products, x, dy), dbias + wide(dy)
         xs, dys = load_head(X, x_at, live, WIDTH, HEAD), load_head(DY, dy_at, live, WIDTH, HEAD)
         for i in tl.static_range(HEAD // BLOCK):
-            products, dbias = _absorb(products, xs[i], dys[i]), dbias + wide(dys[i])
+            products, dbias = _add_moments(products, xs[i], dys[i]), dbias + wide(dys[i])
         sums, gains, pulls, weight_sums = tl.reduce(products, 1, _add_three), (), (), ()
         for i in tl.static_range(3):
             along = sums[i][:, None] * scales[i]
@@ -146,7 +146,7 @@ def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tenso
     x, weight, bias, scales = saved
     width, rows, device = x.shape[-1], count_rows(x), x.get_device()
     tile = cut(width, *_settings(device, block_for(width), x.element_size(), True))
-    # A share is four numbers, so there can be enough programs for the hardware to balance the load.
+    # A program's partial gradient is only four numbers, so many programs are cheap and balance the load.
     programs = spread(rows, 1, tile.rows, 32 * multiprocessors(device))
     dx = empty_rows(x) if needs[0] else None
     dweight, dbias = (empty_rows(weight), empty_rows(bias)) if needs[1] or needs[2] else (None, None)

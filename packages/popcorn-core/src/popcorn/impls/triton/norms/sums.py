@@ -56,7 +56,7 @@ def empty_shares(like: Tensor, *sums: Sum) -> Tensor | None:
 def add_shares(found: Tensor, a: Sum, b: Sum = (None, 0), c: Sum = (None, 0)) -> None:
     outs, shares = (a[0], b[0], c[0]), (a[1], b[1], c[1])
     lengths = [0 if out is None else out.numel() for out in outs]
-    # The shares are in L2, so latency is the cost: about a program for each multiprocessor, of a sector at least.
+    # The shares are in L2, so latency dominates. Aim for a program a multiprocessor, each of 32 bytes or more.
     blocks = [min(block_for(length), 64, max(8, block_for(length) // 128)) for length in lengths]
     programs = sum(-(-length // block) for length, block in zip(lengths, blocks, strict=True))
     early = can_start_early(found.get_device())  # 1 to 4% of a backward pass on an H100

@@ -20,7 +20,7 @@ from popcorn.plugin import dense, differentiable
 
 
 class Form(NamedTuple):
-    """What tells the rotary ops apart."""
+    """The layout and precision in which one of the rotary ops differs from the others."""
 
     heads_axis: int  # 1 or 2; positions are on the other
     interleaved: bool  # a pair is two neighbours, rather than a channel of each half

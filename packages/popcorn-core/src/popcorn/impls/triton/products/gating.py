@@ -20,7 +20,7 @@ from popcorn.impls.triton.products.operands import (
     rows_of,
     store_rows,
 )
-from popcorn.impls.triton.products.schedule import Groups, locate, steps, survey, tile_position
+from popcorn.impls.triton.products.schedule import Groups, group_layout, locate, steps, tile_position
 
 
 @Launcher
@@ -30,7 +30,7 @@ def _gate_kernel(
     INPUT_FIRST: tl.constexpr, PACKED: tl.constexpr, GROUPS: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
-    surveyed, height, _ = survey(Offsets, groups, rows, ROWS, GROUPS, False)
+    surveyed, height, _ = group_layout(Offsets, groups, rows, ROWS, GROUPS, False)
     width, count = tl.cdiv(outputs, COLS), steps(inputs, DEPTH)
     for tile in range(tl.program_id(0), height * width, tl.num_programs(0)):
         tile_row, tile_col = tile_position(tile, height, width)
@@ -72,7 +72,7 @@ def _alternating_kernel(
 ):  # fmt: skip
     """One loop takes a tile's two products in turn, so the tile can be twice as wide and its loads never pause."""
     dtype: tl.constexpr = H.dtype
-    surveyed, height, _ = survey(Offsets, groups, rows, ROWS, GROUPS, False)
+    surveyed, height, _ = group_layout(Offsets, groups, rows, ROWS, GROUPS, False)
     width, count = tl.cdiv(outputs, COLS), steps(inputs, DEPTH)
     a, total = _pack(tl.zeros((ROWS, COLS), dtype)), tl.zeros((ROWS, COLS), tl.float32)
     tile, step, group, first_col = tl.program_id(0), 0, 0, 0

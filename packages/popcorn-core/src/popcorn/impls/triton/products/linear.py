@@ -1,7 +1,7 @@
 """The products of dense layers, whose weights are [outputs, inputs]. Each goes to whichever is faster on an H100.
 
 Up to 64 rows that is our kernels, which read the weights as fast as cuBLAS does and launch sooner. Beyond, it is
-cuBLAS, which has a tile for every shape, except where the activation can ride on a large product.
+cuBLAS, which has a tile for every shape, except where the activation can be fused into a large product.
 """
 
 import torch

@@ -18,7 +18,7 @@ from popcorn.impls.triton.products.operands import (
     rows_of,
     store_rows,
 )
-from popcorn.impls.triton.products.schedule import Groups, locate, steps, survey, tile_position
+from popcorn.impls.triton.products.schedule import Groups, group_layout, locate, steps, tile_position
 
 
 @Launcher
@@ -28,7 +28,7 @@ def _product_kernel(
     INPUT_FIRST: tl.constexpr, PACKED: tl.constexpr, CHECK: tl.constexpr, RECTIFY: tl.constexpr, GROUPS: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr, PARTS: tl.constexpr, FLATTEN: tl.constexpr,
 ):  # fmt: skip
-    surveyed, height, origin = survey(Offsets, groups, rows, ROWS, GROUPS, CHECK)
+    surveyed, height, origin = group_layout(Offsets, groups, rows, ROWS, GROUPS, CHECK)
     width, count = tl.cdiv(outputs, COLS), steps(inputs, DEPTH)
     every = count if X2 is None else 2 * count
     tl.assume(every > 0)
@@ -38,7 +38,7 @@ def _product_kernel(
         own, first_col, matrix = rows_of(span, inputs, ROWS), tile_col * COLS, group * (1 + PACKED)
         total = tl.zeros((ROWS, COLS), tl.float32)
         for step in range(every):
-            # One product in the loop, because Triton waits between two that share a sum.
+            # The loop has one `tl.dot`, because Triton synchronises between two that share an accumulator.
             left, right, which, first = X, W, matrix, step * DEPTH
             if X2 is not None:  # noqa: SIM102
                 if step >= count:

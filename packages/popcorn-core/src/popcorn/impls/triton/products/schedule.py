@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""Deals out the tiles of a grouped product. The groups' sizes stay on the device, so each program works them out."""
+"""Assigns the tiles of a grouped product to programs. Group sizes stay on the device, so each program reads them."""
 
 from typing import NamedTuple
 
@@ -38,7 +38,7 @@ def tile_position(tile, height, width):
 
 
 @triton.jit
-def survey(Offsets, groups, rows, ROWS: tl.constexpr, GROUPS: tl.constexpr, CHECK: tl.constexpr):
+def group_layout(Offsets, groups, rows, ROWS: tl.constexpr, GROUPS: tl.constexpr, CHECK: tl.constexpr):
     """Each group's rows and the tiles up to its end; the rows of tiles in all; and what sums start from.
 
     With CHECK, offsets that don't rise from 0 to `rows` become one group whose sums start from NaN.
@@ -80,7 +80,7 @@ def locate(surveyed, tile_row, ROWS: tl.constexpr):
 
 @triton.jit
 def steps(depth, DEPTH: tl.constexpr):
-    """At least one, which spares the compiler a second copy of a flattened loop."""
+    """A loop's number of steps. It is at least 1, or the compiler emits a second copy of a flattened loop."""
     count = tl.maximum(tl.cdiv(depth, DEPTH), 1)
     tl.assume(count > 0)
     return count

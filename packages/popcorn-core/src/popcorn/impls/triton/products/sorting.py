@@ -14,7 +14,7 @@ UNROUTED, INVALID = tl.constexpr(-1), tl.constexpr(-2)
 
 _FEW_SLOTS, _OWN = 2048, 8
 _TILE = 8192  # comparisons of a slot with an expert that a program makes at once
-_MOST_CHUNKS = 128  # each chunk reads the counts of all
+_MOST_CHUNKS = 128  # kept small, as every chunk reads the counts of all chunks
 
 
 @triton.jit

@@ -25,8 +25,8 @@ def _times(matrix, x, onto, FLIP: tl.constexpr):
 
 
 @triton.jit
-def _down(vector, FLIP: tl.constexpr):
-    """One entry for each row."""
+def _by_row(vector, FLIP: tl.constexpr):
+    """A vector with an entry for each row, shaped to broadcast over a tile that may be flipped."""
     return vector[None, :] if FLIP else vector[:, None]
 
 
@@ -49,9 +49,9 @@ def _sweep(
     v_head = owner % V_HEADS
     start, length, first_slot = find_sequence(Offsets, owner // V_HEADS, seq, CHUNK)
     token, key = tl.arange(0, CHUNK), tl.arange(0, KEYS)
-    tokens, keys = _down(token, FLIP), _down(key, FLIP)
+    tokens, keys = _by_row(token, FLIP), _by_row(key, FLIP)
     value = program % BLOCKS * VALUES + tl.arange(0, VALUES)
-    values = _down(value, not FLIP)
+    values = _by_row(value, not FLIP)
     if Entering is None:
         state = tl.zeros((keys + values).shape, tl.float32)
     else:
@@ -75,13 +75,16 @@ def _sweep(
             if PER_CHANNEL:
                 reads = load_tile(Reads, first_key, count, token[:, None], key[None, :], KEY_HEADS, KEY_DIM)
             solved = load_tile(Solved, first, count, token[:, None], token[None, :], V_HEADS, CHUNK)
-            beta = _down(tl.load(Rates + place * CHUNK + token), FLIP)
+            beta = _by_row(tl.load(Rates + place * CHUNK + token), FLIP)
         from_start, to_end, across = 1.0, 1.0, 1.0
         if PER_CHANNEL:
-            across = _down(tl.load(Decays + place * 3 * KEY_DIM + key, key < KEY_DIM, 0.0), FLIP)
+            across = _by_row(tl.load(Decays + place * 3 * KEY_DIM + key, key < KEY_DIM, 0.0), FLIP)
         elif PER_HEAD:
             Own = Decays + place * (HEAD_ROWS * CHUNK)
-            from_start, to_end = _down(tl.load(Own + token), FLIP), _down(tl.load(Own + CHUNK + token), FLIP)
+            from_start, to_end = (
+                _by_row(tl.load(Own + token), FLIP),
+                _by_row(tl.load(Own + CHUNK + token), FLIP),
+            )
             across = tl.load(Own + 4 * CHUNK + tl.arange(0, state.shape[0]) % CHUNK)[:, None]
 
         rounded = state.to(x.dtype)

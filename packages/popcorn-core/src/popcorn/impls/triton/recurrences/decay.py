@@ -12,7 +12,7 @@ HEAD_ROWS = tl.constexpr(5)
 
 
 @triton.jit
-def _binary(g):
+def _log2_decay(g):
     """log₂ of the decay. 2^−192 is already 0 in float32, and sums and products of such gates stay finite."""
     g = g.to(tl.float32) * 1.4426950408889634
     return tl.where(g < -192.0, -192.0, g)
@@ -26,7 +26,7 @@ def sum_head_gates(g, Decays, CHUNK: tl.constexpr):
     after a huge one, but the coarse parts add up exactly.
     """
     token = tl.arange(0, CHUNK)
-    g = _binary(g)
+    g = _log2_decay(g)
     rounded = tl.ceil(g * 256) / 256
     coarse, fine = tl.cumsum(rounded, 0), tl.cumsum(g - rounded, 0)
     tl.store(Decays + token, tl.exp2(coarse + fine))
@@ -59,7 +59,7 @@ def _headroom(dtype: tl.constexpr):
 @triton.jit
 def channel_gates(g, dtype: tl.constexpr):
     """Gates as an operand, since matrix units sum them. No term cancels, so their rounding stays a relative error."""
-    return bounded_operand(_binary(g), dtype)
+    return bounded_operand(_log2_decay(g), dtype)
 
 
 @triton.jit

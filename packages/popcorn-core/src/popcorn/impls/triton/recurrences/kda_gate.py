@@ -92,7 +92,7 @@ def _forward_tiling(itemsize: int) -> list[tuple[int, int]]:
 
 @tunable
 def _backward_tiling(itemsize: int) -> list[tuple[int, int, int, int]]:
-    """The same, then programs for each multiprocessor and pipeline stages."""
+    """The forward's settings, then programs for each multiprocessor and pipeline stages."""
     return [(4, 1024, 8, 3), (4, 2048, 32, 1), (4, 2048, 4, 3), (8, 2048, 2, 4), (4, 1024, 64, 1)]
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from popcorn._ops._sequences import Result, finish
 from popcorn._ops.state_space import step_sizes
-from popcorn.impls.triton.recurrences.passes import recur, recur_with_fixed_gates
+from popcorn.impls.triton.recurrences.passes import fixed_gate_recurrence, recurrence
 
 
 def linear_attn(
@@ -20,7 +20,7 @@ def linear_attn(
 ) -> Result:
     if normalize:
         raise NotImplementedError("linear_attn: this kernel needs normalize=False; omit backend= to let Popcorn choose")
-    return recur(q, k, v, None, None, initial_state, cu_seqlens, softmax_scale, output_final_state)
+    return recurrence(q, k, v, None, None, initial_state, cu_seqlens, softmax_scale, output_final_state)
 
 
 def retention(
@@ -32,7 +32,7 @@ def retention(
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
 ) -> Result:
-    return recur_with_fixed_gates(q, k, v, None, None, initial_state, cu_seqlens, softmax_scale, output_final_state)
+    return fixed_gate_recurrence(q, k, v, None, None, initial_state, cu_seqlens, softmax_scale, output_final_state)
 
 
 def lightning_attn(
@@ -47,7 +47,7 @@ def lightning_attn(
     cu_seqlens: Tensor | None = None,
 ) -> Result:
     slope = -8 * (1 - layer_idx / num_layers)
-    return recur_with_fixed_gates(q, k, v, slope, None, initial_state, cu_seqlens, softmax_scale, output_final_state)
+    return fixed_gate_recurrence(q, k, v, slope, None, initial_state, cu_seqlens, softmax_scale, output_final_state)
 
 
 def simple_gla(
@@ -60,7 +60,7 @@ def simple_gla(
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
 ) -> Result:
-    return recur(q, k, v, g, None, initial_state, cu_seqlens, softmax_scale, output_final_state)
+    return recurrence(q, k, v, g, None, initial_state, cu_seqlens, softmax_scale, output_final_state)
 
 
 def gla(
@@ -73,7 +73,7 @@ def gla(
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
 ) -> Result:
-    return recur(q, k, v, g, None, initial_state, cu_seqlens, softmax_scale, output_final_state)
+    return recurrence(q, k, v, g, None, initial_state, cu_seqlens, softmax_scale, output_final_state)
 
 
 def delta_rule(
@@ -86,7 +86,7 @@ def delta_rule(
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
 ) -> Result:
-    return recur(q, k, v, None, beta, initial_state, cu_seqlens, softmax_scale, output_final_state)
+    return recurrence(q, k, v, None, beta, initial_state, cu_seqlens, softmax_scale, output_final_state)
 
 
 def gated_delta_rule(
@@ -100,7 +100,7 @@ def gated_delta_rule(
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
 ) -> Result:
-    return recur(q, k, v, g, beta, initial_state, cu_seqlens, softmax_scale, output_final_state)
+    return recurrence(q, k, v, g, beta, initial_state, cu_seqlens, softmax_scale, output_final_state)
 
 
 def kda(
@@ -114,7 +114,7 @@ def kda(
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
 ) -> Result:
-    return recur(q, k, v, g, beta, initial_state, cu_seqlens, softmax_scale, output_final_state)
+    return recurrence(q, k, v, g, beta, initial_state, cu_seqlens, softmax_scale, output_final_state)
 
 
 def mamba2_scan(
@@ -133,6 +133,6 @@ def mamba2_scan(
     """Gated linear attention, with C for queries, B for keys and Δ · x for values."""
     steps = step_sizes(dt, dt_bias, dt_softplus, torch.float32)
     v, first = (steps[..., None] * x).to(x.dtype), None if initial_state is None else initial_state.mT
-    result = recur(C, B, v, steps * A, None, first, cu_seqlens, 1.0, output_final_state)
+    result = recurrence(C, B, v, steps * A, None, first, cu_seqlens, 1.0, output_final_state)
     y, last = (result[0], result[1].mT) if output_final_state else (result, None)
     return finish(y if D is None else torch.addcmul(y, D[:, None], x), x, last, output_final_state)

@@ -69,5 +69,5 @@ def _fixed_fwd(
     return _fwd(needs, q, k, v, fixed_gates(q, slope), *others)
 
 
-recur = differentiable(_fwd, _bwd)
-recur_with_fixed_gates = differentiable(_fixed_fwd, _bwd)
+recurrence = differentiable(_fwd, _bwd)
+fixed_gate_recurrence = differentiable(_fixed_fwd, _bwd)

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""All that a chunk can work out before it knows its first state, in one kernel."""
+"""One kernel for the terms of each chunk that don't depend on the chunk's first state."""
 
 from typing import NamedTuple
 
@@ -49,7 +49,7 @@ def _solve(overlaps, beta, dtype: tl.constexpr, CHUNK: tl.constexpr):
         inverse = product(corners, blocks, inverse)
     solved = product(bounded_operand(-overlaps, dtype), inverse.to(lower.dtype))
     if dtype == tl.float16:
-        # With keys that are alike, that product adds up a whole column's roundings, and no bits are to spare.
+        # For similar keys that product sums a column's rounding errors, too many for float16. Divide by β instead.
         divisible = (beta >= 0.0625)[:, None] & (row > col)
         solved = tl.where(divisible, inverse * (1 / tl.maximum(beta, 0.0625))[:, None], solved)
     return solved
@@ -57,7 +57,7 @@ def _solve(overlaps, beta, dtype: tl.constexpr, CHUNK: tl.constexpr):
 
 @triton.jit
 def _fine_product(a, b, onto, dtype: tl.constexpr):
-    """With keys that are alike, the solve magnifies the operands' roundings, and float16 has no bits to spare."""
+    """a · b + onto. In float16 it adds back the operands' rounding errors, which the solve would magnify."""
     rounded_a, rounded_b = a.to(dtype), b.to(dtype)
     if dtype == tl.float16:
         onto = product(rounded_a, (b - rounded_b).to(dtype), product((a - rounded_a).to(dtype), rounded_b, onto))

@@ -14,8 +14,7 @@ from torch import Tensor
 from popcorn._ops._sequences import Result
 from popcorn._runtime.launch import Launcher
 from popcorn.impls._layout import Needs, Tensors, block_for, dense_if_given, empty_rows
-from popcorn.impls.triton.common.activation_functions import log_logistic, silu
-from popcorn.impls.triton.common.softmax_statistics import LOG2_E
+from popcorn.impls.triton.common.activation_functions import LOG2_E, log_logistic, silu
 from popcorn.impls.triton.recurrences.tiles import find_sequence
 from popcorn.plugin import differentiable
 
@@ -25,7 +24,7 @@ _ENTRIES = 256  # of the state, for each warp
 
 @triton.jit
 def _read(X, at, inside):
-    """In float32. It is zero outside, and if there is no X."""
+    """Loads X as float32. Masked entries, and all of an absent X, are zero."""
     if X is None:  # noqa: SIM108
         x = tl.zeros(at.shape, tl.float32)
     else:
@@ -50,7 +49,7 @@ def _locate(HIDDEN: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLS: 
 
 @triton.jit
 def _read_chunk(X, first, count, col, HIDDEN: tl.constexpr):
-    """All at once, as a load cannot be moved ahead of an earlier token's store."""
+    """Loads a whole chunk up front, as the compiler cannot move a load ahead of an earlier token's store."""
     rows = ()
     for i in tl.static_range(_CHUNK):
         rows += (_read(X, (first + i) * HIDDEN + col, (i < count) & (col < HIDDEN)),)

@@ -14,7 +14,7 @@ from popcorn.plugin import dense, differentiable
 
 @triton.jit
 def _product(a, b, dtype: tl.constexpr):
-    """TF32 has three bits to spare for bfloat16, and none for the other dtypes."""
+    """a · b. One TF32 product is accurate enough for bfloat16; other dtypes need three."""
     return tl.dot(a, b, input_precision="tf32" if dtype == tl.bfloat16 else "tf32x3")
 
 

@@ -11,12 +11,12 @@ import triton.language as tl
 
 @triton.jit
 def find_sequence(Offsets, sequence, seq, CHUNK: tl.constexpr):
-    """Its first token, its length and its first slot."""
+    """A sequence's first token, its length and its first slot."""
     sequence = sequence.to(tl.int64)
     if Offsets is None:
         start, length, slot = sequence * seq, seq, sequence * tl.cdiv(seq, CHUNK)
     else:
-        # Nobody has checked the offsets, and wrong ones must not reach outside the tensors.
+        # The offsets are clamped, so that wrong ones cannot reach outside the tensors.
         start = tl.minimum(tl.maximum(tl.load(Offsets + sequence).to(tl.int64), 0), seq)
         end = tl.minimum(tl.maximum(tl.load(Offsets + sequence + 1).to(tl.int64), start), seq)
         length, slot = (end - start).to(seq.dtype), start // CHUNK + sequence
@@ -25,7 +25,7 @@ def find_sequence(Offsets, sequence, seq, CHUNK: tl.constexpr):
 
 @triton.jit
 def find_chunk(Offsets, slot, seq, sequences, CHUNK: tl.constexpr):
-    """Its first token and how many it has, which for an unused slot is not positive."""
+    """The first token of a slot's chunk and its number of tokens, which is not positive for an unused slot."""
     if Offsets is None:
         sequence = slot // tl.cdiv(seq, CHUNK)
     else:
@@ -41,7 +41,7 @@ def find_chunk(Offsets, slot, seq, sequences, CHUNK: tl.constexpr):
 
 @triton.jit
 def _addresses(X, first, row, col, HEADS: tl.constexpr, WIDTH: tl.constexpr):
-    # In this order a thread's rows are constant offsets from one pointer. In others each takes two registers.
+    # With the terms in this order, a thread's rows are constant offsets from one pointer and need no registers.
     return X + first * WIDTH + col + row.to(tl.int64) * (HEADS * WIDTH)
 
 

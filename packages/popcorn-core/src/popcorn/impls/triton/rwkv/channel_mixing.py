@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""`rwkv7_channel_mixing` in Triton. The blend is a filter with two taps, and the activation rides on the products.
+"""`rwkv7_channel_mixing` in Triton. The blend is a filter with two taps, and the activation is fused into the products.
 
 Of the wide tensors only h = relu(a)² is kept, as its slope is 2·√h.
 """
@@ -12,14 +12,14 @@ import triton.language as tl
 from torch import Tensor
 
 from popcorn._runtime.launch import Launcher
-from popcorn.impls._layout import Needs, Tensors, cast, count_rows, empty_rows, product_dtype
+from popcorn.impls._layout import Needs, Tensors, cast, count_rows, empty_rows
 from popcorn.impls.triton.convolutions.backward import backward as filter_gradients
 from popcorn.impls.triton.convolutions.forward import forward as apply_filter
 from popcorn.impls.triton.products import linear
 from popcorn.impls.triton.products.operands import Weights
 from popcorn.impls.triton.products.product import multiply
 from popcorn.impls.triton.products.schedule import Groups
-from popcorn.plugin import dense, differentiable
+from popcorn.plugin import dense, differentiable, product_dtype
 
 _BLOCK = 1024
 

@@ -64,7 +64,7 @@ def _forward_settings(itemsize: int) -> list[tuple[int, int]]:
 
 @tunable
 def _backward_settings(itemsize: int) -> list[tuple[int, int, int, int]]:
-    """The same, then programs for each multiprocessor and stages."""
+    """The forward's settings, then programs for each multiprocessor and pipeline stages."""
     return [(4, 1024, 4, 1), (4, 1024, 2, 3), (8, 2048, 1, 3), (4, 1024, 16, 1), (4, 1024, 4, 2)]
 
 
@@ -95,7 +95,7 @@ def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tenso
     sums = dr_k, programs * rows // heads
     shares = empty_shares(o, sums)
     tensors = *map(dense, (*saved, *grads)), do, dr, dk, shares, dv, dg
-    stages = stages if block <= elements else 1  # shared memory has no room for more
+    stages = stages if block <= elements else 1  # a wider tile leaves no shared memory for a pipeline
     _backward_kernel(programs, warps, tensors, (tokens,), (), (width, heads, rows, block, stages), 1)
     if shares is not None:
         add_shares(shares, sums)

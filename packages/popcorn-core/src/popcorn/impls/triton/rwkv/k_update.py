@@ -68,7 +68,7 @@ def _forward_tiling(itemsize: int) -> list[tuple[int, int, int]]:
 
 @tunable
 def _backward_tiling(itemsize: int) -> list[tuple[int, int, int, int, int]]:
-    """The same, then programs for each multiprocessor and pipeline stages."""
+    """The forward's settings, then programs for each multiprocessor and pipeline stages."""
     return [(4, 1024, 1024, 4, 3)]
 
 

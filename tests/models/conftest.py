@@ -2,12 +2,15 @@ import importlib
 import inspect
 
 import pytest
+import torch
 
 
 @pytest.fixture(autouse=True)
-def _references_only(fresh_popcorn, monkeypatch, recwarn):
-    """Each test has an empty cache, so shipped records would cost it a first-call check of every op."""
+def _nothing_to_check(fresh_popcorn, monkeypatch, recwarn):
+    """Each test has an empty cache, so shipped records would cost it a check of every op."""
     monkeypatch.setenv("POPCORN_SKIP_REPORTS", "1")
+    monkeypatch.setenv("POPCORN_MEASURE", "0")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # stock's convolution must be exact on a GPU too
 
 
 @pytest.fixture(autouse=True)

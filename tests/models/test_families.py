@@ -6,6 +6,7 @@ import torch
 import popcorn
 from models.tiny import DEVICE, FAMILIES, assert_alike, build, calls, counts, greedy, pair, step, tokens
 from popcorn._models.families import FAMILIES as TABLE
+from popcorn._models.projections import project
 
 # The calls in one training step of a model with two layers. Only the first norm has no add before it.
 USUAL = {"rms_norm": 1, "add_rms_norm": 4, "rope": 2, "attn": 2, "linear_cross_entropy": 1}
@@ -194,8 +195,50 @@ def test_a_large_gated_product_is_not_kept_for_backward(monkeypatch, family, cha
     assert_alike(run(), expected)
 
 
+@pytest.mark.parametrize("small", [0, 2**24], ids=["apart", "joined"])
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(("bias", "frozen"), [(False, False), (True, False), (True, True)])
+def test_projections_of_one_input_match_to_the_second_derivative(monkeypatch, small, autocast, bias, frozen):
+    monkeypatch.setattr("popcorn._models.projections._SMALL", small)
+    linears = torch.nn.ModuleList(torch.nn.Linear(32, n, bias, DEVICE) for n in (16, 8, 24)).requires_grad_(not frozen)
+    x = torch.randn(2, 5, 32, device=DEVICE, requires_grad=True)
+    leaves = [x] if frozen else [x, *linears.parameters()]
+
+    def run(project):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+            y = torch.cat(project(x, linears), -1)
+        loss = y.float().sin().sum()
+        first = torch.autograd.grad(loss, leaves, retain_graph=True)
+        second = torch.autograd.grad(torch.autograd.grad(loss, x, create_graph=True)[0].square().sum(), leaves)
+        return dict(enumerate([y, *first, *second]))
+
+    expected = run(lambda x, linears: [linear(x) for linear in linears])
+    assert_alike(run(project), expected, tolerance=0.02 if autocast else 1e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "gemma3_text", "qwen3_5_text"])
+def test_autocast_keeps_each_input_once_and_rotates_in_16_bits(family):
+    def run(model):
+        kept = {}
+        hooks = torch.autograd.graph.saved_tensors_hooks(
+            lambda x: kept.setdefault(x.data_ptr(), x) is None or x, lambda x: x
+        )
+        with hooks, torch.autocast(DEVICE, torch.bfloat16):
+            loss = model.model(tokens(), use_cache=False)[0].sin().sum()
+        gradients = torch.autograd.grad(loss, list(model.model.parameters()))
+        inputs = sum(x.dtype == torch.bfloat16 and x.shape in ((22, 32), (2, 11, 32)) for x in kept.values())
+        return {0: torch.cat([x.flatten() for x in gradients])}, inputs
+
+    stock, patched = trained(family)
+    with calls() as seen:
+        (got, ours), (expected, theirs) = run(patched), run(stock)
+    assert_alike(got, expected, tolerance=0.15)
+    assert ours <= theirs - 6
+    assert {call[name].dtype for call in seen["rope"] for name in ("q", "k", "cos")} == {torch.bfloat16}
+
+
 def test_with_the_kernels_that_shipped_records_choose():
-    with popcorn.config(skip_reports=False):
+    with popcorn.config(skip_reports=False, measure=True):
         stock, patched = trained("qwen3_next")
         assert_alike(step(patched), step(stock))
         assert_alike(greedy(patched), greedy(stock))

@@ -18,12 +18,14 @@ from popcorn._models.families import Family, are_known, asks_for, family_of, hom
 from popcorn._models.linear import product_dtype
 from popcorn._models.observers import is_inspected, is_sdpa_replaced
 from popcorn._models.probe import Probe, mismatch, stand_in
+from popcorn._models.projections import project_together
 from popcorn._models.rebinding import rebound
 from popcorn._models.structure import Causal
 from popcorn._models.swap import Swap, Unfit
 from popcorn.kernels import attn, attn_varlen, rope
 
 _SERVED = ("sdpa", "eager")  # the others have masks of other kinds
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 _OPTIONS = ("dropout", "scaling", "sliding_window")
 # The globals of a family's file that the module's forward reads, and that other libraries like to replace.
 _GLOBALS = ("ALL_ATTENTION_FUNCTIONS", "apply_rotary_pos_emb", "eager_attention_forward")
@@ -121,6 +123,8 @@ def _rotary(stock: Callable[..., Any], half_tables: bool) -> Callable[..., Any]:
     def apply(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         if q.dtype != k.dtype or cos.requires_grad or cos.shape[-2] != q.shape[2]:
             return stock(q, k, cos, sin)
+        if q.dtype != cos.dtype == product_dtype(q):  # under autocast, a norm with float32 weights has widened them
+            q, k = q.to(cos.dtype), k.to(cos.dtype)
         if half_tables:
             cos, sin = torch.cat([cos, cos], -1), torch.cat([sin, sin], -1)
         return rotate(q, k, cos, sin)
@@ -166,7 +170,36 @@ class Attention(Swap):
         return not caps and self.interface.serves(implementation) and self._is_current()
 
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
-        return (self.rebound if self._is_current() else self.stock.forward)(module, *args, **kwargs)
+        if not self._is_current():
+            return self.stock.forward(module, *args, **kwargs)
+        mask = kwargs.get("attention_mask")
+        if type(mask) is Causal and not (args or torch.compiler.is_compiling()):  # so the call comes from the stack
+            x = kwargs["hidden_states"]
+            if "rope" not in self.kept and kwargs.get("cache") is None and kwargs.get("past_key_values") is None:
+                kwargs["position_embeddings"] = _narrow_tables(mask, kwargs["position_embeddings"], product_dtype(x))
+            module = _with_projections_made(module, x)
+        return self.rebound(module, *args, **kwargs)
+
+
+def _narrow_tables(mask: Causal, tables: tuple[Tensor, ...], dtype: torch.dtype) -> tuple[Tensor, ...]:
+    """Under autocast, float32 tables would widen q and k, only for attention to narrow them. Cast once for a step."""
+    if tables[0].dtype == dtype or tables[0].requires_grad:
+        return tables
+    if mask.tables.get("given") is not tables:
+        mask.tables.update(given=tables, narrow=tuple(table.to(dtype) for table in tables))
+    return mask.tables["narrow"]
+
+
+def _with_projections_made(module: Any, x: Tensor) -> Any:
+    """A shallow copy of the module, whose projections hand out results that were computed together."""
+    linears = [module._modules.get(name) for name in _PROJECTIONS]
+    if linears[0] is None or (results := project_together(x, linears)) is None:
+        return module
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module))
+    for name, linear, y in zip(_PROJECTIONS, linears, results, strict=True):
+        vars(twin)[name] = lambda given, linear=linear, y=y: y if given is x else linear(given)
+    return twin
 
 
 def _rotates_alike(stock: Callable[..., Any], family: Family) -> bool:

@@ -14,6 +14,7 @@ from torch.nn import Module
 from popcorn._models.families import are_known, family_of, source_of
 from popcorn._models.observers import is_intercepted, is_watched
 from popcorn._models.probe import Fake, Probe, mismatch, stand_in
+from popcorn._models.projections import project
 from popcorn._models.rebinding import rebound
 from popcorn._models.structure import Recurrence
 from popcorn._models.swap import Swap, swap_of
@@ -80,8 +81,9 @@ def _cache(kwargs: dict[str, Any]) -> Any:
 def _project(mixer: Any, x: Tensor) -> tuple[list[Tensor], Tensor, Tensor, Tensor]:
     """q, k and v, in one piece or in three, then the output gate and the inputs of beta and of the decay."""
     if hasattr(mixer, "in_proj_qkv"):
-        return [mixer.in_proj_qkv(x)], mixer.in_proj_z(x), mixer.in_proj_b(x), mixer.in_proj_a(x)
-    q, k, v, z, b, a = mixer.fix_query_key_value_ordering(mixer.in_proj_qkvz(x), mixer.in_proj_ba(x))
+        qkv, z, b, a = project(x, [mixer.in_proj_qkv, mixer.in_proj_z, mixer.in_proj_b, mixer.in_proj_a])
+        return [qkv], z, b, a
+    q, k, v, z, b, a = mixer.fix_query_key_value_ordering(*project(x, [mixer.in_proj_qkvz, mixer.in_proj_ba]))
     return [q.flatten(2), k.flatten(2), v.flatten(2)], z, b, a
 
 

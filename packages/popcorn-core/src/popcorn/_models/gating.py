@@ -6,9 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from popcorn._models.linear import is_bare_linear, product_dtype
+from popcorn._models.linear import is_bare_linear, is_transformed, product_dtype
 
 _LARGE = 2**23  # elements; a smaller product frees too little to pay for another launch
 
@@ -35,8 +34,7 @@ def _is_worth_recomputing(a: Tensor, down: Any) -> bool:
     """The product is a fifth of what a Llama layer keeps for its backward pass. A compiler makes its own choice."""
     if torch.compiler.is_compiling() or not a.requires_grad or a.ndim < 2 or a.numel() < _LARGE:
         return False
-    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    return not transformed and is_bare_linear(down) and down.weight.requires_grad and product_dtype(a) == a.dtype
+    return not is_transformed() and is_bare_linear(down) and down.weight.requires_grad and product_dtype(a) == a.dtype
 
 
 def project_gated(op: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor, down: Any) -> Tensor:

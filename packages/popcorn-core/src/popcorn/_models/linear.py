@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn import Module
 
 from popcorn._models.observers import is_watched
@@ -15,6 +16,11 @@ def is_plain(weight: Tensor) -> bool:
 def is_bare_linear(module: Module) -> bool:
     """Whether calling the module does nothing but multiply by its weight and add its bias."""
     return type(module) is torch.nn.Linear and not is_watched(module) and is_plain(module.weight)
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward mode is at work, for which a hand-written backward pass is not enough."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def product_dtype(x: Tensor) -> torch.dtype:

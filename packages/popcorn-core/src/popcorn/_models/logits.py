@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from popcorn._models.linear import product_dtype
+from popcorn._models.linear import is_transformed, product_dtype
 from popcorn._models.structure import is_readable
 
 _WAY_OUT = 'read them sooner, or patch with skip=["linear_cross_entropy"]'
@@ -22,7 +22,7 @@ _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 def _word(x: Tensor) -> torch.dtype:
     """The widest integers as which x can be read in place. A compiler fuses a view only if it keeps the width."""
     size = x.dtype.itemsize
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+    if torch.compiler.is_compiling() or is_transformed():
         return _INTEGERS[size]
     return _INTEGERS[size if x.numel() * size % 8 or x.storage_offset() * size % 8 else 8]
 
@@ -67,7 +67,7 @@ class PendingLogits:
             now = _checksum(x, before.dtype) if (x.dtype, x.device) == (dtype, before.device) else None
             if now is None or now.shape != before.shape or (readable and not torch.equal(now, before)):
                 raise RuntimeError(_CHANGED)
-            if not (readable or torch._C._are_functorch_transforms_active()):
+            if not (readable or is_transformed()):
                 torch._assert_async((now == before).all(), _CHANGED)
 
     def __repr__(self) -> str:

@@ -12,6 +12,7 @@ from popcorn._models.gating import project_gated
 from popcorn._models.linear import is_plain, product_dtype
 from popcorn._models.observers import is_watched
 from popcorn._models.probe import Probe, mismatch, stand_in
+from popcorn._models.projections import project
 from popcorn._models.swap import Swap, Unfit
 from popcorn.kernels import geglu, moe, swiglu
 
@@ -56,7 +57,7 @@ class GatedMLP(Swap):
         if not _is_unchanged(mlp, self.activation):
             return self.stock.forward(mlp, x)
         *inward, down = [getattr(mlp, name) for name in self.projections]
-        a, b = inward[0](x).chunk(2, -1) if len(inward) == 1 else (inward[0](x), inward[1](x))
+        a, b = inward[0](x).chunk(2, -1) if len(inward) == 1 else project(x, inward)
         return project_gated(swiglu if self.op == "swiglu" else geglu, a, b, down)
 
 

@@ -55,7 +55,7 @@ def _full(attention_mask: Route, **others: Any) -> Causal:
 
 
 def _sliding(config: Any, attention_mask: Route, **others: Any) -> Causal:
-    return replace(attention_mask.causal, window=config.sliding_window)
+    return replace(attention_mask.causal, window=config.sliding_window, tables={})
 
 
 def _recurrent(attention_mask: Route, **others: Any) -> Tensor | None:

@@ -3,7 +3,7 @@
 It is worked out once for a step. Attention and the recurrences then get offsets and a window in place of a mask.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._library.fake_impl import allocate_size
 
 from popcorn._compile.inlining import _is_exporting
+from popcorn._models.linear import is_transformed
 from popcorn._runtime.offsets import known_offsets
 
 
@@ -43,6 +44,7 @@ class Causal:
     offsets: Tensor | None = None  # of the documents in the flattened batch
     blind: Tensor | None = None  # [tokens, 1, 1]: pads with no real token before them, which attend to nothing
     kept: Kept | None = None  # given if a cache needs the batch's layout back
+    tables: dict[str, Any] = field(default_factory=dict)  # where the layers of a step share their cast rotary tables
 
     def additive(self, query: Tensor, key: Tensor) -> Tensor:
         """The mask itself. Heads come before positions."""
@@ -103,9 +105,7 @@ def is_readable(x: Tensor) -> bool:
     """Whether the host may look at the values, which it cannot while they are traced, transformed or captured."""
     if torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta:
         return False
-    return not torch._C._are_functorch_transforms_active() and not (
-        x.is_cuda and torch.cuda.is_current_stream_capturing()
-    )
+    return not (is_transformed() or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
 
 
 def round_up(tokens: int) -> int:

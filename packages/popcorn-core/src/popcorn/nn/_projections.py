@@ -7,6 +7,7 @@ from torch import Tensor
 
 from popcorn._errors import unknown
 from popcorn._models.gating import project_gated
+from popcorn._models.projections import project
 from popcorn.kernels import geglu, linear_cross_entropy, swiglu
 
 _GATES = {"swiglu": swiglu, "geglu": geglu}
@@ -34,7 +35,8 @@ class GatedMLP(torch.nn.Module):
         self.down_proj = torch.nn.Linear(intermediate, hidden, bias, device, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        return project_gated(_GATES[self.gate], self.gate_proj(x), self.up_proj(x), self.down_proj)
+        a, b = project(x, [self.gate_proj, self.up_proj])
+        return project_gated(_GATES[self.gate], a, b, self.down_proj)
 
     def extra_repr(self) -> str:
         return self.gate

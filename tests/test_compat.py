@@ -142,6 +142,9 @@ def test_function_modes():
         assert (_compat.len_torch_function_stack(), torch.ones(1).is_meta) == (1, True)
         with _compat.DisableTorchFunction():
             assert torch.ones(1).is_cpu
+        with _compat.pop_mode_temporarily() as mode:
+            assert torch.ones(1).is_cpu
+        assert _compat.get_current_function_mode_stack() == [mode]
 
 
 def test_dispatch_keys():
@@ -279,6 +282,36 @@ def test_the_default_store():
 def test_modules():
     assert issubclass(torch.nn.BatchNorm2d, _compat.NormBase)
     assert issubclass(torch.nn.InstanceNorm1d, _compat.NormBase)
+
+
+def test_global_hooks():
+    tables = _compat.global_forward_hooks, _compat.global_forward_pre_hooks
+    tables += _compat.global_backward_hooks, _compat.global_backward_pre_hooks
+    for table, kind in zip(tables, ("forward", "forward_pre", "full_backward", "full_backward_pre"), strict=True):
+        with getattr(torch.nn.modules.module, f"register_module_{kind}_hook")(print):
+            assert list(table.values()) == [print]
+
+
+def test_what_the_patch_needs():
+    assert _compat.scaled_dot_product_attention is F.scaled_dot_product_attention
+    narrow = torch.zeros(3, dtype=torch.bfloat16)
+    _compat.foreach_copy_(narrow.split([1, 2]), [torch.ones(1), torch.full((2,), 2.0)])
+    assert narrow.tolist() == [1, 2, 2]
+    with torch.autograd.forward_ad.dual_level():
+        assert _compat.is_in_dual_level()
+    assert not _compat.is_in_dual_level()
+
+
+def test_a_size_that_depends_on_data_breaks_no_graph():
+    @torch.library.custom_op("popcorn_tests::positive", mutates_args=())
+    def positive(x: torch.Tensor) -> torch.Tensor:
+        return x[x > 0]
+
+    positive.register_fake(lambda x: x.new_empty(_compat.unbacked_size(2)))
+    graphs = []
+    total = torch.compile(lambda x: positive(x + 1).sum(), backend=lambda graph, _: graphs.append(graph) or graph)
+    assert [total(torch.tensor(x)).item() for x in ([1, 2, 3], [1, -5, 3])] == [9, 6]
+    assert len(graphs) == 1
 
 
 def test_triton():

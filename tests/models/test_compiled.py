@@ -2,9 +2,12 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
+import transformers
 
+from models.test_own_code import Doubling
 from models.test_structure import batch, positions
-from models.tiny import assert_alike, pair, step, tokens
+from models.tiny import DEVICE, assert_alike, pair, step, tokens
 
 
 @pytest.fixture
@@ -71,3 +74,36 @@ def test_late_logits_of_a_compiled_model(backend):
     patched.lm_head.weight.data.mul_(2)
     with pytest.raises(RuntimeError, match="lm_head has changed"):
         outputs["logits"]
+
+
+def test_decoding_from_a_static_cache_is_one_graph(backend):
+    stock, patched = pair("mistral")
+    patched.generation_config.compile_config = transformers.CompileConfig(fullgraph=True, backend=backend, mode=None)
+    patched.generation_config.compile_config._compile_all_devices = True
+    options = {"cache_implementation": "static", "max_new_tokens": 4, "do_sample": False}
+    inputs = {name: x for name, x in batch("111", "011").items() if name != "labels"}
+    expected = stock.eval().generate(**inputs, **options, disable_compile=True)
+    assert torch.equal(patched.eval().generate(**inputs, **options), expected)
+    assert backend.graphs
+
+
+def test_modes_and_replaced_functions_reach_a_compiled_model_s_own_code(backend, monkeypatch):
+    stock, patched = pair(use_cache=False, num_hidden_layers=1)
+    patched.compile(backend=backend, fullgraph=True)
+    ids = tokens()
+    with torch.device(DEVICE):
+        got = patched(ids).logits
+    assert_alike({0: got}, {0: stock(tokens()).logits})
+    sdpa = F.scaled_dot_product_attention
+    with Doubling(sdpa):
+        assert_alike({0: patched(tokens()).logits}, {0: stock(tokens()).logits})
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *args, **kwargs: sdpa(*args, **kwargs) / 2)
+    assert_alike(step(patched), step(stock))
+
+
+def test_an_exported_program_keeps_documents_apart():
+    patched = pair(use_cache=False, num_hidden_layers=1)[1]
+    inputs = [{"input_ids": tokens(2, 7), "position_ids": positions(rows)} for rows in ([(7,)] * 2, [(3, 4), (6, 1)])]
+    program = torch.export.export(patched, (), inputs[0], strict=False)
+    assert "document_offsets" not in str(program.graph)
+    assert_alike({0: program.module()(**inputs[1]).logits}, {0: patched(**inputs[1]).logits})

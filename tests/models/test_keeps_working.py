@@ -13,13 +13,14 @@ import torch
 import transformers
 from accelerate.hooks import ModelHook, add_hook_to_module
 from accelerate.utils import convert_to_fp32
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_leaves
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import popcorn
+from models.test_structure import DOCUMENTS, LEFT, batch, positions, tokens_in_the_layers
 from models.tiny import DEVICE, VOCAB, assert_alike, build, calls, counts, greedy, pair, step, tokens
 
 
@@ -31,7 +32,7 @@ def ops_in_a_step(model, **inputs):
 
 def test_nothing_else_changes():
     model = build()
-    sibling = type(model)(model.config)
+    sibling = type(model)(model.config).to(DEVICE)
 
     def world():
         classes = {type(m): dict(vars(type(m))) for m in sibling.modules()}
@@ -47,7 +48,7 @@ def test_nothing_else_changes():
     assert all(weight.grad is None for weight in model.parameters())
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert not ops_in_a_step(sibling)
-    assert not ops_in_a_step(type(model)(model.config))
+    assert not ops_in_a_step(type(model)(model.config).to(DEVICE))
 
 
 def test_patching_twice_and_undoing_once():
@@ -201,6 +202,31 @@ def test_lora(first, options, loss):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_lora_drops_padding(reentrant):
+    def adapted(model):
+        torch.manual_seed(1)
+        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": reentrant})
+        config = peft.LoraConfig("CAUSAL_LM", r=2, init_lora_weights=False, target_modules="all-linear")
+        return peft.get_peft_model(model, config).train()
+
+    stock, patched = map(adapted, pair())
+    with calls() as seen:
+        assert_alike(step(patched, **batch(*LEFT)), step(stock, **batch(*LEFT)))
+    assert tokens_in_the_layers(seen) == {28}
+    assert [len(call["x"]) for call in seen["linear_cross_entropy"]] == [24]
+
+
+def test_gradients_for_each_sample():
+    def gradients(model):
+        def loss(weights, ids):
+            return torch.func.functional_call(model, weights, (ids[None],), {"labels": ids[None]}).loss
+
+        return torch.vmap(torch.func.grad(loss), (None, 0))(dict(model.named_parameters()), tokens())
+
+    assert_alike(*map(gradients, pair("llama", "eager", use_cache=False)))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("family", ["mistral", "qwen3_next"])
 def test_gradient_checkpointing(family, reentrant):
     stock, patched = pair(family)
@@ -295,7 +321,7 @@ def test_logits_are_never_those_of_later_weights(update):
 
 def test_trainer_trains_and_evaluates_in_mixed_precision(tmp_path):
     def run(model):
-        rows = [{"input_ids": row, "labels": row} for row in tokens(8)]
+        rows = [{"input_ids": row, "labels": row} for row in tokens(8).cpu()]
         arguments = transformers.TrainingArguments(
             tmp_path, max_steps=2, per_device_train_batch_size=2, bf16=True, use_cpu=DEVICE == "cpu", save_strategy="no"
         )
@@ -346,3 +372,17 @@ def test_fully_sharded(one_rank, first):
     with calls() as seen:
         model(tokens())
     assert not seen
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen3_5_text"])
+def test_sharded_layers_still_get_the_batch_s_structure(one_rank, family):
+    stock, model = pair(family, tie_word_embeddings=False)
+    packed = {"input_ids": tokens(2, 12), "position_ids": positions(DOCUMENTS)}
+    expected = stock(**batch(*LEFT)).loss, model(**packed).logits
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=one_rank, mp_policy=MixedPrecisionPolicy(torch.float32, torch.float32))
+    with calls() as seen:
+        loss = model(**batch(*LEFT)).loss
+        loss.backward()
+    assert tokens_in_the_layers(seen) == {28}
+    assert_alike(*(dict(enumerate(x)) for x in ((loss, model(**packed).logits), expected)))

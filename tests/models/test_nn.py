@@ -4,8 +4,14 @@ import torch.nn.functional as F
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import popcorn
-from models.tiny import assert_alike, build, calls, counts
+from models.tiny import DEVICE, assert_alike, build, calls, counts
 from popcorn import nn
+
+
+@pytest.fixture(autouse=True)
+def _on_the_device():
+    with torch.device(DEVICE):
+        yield
 
 
 def loaded(module, twin):
@@ -55,7 +61,7 @@ def test_a_float32_residual_stays_so():
 
 @pytest.mark.parametrize(("family", "gate"), [("llama", "swiglu"), ("gemma2", "geglu")])
 def test_gated_mlp(family, gate):
-    mlp, twin = nn.GatedMLP(32, 48, gate), build(family).cpu().model.layers[0].mlp
+    mlp, twin = nn.GatedMLP(32, 48, gate), build(family).model.layers[0].mlp
     mlp.load_state_dict(twin.state_dict())
     check(gate, (mlp, twin), call)
 
@@ -87,17 +93,17 @@ def test_rotary_embedding():
         cos, sin = rotary(x, torch.arange(3, 8)[None])
         return torch.cat(apply_rotary_pos_emb(x, x[:, :, :2], cos, sin, unsqueeze_dim=2), 2)
 
-    rotary = nn.RotaryEmbedding(8, 8, device="meta").to_empty(device="cpu")
+    rotary = nn.RotaryEmbedding(8, 8, device="meta").to_empty(device=DEVICE)
     assert not rotary.state_dict()
-    modules = rotary, build().cpu().model.rotary_emb
+    modules = rotary, build().model.rotary_emb
     check("rope", modules, lambda rotary, x: torch.cat(rotary(x, x[:, :, :2], 3), 2), llama, (2, 5, 4, 8))
 
 
 @pytest.mark.parametrize(
     "prepare",
     [
-        lambda model: model.to_empty(device="cpu"),
-        lambda model: model.to_empty(device="cpu").bfloat16().float(),
+        lambda model: model.to_empty(device=DEVICE),
+        lambda model: model.to_empty(device=DEVICE).bfloat16().float(),
         lambda model: model.load_state_dict({}, assign=True),
     ],
 )

@@ -10,7 +10,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.llama import modeling_llama
 
 import popcorn
-from models.tiny import assert_alike, build, calls, counts, step
+from models.tiny import DEVICE, assert_alike, build, calls, counts, step
 
 
 def unit(x, eps):
@@ -38,8 +38,9 @@ class OwnMLP(nn.Module):
 
 
 def results(module, dtype=torch.float32):
-    x = torch.randn(2, 5, 16, generator=torch.Generator().manual_seed(0), dtype=dtype).mul(0.01).requires_grad_()
-    y = module(x)
+    x = torch.randn(2, 5, 16, generator=torch.Generator().manual_seed(0), dtype=dtype)
+    x = x.mul(0.01).to(DEVICE).requires_grad_()
+    y = module.to(DEVICE)(x)
     return dict(enumerate([y, *torch.autograd.grad((y * x.detach().flip(0)).sum(), [x, *module.parameters()])]))
 
 

@@ -200,7 +200,7 @@ def test_token_counts_are_rounded_to_few_sizes_with_little_waste():
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 def test_a_forward_pass_waits_for_the_device_at_most_once(monkeypatch):
-    patched, inputs, waits = trained("llama")[1], batch(*LEFT), []
+    patched, inputs, waits = trained("llama")[1], batch(*LEFT) | {"use_cache": False}, []
     patched(**inputs)
     wait = torch.cuda.Event.synchronize
     monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: waits.append(event) or wait(event))
@@ -223,12 +223,17 @@ def test_packed_documents_give_what_each_gives_alone(family, use_cache):
 
 
 @every_kind
-@pytest.mark.parametrize("marks", ["mask of ones", "cu_seq_lens_q", "seq_idx", "static cache"])
+@pytest.mark.parametrize("marks", ["mask of ones", "cu_seq_lens_q", "seq_idx", "static cache", "own mask"])
 def test_other_ways_to_pack(family, marks):
     (stock, patched), ids, rows = trained(family), tokens(1, 12), DOCUMENTS[:1]
+    blocks = torch.block_diag(*(torch.ones(n, n, device=DEVICE).tril() for n in rows[0]))
+    blocks = blocks.triu(-3) if family == "gemma3_text" else blocks
+    if (family, marks) == ("gemma3_text", "own mask"):  # one mask serves every layer
+        stock, patched = pair(family, layer_types=["sliding_attention"] * 2)
     inputs = {
         "mask of ones": {"position_ids": positions(rows), "attention_mask": torch.ones_like(ids)},
         "cu_seq_lens_q": {"cu_seq_lens_q": torch.tensor([0, *accumulate(rows[0])], device=DEVICE)},
+        "own mask": {"position_ids": positions(rows), "attention_mask": blocks.bool()[None, None]},
         "seq_idx": {"seq_idx": (positions(rows) == 0).cumsum(1)},
         "static cache": {
             "position_ids": positions(rows),

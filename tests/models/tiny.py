@@ -71,7 +71,7 @@ def pair(family="llama", attention=None, **changes):
 
 
 def tokens(batch=2, seq=11):
-    return torch.randint(2, VOCAB, (batch, seq), generator=torch.Generator().manual_seed(seq)).to(DEVICE)
+    return torch.randint(2, VOCAB, (batch, seq), generator=torch.Generator().manual_seed(seq), device="cpu").to(DEVICE)
 
 
 def on_device(inputs):
@@ -101,7 +101,12 @@ def assert_alike(got, expected, tolerance=1e-4):
 def greedy(model, **options):
     inputs = {"input_ids": tokens(2, 6), "attention_mask": torch.ones(2, 6, dtype=torch.long)} | options
     outputs = model.eval().generate(
-        **on_device(inputs), max_new_tokens=5, do_sample=False, output_logits=True, return_dict_in_generate=True
+        **on_device(inputs),
+        max_new_tokens=5,
+        do_sample=False,
+        disable_compile=True,
+        output_logits=True,
+        return_dict_in_generate=True,
     )
     return {"tokens": outputs.sequences, "logits": torch.stack(outputs.logits)}
 

@@ -9,6 +9,8 @@ import pkgutil
 import sys
 from typing import Any
 
+import torch
+
 _PATHS = """
     torch._C:_are_functorch_transforms_active
     torch._C:_functorch.get_interpreter_stack
@@ -41,6 +43,8 @@ _PATHS = """
     torch._C:_len_torch_function_stack
     torch._C:_pop_torch_dispatch_stack
     torch._C:_push_on_torch_dispatch_stack
+    torch.overrides:_get_current_function_mode_stack
+    torch.overrides:_pop_mode_temporarily
     torch.utils._mode_utils:no_dispatch
     torch.utils._python_dispatch:TorchDispatchMode
     torch.utils._python_dispatch:_disable_current_modes
@@ -54,6 +58,8 @@ _PATHS = """
     torch._C:_cuda_getCurrentRawStream
     torch._C:_cuda_getDevice
 
+    torch._C:_nn.scaled_dot_product_attention
+    torch:_foreach_copy_
     torch:_grouped_mm
     torch:_int_mm
     torch:_scaled_dot_product_cudnn_attention
@@ -83,6 +89,10 @@ _PATHS = """
 
     torch.distributed.distributed_c10d:_get_default_store
     torch.nn.modules.batchnorm:_NormBase
+    torch.nn.modules.module:_global_backward_hooks
+    torch.nn.modules.module:_global_backward_pre_hooks
+    torch.nn.modules.module:_global_forward_hooks
+    torch.nn.modules.module:_global_forward_pre_hooks
     torch.utils._pytree:tree_leaves
 
     triton.runtime.cache:triton_key
@@ -116,6 +126,17 @@ def __getattr__(name: str) -> Any:
 def address(x: Any) -> int:
     """Of the C++ object behind a tensor or a storage, which may have several Python objects in turn."""
     return x._cdata
+
+
+def is_in_dual_level() -> bool:
+    """Whether forward-mode differentiation is under way."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def unbacked_size(least: int) -> Any:
+    """A size that depends on data, for an op's fake form. `new_dynamic_size` would break Dynamo's graph by default."""
+    shape_env = torch.library.get_ctx()._shape_env
+    return least if shape_env is None else torch._library.fake_impl.allocate_size(shape_env, least)
 
 
 def unwrapped(op: Any) -> Any:

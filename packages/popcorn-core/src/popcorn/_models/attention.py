@@ -58,9 +58,11 @@ def attend(
     """
     if eager:  # which also returns the probabilities
         unserved = asks_for("output_attentions", module, kwargs) or is_inspected(module)
+        # Its mask is finite, so a row that sees nothing gets even weights. A fused backward pass loses their sum.
+        unserved = unserved or (isinstance(mask, Tensor) and torch.is_grad_enabled() and "s_aux" not in extras)
     else:
-        unserved = bool(kwargs.get("output_attentions")) or is_sdpa_replaced()
-    if unserved or kwargs.get("dropout") or not are_known(kwargs, (*_OPTIONS, *extras)):
+        unserved = bool(kwargs.get("output_attentions"))
+    if unserved or is_sdpa_replaced() or kwargs.get("dropout") or not are_known(kwargs, (*_OPTIONS, *extras)):
         return stock(module, q, k, v, mask.additive(q, k) if type(mask) is Causal else mask, **kwargs)
     if not q.dtype == k.dtype == v.dtype:  # under autocast, float32 tables and norms widen q and k
         dtype = product_dtype(v)

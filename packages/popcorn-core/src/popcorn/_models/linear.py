@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn import Module
 
+from popcorn._compat import are_functorch_transforms_active, is_in_dual_level
 from popcorn._models.observers import is_watched
 
 
@@ -20,7 +20,7 @@ def is_bare_linear(module: Module) -> bool:
 
 def is_transformed() -> bool:
     """Whether `torch.func` or forward mode is at work, for which a hand-written backward pass is not enough."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return are_functorch_transforms_active() or is_in_dual_level()
 
 
 def product_dtype(x: Tensor) -> torch.dtype:

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from popcorn._compat import assert_async
 from popcorn._models.linear import is_transformed, product_dtype
 from popcorn._models.structure import is_readable
 
@@ -68,7 +69,7 @@ class PendingLogits:
             if now is None or now.shape != before.shape or (readable and not torch.equal(now, before)):
                 raise RuntimeError(_CHANGED)
             if not (readable or is_transformed()):
-                torch._assert_async((now == before).all(), _CHANGED)
+                assert_async((now == before).all(), _CHANGED)
 
     def __repr__(self) -> str:
         return "<logits that are computed when read as outputs.logits>"

@@ -33,7 +33,8 @@ class _Model:
 
     def model(self, *args: Any, **kwargs: Any) -> Any:
         trunk = self._model.model
-        if type(swap_of(trunk)) is Stack or any(type(swap_of(inner)) is Stack for inner in descendants([trunk])):
+        inside = [trunk] if "layers" in trunk._modules else descendants([trunk])  # it may have been wrapped
+        if any(type(swap_of(module)) is Stack for module in inside):
             kwargs["popcorn_reads"] = self._reads
         return trunk(*args, **kwargs)
 

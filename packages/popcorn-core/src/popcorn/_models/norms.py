@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from popcorn._compat import NormBase, is_any_autocast_enabled
 from popcorn._models.observers import is_intercepted, is_watched
 from popcorn._models.probe import Probe, mismatch, stand_in
 from popcorn._models.swap import Swap, Unfit, swap_of
@@ -48,7 +49,7 @@ class Norm(Swap):
         if type(x) is Unsummed:
             return add_and_norm(norm, *x)[0]
         weight = norm.weight
-        if x.is_nested or (self.autocasts and x.dtype.itemsize == 2 and torch._C._is_any_autocast_enabled()):
+        if x.is_nested or (self.autocasts and x.dtype.itemsize == 2 and is_any_autocast_enabled()):
             return self.stock.forward(norm, x)
         if self.promotes and x.dtype != weight.dtype:
             x = x.to(torch.promote_types(x.dtype, weight.dtype))
@@ -112,7 +113,7 @@ def _inputs(probe: Probe, width: int, eps: float | None) -> list[Tensor]:
 
 
 def swap_norm(norm: Any, stock: type[Module]) -> Swap:
-    if isinstance(norm, torch.nn.GroupNorm | torch.nn.modules.batchnorm._NormBase):
+    if isinstance(norm, torch.nn.GroupNorm | NormBase):
         raise Unfit("does not normalize the last axis")
     width, probe = _width(norm), Probe()
     eps_name = next((name for name in _EPS_NAMES if name in vars(norm)), None)

@@ -7,14 +7,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.nn import Module
-from torch.nn.modules import module as _torch
 from torch.overrides import TorchFunctionMode
 
+from popcorn import _compat
+from popcorn._compat import get_current_function_mode_stack, len_torch_function_stack, scaled_dot_product_attention
+
 GLOBAL_HOOKS = (
-    _torch._global_forward_pre_hooks,
-    _torch._global_forward_hooks,
-    _torch._global_backward_pre_hooks,
-    _torch._global_backward_hooks,
+    _compat.global_forward_pre_hooks,
+    _compat.global_forward_hooks,
+    _compat.global_backward_pre_hooks,
+    _compat.global_backward_hooks,
 )
 # transformers leaves these hooks in place for good, but they only act in a call that asks for their outputs.
 _RECORDER = "transformers.utils.output_capturing"
@@ -81,15 +83,15 @@ def is_intercepted() -> bool:
 
     PyTorch's own modes, for the default device and for tracing, take any function.
     """
-    if not torch._C._len_torch_function_stack():
+    if not len_torch_function_stack():
         return False
-    homes = [type(mode).__module__ for mode in torch.overrides._get_current_function_mode_stack()]
+    homes = [type(mode).__module__ for mode in get_current_function_mode_stack()]
     return any(not home.startswith("torch.") or home.startswith("torch.distributed") for home in homes)
 
 
 def is_sdpa_replaced() -> bool:
     """Context parallelism, for one, puts a function of its own in `torch.nn.functional`."""
-    return F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention
+    return F.scaled_dot_product_attention is not scaled_dot_product_attention
 
 
 class OwnCode(TorchFunctionMode):

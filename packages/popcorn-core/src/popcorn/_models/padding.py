@@ -47,10 +47,8 @@ class Route:
     reads_pads: bool = False
 
 
-def masked(real: Tensor | None, starts: Tensor | None, offsets: Tensor | None, seq: int) -> Route:
+def masked(real: Tensor, starts: Tensor | None, offsets: Tensor | None, seq: int) -> Route:
     """The route that hides pads by a mask. It needs no values, and gives pads their stock outputs too."""
-    if real is None:
-        return Route(Causal(offsets=offsets), Recurrence(offsets=offsets))
     visible = real[:, None, None]
     if starts is not None:
         visible = visible & same_document(starts.cumsum(1))
@@ -77,9 +75,10 @@ def through_padding(real: Tensor, starts: Tensor | None, needs: Needs, device: t
     tokens = round_up(count + 1)  # at least one filler token, which carries the batch's highest position
     only_trailing = not (has_holes or (leading[:, 0] & ~leading[:, -1]).any() or read.any())
     drops = count > 0 and not needs.fixed_layout and tokens <= batch * seq * (1 - _WORTH_DROPPING * only_trailing)
-    recurrence, reads_pads = Recurrence(upload(real, device), offsets), bool(read.any())
+    on_device, reads_pads = upload(real, device), bool(read.any())
+    recurrence = Recurrence(on_device, offsets)
     if (read & ~leading).any() or (has_holes and (needs.counts_pads or not drops)):
-        route = masked(recurrence.real, None if starts is None else upload(starts, device), offsets, seq)
+        route = masked(on_device, None if starts is None else upload(starts, device), offsets, seq)
         return Route(route.causal, recurrence, reads_pads=reads_pads)
     if only_trailing and not drops:
         return Route(Causal(offsets=offsets), recurrence)

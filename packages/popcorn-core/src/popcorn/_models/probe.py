@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils._pytree import tree_leaves
 
-from popcorn import kernels
+from popcorn import _compat, kernels
 from popcorn._config import config
 from popcorn._models.observers import GLOBAL_HOOKS, is_intercepted
 from popcorn._models.swap import Swap, Unfit, stock_class
@@ -24,26 +23,26 @@ def _pop_all_modes() -> Iterator[None]:
     """Under a `TorchFunctionMode`, both sides of a probe would run the module's own code."""
     with contextlib.ExitStack() as stack:
         while is_intercepted():
-            stack.enter_context(torch.overrides._pop_mode_temporarily())
+            stack.enter_context(_compat.pop_mode_temporarily())
         yield
 
 
 @contextlib.contextmanager
 def isolated(ops: tuple[str, ...]) -> Iterator[None]:
     """Plain float32 on the CPU and the references of `ops`, whatever the caller has set, and no trace afterwards."""
-    hooks, mkldnn = [dict(table) for table in GLOBAL_HOOKS], torch._C._get_mkldnn_enabled()
+    hooks, mkldnn = [dict(table) for table in GLOBAL_HOOKS], _compat.get_mkldnn_enabled()
     with contextlib.ExitStack() as stack:
         stack.enter_context(_pop_all_modes())
         stack.enter_context(torch.device("cpu"))
         stack.enter_context(torch.random.fork_rng([]))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch._C._DisableAutocast())
+        stack.enter_context(_compat.DisableAutocast())
         stack.enter_context(config(validate=False, bench=False))
         for op in ops:
             stack.enter_context(getattr(kernels, op)["torch"])
-        stack.callback(torch._C._set_mkldnn_enabled, mkldnn)
-        torch._C._set_mkldnn_enabled(False)  # it may be allowed to round float32 products to bfloat16
+        stack.callback(_compat.set_mkldnn_enabled, mkldnn)
+        _compat.set_mkldnn_enabled(False)  # it may be allowed to round float32 products to bfloat16
         for table, held in zip(GLOBAL_HOOKS, hooks, strict=True):
             stack.callback(table.update, held)
             table.clear()
@@ -91,7 +90,7 @@ class Probe:
         return stand_in(linear, weight=weight, bias=self.tensor(outputs) if bias else None)
 
     def _observe(self, result: Any) -> list[Tensor]:
-        outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        outputs = [leaf for leaf in _compat.tree_leaves(result) if isinstance(leaf, Tensor)]
         rng = torch.Generator().manual_seed(1)
         total = torch.stack([(y * torch.randn(y.shape, generator=rng, dtype=torch.float32)).sum() for y in outputs])
         return [*outputs, *torch.autograd.grad(total.sum(), self._leaves, materialize_grads=True, retain_graph=True)]

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from popcorn._compat import foreach_copy_
 from popcorn._models.linear import is_bare_linear, is_transformed, product_dtype
 
 # Elements of all results. Below it the host sets the pace, so launches count for more than copies. An H100 copies
@@ -24,7 +25,7 @@ def _cast(weights: Sequence[Tensor], dtype: torch.dtype, joined: bool) -> list[T
     heights = [len(weight) for weight in weights]
     whole = weights[0].new_empty(sum(heights), weights[0].shape[1], dtype=dtype)
     parts = list(whole.split(heights))
-    torch._foreach_copy_(parts, list(weights))
+    foreach_copy_(parts, list(weights))
     return [whole] if joined else parts
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._library.fake_impl import allocate_size
 
+from popcorn._compat import assert_async, unbacked_size
 from popcorn._compile.inlining import _is_exporting
 from popcorn._models.linear import is_transformed
 from popcorn._runtime.offsets import known_offsets
@@ -129,6 +129,7 @@ def document_starts(
     positions: Tensor | None,
     labels: Tensor | None,
     offsets: Tensor | None,
+    *,
     any_jump: bool,
 ) -> Tensor | None:
     """Which tokens of [batch, seq] begin a row or a document, or None if no argument could mark one.
@@ -159,7 +160,7 @@ def document_starts(
         total = shape[0] * shape[1]
         fits = offsets[-1] == total  # beside a padding mask, they may count the real tokens only
         if real is None:
-            torch._assert_async(fits, "cu_seq_lens_q must end at the number of tokens in the batch")
+            assert_async(fits, "cu_seq_lens_q must end at the number of tokens in the batch")
         marked = starts.new_zeros(total + 1).index_fill(0, offsets.long().clamp(0, total), True)
         starts = starts | (marked[:total].view(shape)[:, 1:] & fits)
     return F.pad(starts if follows is None else starts & follows, (1, 0), value=True)
@@ -178,14 +179,13 @@ def offsets_of(starts: Tensor, device: torch.device, filler: int = 0) -> Tensor:
 
 @torch.library.custom_op("popcorn::document_offsets", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def traced_offsets(starts: Tensor) -> Tensor:
+    """`offsets_of` in a compiled graph, where `nonzero` would be a graph break."""
     return offsets_of(starts.cpu(), starts.device)
 
 
 @traced_offsets.register_fake
 def _(starts: Tensor) -> Tensor:
-    """Unlike `nonzero` and `new_dynamic_size`, this breaks no graph when Dynamo has its default settings."""
-    shape_env = torch.library.get_ctx()._shape_env
-    return starts.new_empty(2 if shape_env is None else allocate_size(shape_env, 2), dtype=torch.int32)
+    return starts.new_empty(unbacked_size(2), dtype=torch.int32)
 
 
 def takes_traced_offsets() -> bool:

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 import popcorn
 from popcorn import _registry
-from popcorn._records.record import FAILURES, RULES, Record
+from popcorn._records.record import FAILURES, Record
 from popcorn.bench._stores import known_records
 from popcorn.plugin import Backend, Implementation
 from popcorn.spec._case import dtype_name
@@ -98,8 +98,8 @@ def restrictions(impl: Implementation) -> tuple[str, ...]:
 
 def is_current(record: Record, impl: Implementation) -> bool:
     """Of this code, with any version of its library: the page must not depend on what is installed."""
-    now = impl.fingerprint, popcorn.KERNELS[impl.op]._spec.contract, RULES
-    return (record.code.fingerprint, record.code.contract, record.code.rules) == now
+    now = impl.fingerprint, popcorn.KERNELS[impl.op]._spec.contract
+    return (record.code.fingerprint, record.code.contract) == now
 
 
 def symptom(record: Record) -> tuple[str, str, tuple[str, ...]]:

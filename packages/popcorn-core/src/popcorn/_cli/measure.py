@@ -8,6 +8,7 @@ import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,7 @@ def add_to(commands: Any) -> None:
         parser.add_argument("--shard", type=_shard, default=(0, 1), metavar="I/N", help="only part I, from 0, of N")
         if handler is fill:
             parser.add_argument("--force", action="store_true", help="measure again what is on record")
+            parser.add_argument("--regrade", action="store_true", help="only try new hazards on older passes")
 
 
 def add_work_options(parser: argparse.ArgumentParser) -> None:
@@ -168,6 +170,7 @@ def measured(
         ops = [op for op in ops if len(runnable(op, kind, options.backend)) > 1]
     cases = named_cases(ops, options.case)
     request = _fill.Request(ops, options.backend, depth, cases, resume, options.limit, options.shard, also_known)
+    request = replace(request, regrade_only=getattr(options, "regrade", False))
     settings = Settings(
         devices[0], target_of(options), options.budget, options.timeout, options.workers, options.modules
     )

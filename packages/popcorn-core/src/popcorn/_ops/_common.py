@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from popcorn.spec import Rule, Tries, Values
-from popcorn.spec._values import REAL
+from popcorn.spec._values import LONG_MEMORY, REAL
 
 
 def wide(x: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ LOGITS = Values("may hold −∞", lambda z: 2 * z, {**REAL.hazards, "masked": _
 GAIN = Values("", lambda z: 1 + 0.5 * z, {"zero": lambda z: z.masked_fill(z.abs() < 0.5, 0)})
 WEIGHT = Values("", lambda z: z / max(1, z.shape[-1]) ** 0.5)  # [..., output, input]
 UNIT = Values("has unit length", lambda z: F.normalize(z, dim=-1))
-RATE = Values("lies in (0, 1)", lambda z: z.sigmoid())
+RATE = Values("lies in (0, 1)", lambda z: z.sigmoid(), {LONG_MEMORY: lambda z: 0.02 * z.sigmoid()})
 LOG_GATE = Values(
     "is a natural logarithm, at most 0",
     lambda z: F.logsigmoid(2 * z + 3),
@@ -68,6 +68,7 @@ LOG_GATE = Values(
         "strong decay": _decay_strongly,
         "sudden decay": lambda z: F.logsigmoid(2 * z + 3).masked_fill(z < -1.8, -30),
         "weak decay": lambda z: -1e-3 * z.abs(),
+        LONG_MEMORY: lambda z: torch.full_like(z, -1e-3),
     },
 )
 

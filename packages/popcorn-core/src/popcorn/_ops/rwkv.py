@@ -20,6 +20,7 @@ from popcorn._ops._sequences import (
 )
 from popcorn.spec import Float, MixedFloat, Values
 from popcorn.spec._contract import declare
+from popcorn.spec._values import LONG_MEMORY
 
 
 def _running_sums(z: Tensor) -> Tensor:
@@ -35,7 +36,7 @@ def _no_history(z: Tensor, into: torch.dtype) -> Tensor:
 LOG_RATE = Values(
     "is the logarithm of a decay rate",
     lambda z: z - 1,
-    {"strong decay": lambda z: 3 * z + 2, "weak decay": lambda z: z - 8},
+    {"strong decay": lambda z: 3 * z + 2, "weak decay": lambda z: z - 8, LONG_MEMORY: lambda z: torch.full_like(z, -7)},
 )
 EXPONENTS = Values("", lambda z: z, {"large": lambda z: 40 * z, "shifted": lambda z: z - 120})
 RUNNING_SUMS = Values("holds (n, d, m) with d > 0, or is empty", _running_sums, {"no history": _no_history})

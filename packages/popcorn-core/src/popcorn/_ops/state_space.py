@@ -11,6 +11,7 @@ from popcorn._ops._recurrence import PACKING, STATES, Offsets, each_sequence, ou
 from popcorn._ops._sequences import Result, at_lengths, finish, training_and_decoding
 from popcorn.spec import Float, MixedFloat, Rule, Values
 from popcorn.spec._contract import declare
+from popcorn.spec._values import LONG_MEMORY
 
 
 def _steps(softplus: str) -> Values:
@@ -35,7 +36,11 @@ def _step_bias(softplus: str) -> Values:
 DECAY_RATES = Values(
     "is at most 0",
     lambda z: -z.exp(),
-    {"strong decay": lambda z: -(2 * z + 3).exp(), "weak decay": lambda z: -1e-3 * z.abs()},
+    {
+        "strong decay": lambda z: -(2 * z + 3).exp(),
+        "weak decay": lambda z: -1e-3 * z.abs(),
+        LONG_MEMORY: lambda z: torch.full_like(z, -1e-2),
+    },
 )
 DELTA, DELTA_BIAS = _steps("delta_softplus"), _step_bias("delta_softplus")
 DT, DT_BIAS = _steps("dt_softplus"), _step_bias("dt_softplus")

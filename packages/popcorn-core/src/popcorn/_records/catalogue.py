@@ -52,7 +52,7 @@ class Catalogue:
     def _shelf(self, impl: str, family: str, source: int, start: int, failures: int, passes: int) -> Shelf:
         def read(count: int) -> list[Record]:
             rows = (r for r in self.rows(start, count) if r.impl == impl and family_of(r.case) == family)
-            return [r if r.code == code else replace(r, code=code) for r in rows]
+            return [r if r.code == code else replace(r, code=replace(code, rules=r.code.rules)) for r in rows]
 
         stored, stack = self.index["sources"][source]
         code = self.updated(impl, Code(*stored))

@@ -14,8 +14,7 @@ import torch
 from popcorn.spec._case import Case
 
 REFERENCE = "torch"
-# Raise this when the harness gets stricter: verdicts reached under older rules then stop vouching.
-RULES = 1
+RULES = 2  # the version of the harness; `hazards` says what a pass under an older one lacks
 
 FAILURES = ("fail", "crash", "hang", "error")
 INCONCLUSIVE = ("oom", "bench_error")
@@ -46,7 +45,7 @@ class Code:
     fingerprint: str
     library: str
     contract: str
-    rules: int = RULES
+    rules: int = field(default=RULES, compare=False)  # new hazards bear on some cases only, so the code stays the same
 
 
 @dataclass(frozen=True)

@@ -136,9 +136,13 @@ def overwrite(store: Path, op: str, records: Sequence[Record]) -> None:
 
 def distinct(records: Iterable[Record]) -> list[Record]:
     """The newest record of each outcome, a timed one first, in a fixed order. No pass displaces a failure."""
-    best: dict[Hashable, Record] = {}
+    best: dict[tuple[Hashable, str, str, int], Record] = {}
     for record in sorted(records, key=lambda r: (r.timing is not None, r.date, r.timing and r.timing.fwd_ms)):
-        best[record.subject, record.status, record.depth] = record
+        best[record.subject, record.status, record.depth, record.code.rules] = record
+    for (subject, status, depth, rules), record in list(best.items()):
+        for older in range(rules):  # which stays only for its timing
+            if (old := best.get((subject, status, depth, older))) and (record.timing or not old.timing):
+                del best[subject, status, depth, older]
     settled = {r.subject for r in best.values() if r.timing or r.status in FAILURES}
     kept = [r for r in best.values() if r.status not in INCONCLUSIVE or r.subject not in settled]
     return sorted(kept, key=lambda r: (r.op, r.stack.device, r.impl, str(r.case), r.date, r.status))

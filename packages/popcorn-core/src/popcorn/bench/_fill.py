@@ -17,7 +17,7 @@ from popcorn.bench._stores import known_records
 from popcorn.bench._timing.timer import BUSY
 from popcorn.bench._workers.gpus import by_model
 from popcorn.bench._workers.run import Settings
-from popcorn.bench._workers.schedule import Schedule, plan, series_of
+from popcorn.bench._workers.schedule import Schedule, plan, regrading, series_of
 from popcorn.kernels._op import Op
 from popcorn.spec._case import Case
 
@@ -34,6 +34,7 @@ class Request:
     limit: int | None = None  # on the number of cases
     shard: tuple[int, int] = (0, 1)
     also_known: Sequence[Path] = ()  # further stores whose cases need no measuring
+    regrade_only: bool = False  # nothing but the hazards that older passes lack
 
 
 Execute = Callable[[Schedule, Settings], list[Record]]
@@ -56,7 +57,9 @@ def fill(request: Request, settings: Settings, execute: Execute) -> list[Record]
     records: list[Record] = []
     tried: set[tuple[Op[Any], Case]] = set()
     allowance = request.limit or math.inf
-    while allowance > 0 and (not tried or deadline - time.monotonic() > _SHORTEST_ROUND):
+    if request.resume and (todo := _first(_regrading(request, settings), allowance)).items:
+        records, allowance = execute(todo, settings), allowance - len(todo.items)
+    while allowance > 0 and not request.regrade_only and (not tried or deadline - time.monotonic() > _SHORTEST_ROUND):
         known = known_records(names, [settings.store, *request.also_known]) if request.resume else records
         cases = {op: _cases(request, op, known, settings) for op in request.ops}
         cases = {op: {c: tier for c, tier in tiers.items() if (op, c) not in tried} for op, tiers in cases.items()}
@@ -69,6 +72,13 @@ def fill(request: Request, settings: Settings, execute: Execute) -> list[Record]
         if any(BUSY in record.detail for record in records):
             break
     return store.distinct(records)
+
+
+def _regrading(request: Request, settings: Settings) -> Schedule:
+    known = known_records([op.__name__ for op in request.ops], [settings.store, *request.also_known])
+    items = regrading(request.ops, stack_of(settings.device), request.backends, known).items
+    shard, shards = request.shard
+    return Schedule([i for i in items if i.series % shards == shard and i.case in (request.cases or [i.case])], [])
 
 
 def _cases(request: Request, op: Op[Any], known: Sequence[Record], settings: Settings) -> Mapping[Case, int]:

@@ -9,7 +9,7 @@ from popcorn._config import current_policy
 from popcorn._dispatch import earlier_code
 from popcorn._dispatch.record_cache import stores
 from popcorn._records import store
-from popcorn._records.record import FAILURES, PROBED, REFERENCE, RULES, Record
+from popcorn._records.record import FAILURES, PROBED, REFERENCE, Record
 from popcorn._registry import BACKENDS, code_of, library_version, limit_facts, load_failure, unavailable, unsupported
 from popcorn.kernels._op import KERNELS
 from popcorn.plugin import Implementation
@@ -39,12 +39,12 @@ def _is_absent(spec: Spec, impl: Implementation) -> bool:
 
 
 def is_stale(record: Record) -> bool:
-    """Whether the op, the implementation, its library or the harness has changed since, as far as can be told here."""
+    """Whether the op, the implementation or its library has changed since, as far as can be told here."""
     if record.op not in KERNELS:
         return False
     router = KERNELS[record.op]._router
     spec, impl = router.spec, router.implementations().get(record.impl)
-    if earlier_code.gained_by_op(spec, record.code.contract) is None or record.code.rules != RULES:
+    if earlier_code.gained_by_op(spec, record.code.contract) is None:
         return True
     if impl is None:
         return record.impl.partition(":")[0] in BACKENDS

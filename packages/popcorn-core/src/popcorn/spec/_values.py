@@ -7,6 +7,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+# The name of the draws under which a recurrence forgets and writes little. They are tried on a long sequence.
+LONG_MEMORY = "long memory"
+
 
 @dataclass(frozen=True)
 class Bounds:

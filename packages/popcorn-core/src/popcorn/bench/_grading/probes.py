@@ -10,17 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from popcorn._records.hazards import conditions_met
 from popcorn.bench._cases import inputs
 from popcorn.bench._cases.inputs import Arguments, broadcast_axes, draw
 from popcorn.bench._cases.sizes import Accepts, is_valid, racing_case, resize
 from popcorn.bench._grading import usage as _usage
 from popcorn.bench._grading.problem import Problem
+from popcorn.bench._grading.recurrence import can_decode, decoded, long_case, long_memory, token_by_token
 from popcorn.bench._grading.solution import Function
 from popcorn.spec._case import AUTOCAST, DETERMINISTIC, EMPTY, FROZEN, STRIDED, Case
 from popcorn.spec._contract import Spec
+from popcorn.spec._values import LONG_MEMORY
 
-KINDS = ("values", "scalars", "autograd", "usage", "shapes", "layouts", "repetition")
-VALUES = KINDS[:1]
+KINDS = ("values", "scalars", "autograd", "usage", "shapes", "layouts", "state", "repetition")
+VALUES, STATE = ("values",), ("state",)
+OWN_MEMORY = ("own_memory",)  # not among the kinds, as each of those looks for shared memory too
 _WORTH_KEEPING_SECONDS = 0.05
 
 Solved = dict[tuple[Case, str], Problem]  # by the prober's case and the probe's name
@@ -42,12 +46,12 @@ class _Prober:
         self.spec, self.case, self.device, self.accepts, self._solved = spec, case, device, accepts, solved
         self.names = [name for name in spec.tensors if name in dict(case.dtypes)]
 
-    def _solve(self, name: str, make: Callable[[], Arguments], **how: Any) -> Problem:
+    def _solve(self, name: str, make: Callable[[], Arguments], spec: Spec | None = None, **how: Any) -> Problem:
         """A reference that loops takes far longer than any kernel, so implementations share its answers."""
         if self._solved and (self.case, name) in self._solved:
             return self._solved[self.case, name]
         start = time.monotonic()
-        problem = Problem(self.spec, make(), self.case.grad, **how)
+        problem = Problem(spec or self.spec, make(), self.case.grad, **how)
         if self._solved is not None and time.monotonic() - start > _WORTH_KEEPING_SECONDS:
             self._solved[self.case, name] = problem
         return problem
@@ -69,7 +73,38 @@ class _Prober:
     def values(self) -> Iterator[Probe]:
         yield Probe("plain values", self.case, lambda fn: self.plain.attempt(fn))
         for hazard in dict.fromkeys(h for name in self.names for h in self.spec.tensors[name].type.values.hazards):
-            yield self._drawn(f"{hazard} values", self.case, hazard=hazard)
+            if hazard != LONG_MEMORY:
+                yield self._drawn(f"{hazard} values", self.case, hazard=hazard)
+
+    def own_memory(self) -> Iterator[Probe]:
+        """Values are not graded: at sizes of 1 many gradients are nothing but cancellation."""
+
+        def run(fn: Function) -> float:
+            forward = self.plain.forward(fn, self.plain.copies())
+            if self.plain.trainable:
+                self.plain.backward(forward)
+            return 0.0
+
+        yield Probe("a result that equals an input", self.case, run)
+
+    def state(self) -> Iterator[Probe]:
+        spec, device, accepts = self.spec, self.device, self.accepts or (lambda case: True)
+        if not conditions_met(LONG_MEMORY, spec, self.case):
+            return
+        if whole := long_case(spec, self.case, device.type, accepts):
+            make = functools.partial(long_memory, spec, whole, device)
+            yield Probe("a long memory", whole, lambda fn: self._solve(LONG_MEMORY, make, uniform=True).attempt(fn))
+
+        def takes_steps(case: Case) -> bool:
+            return is_valid(spec, step := resize(spec, case, {"seq": 1})) and accepts(step)
+
+        if can_decode(spec, self.case) and (steps := long_case(spec, self.case, device.type, takes_steps)):
+
+            def decode(fn: Function) -> float:
+                problem = self._solve("decoding", lambda: long_memory(spec, steps, device), decoded(spec))
+                return problem.attempt(token_by_token(spec, fn))
+
+            yield Probe("a long memory, decoded token by token", resize(spec, steps, {"seq": 1}), decode)
 
     def scalars(self) -> Iterator[Probe]:
         facts, choices = self.spec.facts(self.case), {}

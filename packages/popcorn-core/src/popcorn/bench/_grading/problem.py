@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from popcorn._errors import one_line
 from popcorn.bench._cases.inputs import Arguments, Layout, as_given
-from popcorn.bench._grading.solution import Function, Key, Results, Solution, gradients
+from popcorn.bench._grading.solution import Function, Key, Results, Solution, gradients, shares_memory
 from popcorn.spec._case import dtype_name
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -47,6 +48,18 @@ def same_bits(a: Tensor, b: Tensor) -> Tensor:
 
 def _whole_storage(x: Tensor) -> Tensor:
     return x.detach().as_strided((x.untyped_storage().nbytes() // x.element_size(),), (1,), 0)
+
+
+def _has_own_backward(outputs: Sequence[Any]) -> bool:
+    seen = {y.grad_fn for y in outputs if y is not None and y.grad_fn}
+    pending = list(seen)
+    while pending:
+        if isinstance(node := pending.pop(), BackwardCFunction):
+            return True
+        earlier = {before for before, _ in node.next_functions if before} - seen
+        seen |= earlier
+        pending += earlier
+    return False
 
 
 def poison(results: Sequence[tuple[Sequence[int], torch.dtype]], device: torch.device) -> None:
@@ -88,6 +101,7 @@ class Problem(Solution):
         for i, y in enumerate(outputs):
             if i in self.answers:
                 self.check_form(i, y, self.answers[i].shape)
+                self._check_own_memory(i, y, arguments)
             elif y is not None:
                 raise Wrong(f"output {i} must be None, got {type(y).__name__}")
         return Run(arguments, outputs, kept)
@@ -103,6 +117,11 @@ class Problem(Solution):
                 raise Wrong(f"gave a gradient to {name}, which is a constant")
         for name, gradient in found.items():
             self.check_form(name, gradient, self.answers[name].shape)
+            self._check_own_memory(name, gradient, run.arguments)
+            for i, seed in upstream.items():
+                # PyTorch's own derivatives hand a gradient on as it is, as that of `clone` does.
+                if name not in self.passed_on and shares_memory(gradient, seed) and _has_own_backward(run.outputs):
+                    raise Wrong(f"{self.label(name)} shares its memory with upstream gradient {i}")
         return dict(found.items())
 
     def outputs_of(self, run: Run) -> Results:
@@ -129,6 +148,14 @@ class Problem(Solution):
         if result.shape != shape or result.dtype != self.answers[key].dtype:
             wanted = f"{dtype_name(self.answers[key].dtype)} {tuple(shape)}"
             raise Wrong(f"{self.label(key)} is {dtype_name(result.dtype)} {tuple(result.shape)}, not {wanted}")
+
+    def _check_own_memory(self, key: Key, result: Tensor, arguments: Arguments) -> None:
+        """A caller who edits one in place would otherwise change the other."""
+        for name in self.tensors if key not in self.passed_on else ():
+            if shares_memory(result, arguments[name]):
+                if not same_bits(arguments[name], self.arguments[name]):
+                    raise Wrong(f"overwrote the input {name}")
+                raise Wrong(f"{self.label(key)} shares its memory with the input {name}")
 
     def grade(self, results: Results, kept: Mapping[str, tuple[Tensor, Tensor]]) -> float:
         numbers = [same_bits(*pair).double()[None] for pair in kept.values()]

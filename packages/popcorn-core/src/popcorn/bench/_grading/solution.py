@@ -34,6 +34,10 @@ def gradients(
     return {name: torch.zeros_like(x) if g is None else g for (name, x), g in zip(inputs.items(), found, strict=True)}
 
 
+def shares_memory(a: Tensor, b: Tensor) -> bool:
+    return bool(a.numel() and b.numel()) and a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+
+
 def _residuals_rounded_to(dtype: torch.dtype) -> Any:
     """Kernels keep rounded values for the backward pass, which shows wherever a gradient's terms cancel."""
     step = int(2 * roundoff(dtype) * 2**23)  # in units of float32's last place; its range is kept
@@ -82,6 +86,7 @@ class Solution:
         self.output_count = len(self._dtypes)
         self.upstream = dict(upstream or {})
         self.answers: dict[Key, Answer] = {}
+        self.passed_on: set[Key] = set()  # results that the reference itself leaves in memory that it was given
         self._solve(uniform, trained)
 
     def call(self, fn: Function, arguments: Arguments, autocast: torch.dtype | None) -> tuple[Any, ...]:
@@ -111,6 +116,8 @@ class Solution:
         upstream = {i: convert(seed).to(outputs[i].dtype) for i, seed in self.upstream.items()}
         results: Results = {i: y.detach() for i, y in enumerate(outputs) if y is not None}
         results.update(gradients(outputs, upstream, {name: arguments[name] for name in self.trainable}).items())
+        given = [*upstream.values(), *(arguments[name] for name in self.tensors)]
+        self.passed_on |= {key for key, y in results.items() if any(shares_memory(y, x) for x in given)}
         return results | {key: results[key].double() * scale for key, scale in self._scales.items()}
 
     def _solve(self, uniform: bool, trained: Collection[int] | None) -> None:

@@ -4,15 +4,17 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from popcorn._records.hazards import ALIASING, conditions_met
 from popcorn.bench._cases.grid import at_the_limits, edge_cases, modes, other_options, template
-from popcorn.bench._cases.sizes import EDGES, shrink, uneven_edges
-from popcorn.bench._grading.probes import KINDS, VALUES
+from popcorn.bench._cases.sizes import EDGES, is_valid, resize, shrink, uneven_edges
+from popcorn.bench._grading.probes import KINDS, OWN_MEMORY, STATE, VALUES
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
+from popcorn.spec._values import LONG_MEMORY
 
 Trial = tuple[Case, Sequence[str]]  # with the kinds of hazard to try there, or none for plain values alone
 
-_ONCE = KINDS[:-1]  # all but those that repeat a call many times
+_ONCE = KINDS[:-2]  # all but those that take many tokens or calls
 _MOST_WORK, _MOST_WIDE_SEQUENCE_WORK = 2**22, 2**19
 
 
@@ -40,6 +42,9 @@ def check_trials(spec: Spec, dtypes: Sequence[torch.dtype], kind: str) -> Iterat
             add(base, ["odd"], _ONCE if base == first else VALUES if common and dtype in main else ())
             add(base, [roomy], mode=-1)
             add(base, [roomy], _ONCE if dtype == main[0] or (common and dtype in main) else VALUES)
+            if dtype.itemsize == 2 and (common or given == options[-1]) and conditions_met(LONG_MEMORY, spec, base):
+                add(base, ["small"], STATE)
+                add(base, ["small"], STATE, mode=-1)
             if dtype in main and common:
                 add(base, EDGES)
                 trials.update((case, {}) for case in uneven_edges(spec, modes(spec, base)[0]) if case not in trials)
@@ -60,4 +65,17 @@ def check_trials(spec: Spec, dtypes: Sequence[torch.dtype], kind: str) -> Iterat
     add(first, ["widest"], VALUES)
     add(template(spec, options[-1], main[-1]), ["wide", "crowded"])
     yield from ((case, sorted(kinds, key=KINDS.index)) for case, kinds in trials.items())
+    bases = dict.fromkeys(template(spec, given, dtype) for given in options for dtype in main)
+    yield from ((case, OWN_MEMORY) for base in bases for case in dict.fromkeys(_passing_through(spec, base)))
     yield from ((moded, ()) for case in at_the_limits(spec, last, kind) for moded in modes(spec, case))
+
+
+def _passing_through(spec: Spec, base: Case) -> Iterator[Case]:
+    """Small cases with sizes of 1 at which a result can equal an input."""
+    lengths, heads = spec.varying - {"boundaries"}, {name for name in spec.dims if name.endswith("heads")}
+    for case in (moded for small in edge_cases(spec, base, ["small"]) for moded in modes(spec, small)):
+        names, usual = [name for name, _ in case.dims], conditions_met(ALIASING, spec, case)
+        for ones in (*([name] for name in names), *spec.twins.items(), lengths, lengths | heads):
+            found = resize(spec, case, dict.fromkeys(ones, 1))
+            if is_valid(spec, found) and conditions_met(ALIASING, spec, found) > usual:
+                yield found

@@ -98,7 +98,10 @@ class _Run:
             impls = item.op._router.implementations()
             if compiling := tuple(r.impl for r in item.to_time if not impls[r.impl].backend.portable):
                 tasks.append(Task(*key, (), 1 / (2 * self.pool.size), item.series, rehearse=compiling))
-            if item.to_grade:
+            if item.earlier:  # the hazards are small, whatever the case is
+                share = 1 / max(2, self.pool.size)
+                tasks.append(Task(*key, tuple(item.to_grade), share, item.series, earlier=item.earlier))
+            elif item.to_grade:
                 tasks.append(Task(*key, tuple(item.to_grade), self._memory_for(item), item.series))
         # A task that needs the whole device would stall every other worker, so those run last, in turn.
         whole = [task for task in tasks if task.memory == 1]

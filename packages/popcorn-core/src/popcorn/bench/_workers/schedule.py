@@ -3,10 +3,11 @@
 import itertools
 import math
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from popcorn._records.hazards import lacking_hazards
 from popcorn._records.record import FAILURES, PROBED, REFERENCE, Record, Stack
 from popcorn._registry import code_of, limit_facts, load_failure, unavailable, unsupported
 from popcorn.bench._grading.tiling import is_at_a_limit
@@ -30,6 +31,7 @@ class Item:
     timed: bool  # a case at a limit is only graded
     to_grade: list[str] = field(default_factory=list)
     to_time: list[Record] = field(default_factory=list)
+    earlier: tuple[Record, ...] = ()  # if given, a pass for each of `to_grade`, which only needs the hazards it lacks
 
 
 @dataclass
@@ -103,7 +105,7 @@ def plan(
                 ):
                     continue
                 elif passes:
-                    item.to_time.append(passes[0])
+                    item.to_time.append(max(passes, key=lambda record: record.code.rules))
                 else:
                     item.to_grade.append(impl.name)
             if item.to_grade or item.to_time:
@@ -113,3 +115,28 @@ def plan(
             ranked += [((tier, turn / len(ladders)), ladder) for turn, ladder in enumerate(ladders)]
     ranked.sort(key=lambda pair: pair[0])
     return Schedule([item for _, ladder in ranked for _, item in ladder], refusals)
+
+
+def regrading(ops: Sequence[Op[object]], stack: Stack, backends: Sequence[str], known: Iterable[Record]) -> Schedule:
+    """For the passes of this code and stack that lack a newer hazard, whether or not a grid has their cases."""
+    subjects = defaultdict(list)
+    for record in known:
+        if record.stack == stack and (record.status in FAILURES or (record.status, record.depth) == ("pass", PROBED)):
+            subjects[record.op, record.impl, record.code, record.case].append(record)
+    items = []
+    for op in ops:
+        spec, earlier = op._spec, defaultdict(list)
+        impls = {impl.name: impl for impl in runnable(op, stack.kind, backends)}
+        for (name, impl, code, case), records in subjects.items():
+            if name != spec.name or impl not in impls or code != code_of(spec, impls[impl]):
+                continue
+            is_taken = not unsupported(spec, impls[impl], limit_facts(spec.facts(case), stack))
+            if is_taken and all(lacking_hazards(spec, record) for record in records):
+                earlier[case].append(max(records, key=lambda record: (record.timing is not None, record.date)))
+        items += [
+            Item(op, case, series_of(spec, case), False, [record.impl for record in passes], earlier=tuple(passes))
+            for case, passes in earlier.items()
+        ]
+    # A run that is cut short has then done the series with the most passes, which are those of real models.
+    sizes = Counter(item.series for item in items for _ in item.earlier)
+    return Schedule(sorted(items, key=lambda item: (-sizes[item.series], item.series)), [])

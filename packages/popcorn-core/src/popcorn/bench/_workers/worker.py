@@ -14,11 +14,14 @@ from typing import Any
 import torch
 
 from popcorn._records.record import REFERENCE, Record
+from popcorn._registry import runner
+from popcorn._runtime.replay import is_first_party
 from popcorn.bench._cases.inputs import draw
 from popcorn.bench._cases.sizes import training_case
 from popcorn.bench._devices import isolated
 from popcorn.bench._grading.grader import Grader, Outcome, is_alive, problem_for, timed_record
 from popcorn.bench._grading.probes import Solved
+from popcorn.bench._grading.regrading import Regrader
 from popcorn.bench._grading.solution import Function
 from popcorn.bench._timing.timer import Step, measure_steadily
 from popcorn.bench._workers.schedule import is_beyond, is_slow_reference
@@ -41,6 +44,7 @@ class Task:
     series: int = 0  # tasks of one series go to one worker, which has their kernels compiled
     passes: tuple[Record, ...] = ()  # if given, one for each implementation, to be timed instead of graded
     rehearse: tuple[str, ...] = ()  # graded in an earlier run: called once, so that timing them compiles nothing
+    earlier: tuple[Record, ...] = ()  # passes under older rules, which only need the hazards that they lack
 
 
 RELEASE = Task("", Case((), ()), (), memory=0.0)  # only gives memory back
@@ -50,6 +54,9 @@ RELEASE = Task("", Case((), ()), (), memory=0.0)  # only gives memory back
 def _grader(op: str, impl: str, device: torch.device) -> Grader:
     router = KERNELS[op]._router
     return Grader(router.spec, router.implementations()[impl], device)
+
+
+_regrader = functools.cache(Regrader)
 
 
 def _prime(grader: Grader, case: Case) -> list[Outcome]:
@@ -67,6 +74,16 @@ def _call_once(grader: Grader, case: Case) -> list[Outcome]:
 
     outcomes = [grader.outcome(call, f"on {case}")] if grader.accepts(case) else []
     return [outcome for outcome in outcomes if outcome.status == "crash"]
+
+
+def _regrade(grader: Grader, passed: Record) -> list[Record]:
+    is_library = (
+        grader.device.type == "cuda"
+        and grader.impl.backend.library
+        and not is_first_party(runner(grader.spec, grader.impl))
+    )
+    crashes = _prime(grader, passed.case) if is_library else []
+    return grader.records(passed.case, crashes) if crashes else _regrader(grader).records(passed)
 
 
 def shorten_autotuning() -> None:
@@ -103,6 +120,8 @@ def _perform(task: Task, device: torch.device) -> Iterator[tuple[str, Any]]:
         elif task.passes:
             records = [timed_record(grader, task.passes[index], step, measure_steadily)]
             _SLOW[task.op] += filter(is_slow_reference, records)
+        elif task.earlier:
+            records = _regrade(grader, next(record for record in task.earlier if record.impl == name))
         elif name == REFERENCE:
             records = [grader.record(task.case, Outcome("pass"))]
         else:

@@ -83,9 +83,9 @@ class Normaliser:
         """What an assignment to `name` writes to. None if the name can stand for the value `fixed` throughout."""
         scope = scope or self._scope
         if scope and name in scope.outer:
-            while (scope := scope.parent) and name not in scope.names:
-                pass
-            fixed = None
+            scope, fixed = scope.parent, None
+            while scope and name not in scope.names:
+                scope = scope.parent
         if scope is None:
             return self._closure[name] if name in self._closure else self.module.lookup(name)
         if isinstance(scope.node, ast.ClassDef):
@@ -153,7 +153,8 @@ class Normaliser:
             (arg.arg, kind, self.visit(default), self._annotation(arg.annotation, is_kernel))
             for kind, arg, default in _parameters(node)
         ]
-        scope, signature, prologue = self._enter(node), [], []
+        scope, prologue = self._enter(node), []
+        signature: list[Tree] = []
         for name, kind, *rest in parameters:
             if name in fixed:
                 prologue += self._bind(name, Constant(fixed[name].value, is_argument=True), is_fixed=True)

@@ -100,3 +100,52 @@ def test_a_label_outside_the_vocabulary_gives_nan_and_no_bad_read():
     labels = torch.tensor([3, 10**9, -7], device=CUDA)
     losses = cross_entropy(randn(3, 100), labels, reduction="none", backend="popcorn")
     assert losses.isnan().tolist() == [False, True, True]
+
+
+FIRST_RUNS = """
+import torch, triton, triton.language as tl, popcorn
+from popcorn.spec import Float
+
+@popcorn.kernel
+def running_sum(x: Float[torch.Tensor, "... hidden"]):
+    return torch.stack([x[..., : i + 1].sum(-1) for i in range(x.shape[-1])], -1)
+
+@triton.jit
+def scan(x, y, width, stray, BLOCK: tl.constexpr):
+    at, inside = tl.program_id(0).to(tl.int64) * width + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < width
+    tl.store(y + at + stray, tl.cumsum(tl.load(x + at, inside, 0.0), 0), inside)
+
+def launch(x, stray):
+    x = x.contiguous()
+    y, width = torch.empty_like(x), x.shape[-1]
+    scan[(x.numel() // width,)](x, y, width, stray, triton.next_power_of_2(width))
+    return y
+
+running_sum.register("right")(lambda x: launch(x, 0))
+running_sum.register("wild")(lambda x: launch(x, 2**40))
+x = torch.randn(512, 256, device="cuda")
+for _ in range(12):
+    torch.testing.assert_close(running_sum(x), x.cumsum(-1), atol=1e-4, rtol=1e-4)
+print({c["name"]: c["evidence"] for c in running_sum.explain(x).as_dict()["candidates"]})
+"""
+
+
+def test_a_scripts_triton_kernel_is_measured_and_its_illegal_access_ends_nothing(tmp_path):
+    (tmp_path / "train.py").write_text(FIRST_RUNS)
+    done = subprocess.run([sys.executable, tmp_path / "train.py"], capture_output=True, text=True)
+    assert done.stdout.strip() == str({"right": "checked", "torch": "reference", "wild": "failed"}), done.stderr
+
+
+@pytest.mark.measures
+def test_measuring_does_not_exhaust_the_memory_of_a_job_that_fits(monkeypatch):
+    monkeypatch.setenv("POPCORN_SKIP_REPORTS", "1")
+    x = randn(2**16, 4096)
+    torch.cuda.empty_cache()
+    total = torch.cuda.get_device_properties(CUDA).total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2.2 * x.nbytes) / total)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            for _ in range(8):
+                assert softmax(x).shape == x.shape
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

@@ -116,7 +116,7 @@ class Decider:
         call, policy, draft = question.call, question.policy, self._draft(question)
         if pinned := self._pinned(question):
             draft = self._adopt(question, draft, pinned, PLAN)
-        topic: Hashable = None
+        topic: object = None
         if len(draft._verdicts) > 1 and peers.are_present():
             pins = None if question.backend or call.opaque else policy.pins()
             settings = policy.objective, policy.strict, policy.validate, policy.bench, pins and pins._digest

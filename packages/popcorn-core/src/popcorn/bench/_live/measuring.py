@@ -214,7 +214,7 @@ def _timings(checks: Sequence[_Check], meta: CallMeta, kept: Mapping[str, Tensor
             passed = replace(
                 check.records()[0], case=meta.case, depth=PROBED if check.thorough and not meta.case.traits else JOB
             )
-            make = functools.partial(step_like, meta, meta.case, **kept)
+            make = functools.partial(step_like, meta, meta.case, kept=kept)
             found = timed_record(check.grader, passed, make, functools.partial(measure, peak=peaks))
             if not (before and before.timing) or (found.timing and found.timing.cost_ms < before.timing.cost_ms):
                 best[check] = found

@@ -1,6 +1,6 @@
 """The parts of a check that can run in another process."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -37,7 +37,7 @@ class Trials:
                 yield found if found.status == "crash" else Outcome("pass")
 
     def _call(self, fn: Function, case: Case) -> float:
-        step = step_like(self.meta, case, fn)
+        step = step_like(self.meta, case, fn, {})
         with torch.set_grad_enabled(step.grad):
             step()
         if self.meta.device.type == "cuda":
@@ -45,7 +45,7 @@ class Trials:
         return 0.0
 
 
-def step_like(meta: CallMeta, case: Case, fn: Function, **kept: torch.Tensor) -> Step:
+def step_like(meta: CallMeta, case: Case, fn: Function, kept: Mapping[str, torch.Tensor]) -> Step:
     trainable = [name for name, layout in meta.layouts if layout.requires_grad]
     drawn = drawn_like(meta, case)
     drawn |= {name: x.clone() for name, x in kept.items()}

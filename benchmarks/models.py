@@ -54,11 +54,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("--compiler", default="inductor", help="the backend of torch.compile")
     add("--skip", nargs="+", default=[], metavar="OP", help="ops for popcorn.patch to leave out")
     add("--measure", action="store_true", help="grade and time all of Popcorn's candidates in the first step")
+    add("--cache", type=Path, help="where patched variants share their records; default: an empty folder")
     add("--tiny", action="store_true", help="tiny models on a GPU too")
 
     add = parser.add_argument_group("time").add_argument
     add("--budget", type=positive, default=math.inf, help="seconds for the whole run; what is left is reported as cut")
-    add("--timeout", type=positive, default=180, help="seconds for a job's rehearsal, a cold turn or --gaps")
+    add("--timeout", type=positive, default=240, help="seconds for a job's rehearsal, a cold turn or --gaps")
     add("--turn-timeout", type=positive, default=45, help="seconds for the turn of a job that has rehearsed")
     add("--workers", type=positive, default=os.cpu_count(), help="jobs that rehearse at once")
 
@@ -146,7 +147,7 @@ def main() -> None:
         if not options.json:
             print("", report.summary(rows, options.markdown), sep="\n", flush=True)
     if options.check and (failures := report.failures(rows)):
-        sys.exit("\n".join(failures))
+        sys.exit("\n".join(f"FAILED {failure}" for failure in failures))
 
 
 if __name__ == "__main__":

@@ -131,7 +131,7 @@ RECIPES = {
     "long": Recipe(
         "one row of about 32k tokens, checkpointed",
         _LLAMA_LONG,
-        (32768, 34816),
+        (30720, 32768),
         _beside(_FLASH),
         tokens=None,
         checkpointed=True,

@@ -134,20 +134,20 @@ class Job:
         return -(-width // 8) * 8  # PyTorch's attention kernels want aligned masks
 
     def environment(self, scratch: Path) -> dict[str, str | None]:
-        """Each job has a cache of its own, so that no result depends on what ran before it."""
-        features = sorted(self.variant.replace("warm", "cold").split("+"))
-        folder = scratch / self.name / "+".join(features)
-        variables = {
-            "POPCORN_CACHE_DIR": str(folder / "popcorn"),
+        """Patched variants share their records, so that a call is checked once, unless they ask for an empty cache."""
+        folder = scratch / self.name / self.variant.replace("warm", "cold")
+        is_private = self.has("unmeasured", "alone", "cold", "warm")
+        variables: dict[str, str | None] = {
+            "POPCORN_CACHE_DIR": str(folder / "popcorn" if is_private else self.options.cache or scratch / "popcorn"),
             "POPCORN_SKIP_REPORTS": "1" if self.has("unmeasured") else "0",
             "LIGER_FUSED_MOE_AUTOTUNE": "0" if self.has("untuned") else "1",
             "OMP_NUM_THREADS": "1",
-            "TORCHINDUCTOR_COMPILE_THREADS": None if self.has("cold", "warm") else "1",  # the jobs fill the cores
         }
         if self.has("cold", "warm"):
             caches = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
-            variables |= {name: str(folder / name.lower()) for name in caches}
-        return variables
+            return variables | {name: str(folder / name.lower()) for name in caches}
+        # Other jobs fill the cores, so Inductor takes one of them and Popcorn's checks a quarter.
+        return variables | {"TORCHINDUCTOR_COMPILE_THREADS": "1", "LOCAL_WORLD_SIZE": "4"}
 
     def describe(self) -> str:
         rows = f"{self.rows} row{'s' * (self.rows > 1)} of up to {self.longest:,}"

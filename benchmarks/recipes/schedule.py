@@ -141,10 +141,12 @@ def run(jobs: Sequence[Job], limits: Limits) -> Iterator[Row]:
 
 
 def _urgency(task: Task) -> tuple[bool, ...]:
-    """The slowest start first, so that the wave doesn't end waiting for them."""
+    """The slowest start first, so that the wave doesn't end waiting for them. Compiled Popcorn gains from waiting
+    for the records of the eager one.
+    """
     job = task.job
     is_slowest = job.has("flex", "fla") or (job.has("compile") and job.recipe.generates)
-    return is_slowest, job.has("popcorn"), job.has("compile"), job.has("liger")
+    return is_slowest, job.has("popcorn") != job.has("compile"), job.has("popcorn"), job.has("liger")
 
 
 def rehearse(tasks: Sequence[Task], limits: Limits) -> None:

@@ -22,6 +22,7 @@ from recipes.steps import Generation, Inputs, Training, configure, stock_model
 Row = dict[str, Any]
 
 _GIB = 2**30
+_CHECK_BYTES_A_WEIGHT = 24
 _NOTABLE_SHARE = 0.02  # of a step, from which `gaps` reports an op
 
 
@@ -42,10 +43,10 @@ class Run:
         if job.recipe.generates and not job.has("cold", "warm"):
             stages.append(("rehearse_generate", self._weights_gib(job.model) + 2 + 3 * job.has("popcorn")))
         elif not job.has("cold", "warm"):
-            stages.append(("rehearse_layers", self._training_gib(self._small_model(head=False))))
+            stages.append(("rehearse_layers", self._training_gib(head=False)))
             if job.has("liger", "compile", "popcorn"):
                 logits = job.rows * job.longest * job.model.vocab * (1 if job.has("liger", "popcorn") else 6)
-                stages.append(("rehearse_head", self._training_gib(self._small_model(head=True)) + logits / _GIB))
+                stages.append(("rehearse_head", self._training_gib(head=True) + logits / _GIB))
         return {"stages": [*stages, ("build", self._weights_gib(job.model))]}
 
     def rehearse_layers(self) -> Row:
@@ -164,7 +165,7 @@ class Run:
             start = self._now()
             if job.has("compile") and not job.has("buckets"):
                 # A trace at another length tells the compiler which axes vary, so it compiles once and not twice.
-                with torch.compiler.set_stance(force_backend="eager"):
+                with torch.compiler.set_stance(force_backend="eager"), popcorn.config(measure=False):
                     step.backward(step.inputs(job.draw(-1, job.longest // 4 + 8)), head)
             draws = job.draws[0] * repeats if job.has("popcorn") else job.warmup + job.draws[1]
             for index, draw in enumerate(draws):
@@ -190,16 +191,23 @@ class Run:
     def _weights_gib(self, shape: Model) -> float:
         return sum(weight.nbytes for weight in stock_model(self.job, shape, "meta").parameters()) / _GIB
 
-    def _training_gib(self, shape: Model) -> float:
-        """A rough bound on weights, gradients, activations and what Popcorn's measuring takes."""
-        job, experts = self.job, shape.other.get("num_experts_per_tok", 0)
-        inner = experts * (shape.other.get("moe_intermediate_size", shape.intermediate) + shape.hidden // 2)
+    def _training_gib(self, head: bool) -> float:
+        """A rough bound on weights, gradients, activations and what Popcorn's checks take."""
+        job, shape = self.job, self._small_model(head)
+        experts = shape.other.get("num_experts_per_tok", 0)
+        width = shape.other.get("moe_intermediate_size", shape.intermediate)
+        inner = experts * (width + shape.hidden // 2)
         values = 10 * shape.hidden + 4 * (inner or shape.intermediate)
         if shape.family == "gpt_oss" and not job.has("flex", "flash"):
             values += 4 * shape.heads * job.longest  # its scores
         layers = 1.5 if job.recipe.checkpointed else shape.layers + 0.5
         activations = 2 * values * job.rows * job.longest * layers / _GIB
-        return self._weights_gib(shape) * (1 if job.recipe.lora else 2) + activations + 2 * job.has("popcorn")
+        gib = self._weights_gib(shape) * (1 if job.recipe.lora else 2) + activations
+        if not job.has("popcorn") or job.has("compile"):  # which finds most of its records in the shared cache
+            return gib + 2 * job.has("popcorn")
+        routed = shape.other.get("num_experts", shape.other.get("num_local_experts", 0))
+        weights = shape.hidden * (shape.vocab if head else 3 * routed * width)  # of the largest op that is checked
+        return gib + 3 + _CHECK_BYTES_A_WEIGHT * weights / _GIB
 
     def _typical_draw(self) -> Draw:
         draws = sorted(self.job.draws[1], key=lambda draw: draw.tokens)

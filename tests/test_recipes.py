@@ -87,7 +87,7 @@ def first_step(job, without=None):
 
 
 def row(variant, **fields):
-    figures = {"tokens_per_s": 100, "step_ms": 1, "peak_bytes": 2**30, "first_step_s": 1, "new_lengths": None}
+    figures = {"tokens_per_s": 100, "step_ms": 1, "peak_bytes": 2**30, "new_lengths": None}
     about = {"recipe": "dense", "variant": variant, "shape": "a model", "seed": 0, "device": "a GPU"}
     return about | figures | {"losses": [10.0], "gradient": [1.0, 2.0]} | fields
 

@@ -82,8 +82,15 @@ def _best_peer(group: Sequence[Row]) -> Row | None:
     return _best(group, lambda features: "popcorn" not in features)
 
 
+def _first_step(row: Row) -> str:
+    if "rehearsal_s" in row:  # which ran beside other jobs
+        return f"~{row['first_step_s'] + row['rehearsal_s']:.1f} s"
+    # Popcorn puts off measuring small calls, so the first step alone would hide that wait.
+    return f"{row['first_step_s']:.1f} s" + f" ({row['warmup_s']:.1f})" * is_patched(row)
+
+
 def cells(row: Row, group: Sequence[Row]) -> list[str]:
-    """In the order of `HEADER`. A first step that ran beside other jobs is marked with ~."""
+    """In the order of `HEADER`."""
     if "error" in row:
         return [row["recipe"], row["variant"], "failed", *["-"] * (len(HEADER) - 3)]
     peer, error = _best_peer(group), _gradient_error(row, _standard(group))
@@ -94,7 +101,7 @@ def cells(row: Row, group: Sequence[Row]) -> list[str]:
         f"{row['tokens_per_s'] / peer['tokens_per_s']:.2f}" if peer and is_patched(row) else "-",
         f"{row['step_ms']:.1f} ms",
         f"{row['peak_bytes'] / 2**30:.1f}" if row["peak_bytes"] else "-",
-        f"{'~' * ('rehearsal_s' in row)}{row['first_step_s'] + row.get('rehearsal_s', 0):.1f} s",
+        _first_step(row),
         "-" if row["new_lengths"] is None else f"{row['new_lengths']:+.1%}",
         ", ".join(f"{loss:.3f}" for loss in row["losses"]),
         "-" if error is None else f"{error:.1%}",
@@ -103,7 +110,7 @@ def cells(row: Row, group: Sequence[Row]) -> list[str]:
 
 def line(values: Sequence[str]) -> str:
     """With fixed widths, for rows that are printed as they come."""
-    return " ".join(map(str.ljust, values, (8, 23, 8, 14, 9, 8, 10, 11, 14, 0))).rstrip()
+    return " ".join(map(str.ljust, values, (8, 23, 8, 14, 9, 8, 13, 11, 14, 0))).rstrip()
 
 
 def _gap_cells(gap: Row) -> list[str]:

@@ -30,7 +30,7 @@ class Limits(NamedTuple):
 
     @staticmethod
     def of(bounds: Bounds, fact: Callable[[str], Any]) -> "Limits":
-        named = bounds.limit, bounds.ignoring, bounds.step
+        named: tuple[Any, ...] = bounds.limit, bounds.ignoring, bounds.step
         limit, ignored, step = [fact(name) if isinstance(name, str) else name for name in named]
         highest = limit - 1 if bounds.kind == "indices" else limit
         return Limits(highest, highest if ignored is None else ignored, step if bounds.kind == "offsets" else 0)

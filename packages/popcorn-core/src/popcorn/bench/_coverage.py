@@ -9,7 +9,7 @@ from popcorn._records.hazards import lacking_hazards
 from popcorn._records.record import FAILURES, PROBED, REFERENCE, Record, Stack
 from popcorn.bench._cases.grid import grid
 from popcorn.bench._stores import is_stale
-from popcorn.kernels._op import Op
+from popcorn.kernels._op import KERNELS, Op
 from popcorn.spec._case import Case
 
 _STATES = ("passed", "limited", "failed", "unsupported", "stale", "unmeasured")
@@ -26,12 +26,12 @@ def coverage(op: Op[Any], records: Sequence[Record], devices: Iterable[Stack]) -
         registered = [impl.name for impl in impls if not impl.backend.devices or kind in impl.backend.devices]
         for impl in dict.fromkeys([*registered, *cases]):
             if impl != REFERENCE:
-                counts = Counter(_state(op, cases[impl][case]) for case in {*grid(op._spec, kind), *cases[impl]})
+                counts = Counter(_state(cases[impl][case]) for case in {*grid(op._spec, kind), *cases[impl]})
                 yield {"op": op.__name__, "device": device, "backend": impl, **{s: counts[s] for s in _STATES}}
 
 
-def _state(op: Op[Any], records: Sequence[Record]) -> str:
-    current = [record for record in records if not (is_stale(record) or lacking_hazards(op._spec, record))]
+def _state(records: Sequence[Record]) -> str:
+    current = [r for r in records if not (is_stale(r) or lacking_hazards(KERNELS[r.op]._spec, r))]
     failures = [record for record in current if record.status in FAILURES]
     if any(not failure.case.traits for failure in failures):
         return "failed"

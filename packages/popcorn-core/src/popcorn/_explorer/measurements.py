@@ -31,7 +31,7 @@ def measurements(op: Op[Any], records: Sequence[Record]) -> dict[str, Any]:
     for (stack, impl, position), group in groups.items():
         subject = {"stack": stack, "backend": impl, "case": position}
         current = [record for record in group if not is_stale(record)]
-        results.append(subject | _result(op, group, current))
+        results.append(subject | _result(group, current))
         failures += [subject | _failure(record) for record in current if record.status in FAILURES]
     timed = {result["case"] for result in results if "forward" in result}
     return {
@@ -52,8 +52,8 @@ def _stack(op: Op[Any], stack: Stack, tiers: Mapping[int, int]) -> Row:
     }
 
 
-def _result(op: Op[Any], records: Sequence[Record], current: Sequence[Record]) -> dict[str, Any]:
-    state = _state(op, records)
+def _result(records: Sequence[Record], current: Sequence[Record]) -> dict[str, Any]:
+    state = _state(records)
     # The times to show are those of today's code on plain inputs, where there are any.
     shown = max(current or records, key=lambda r: (r.timing is not None, r.status == "pass", not r.case.traits, r.date))
     if current and state in ("stale", "unmeasured") and shown.status == "pass":

@@ -44,15 +44,15 @@ class _Projections(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, joined: bool, count: int, *parameters: Any) -> tuple[Tensor, ...]:
         weights, biases = parameters[:count], parameters[count:]
         blocks = _cast(weights, x.dtype, joined)
-        ctx.save_for_backward(x if ctx.needs_input_grad[3] else None, *weights, *blocks)
-        ctx.joined, ctx.count, ctx.shape = joined, count, x.shape
+        ctx.save_for_backward(x if ctx.needs_input_grad[3] else None, *blocks)
+        ctx.weights, ctx.joined, ctx.shape = weights, joined, x.shape  # saving the weights would let hooks offload them
         # Autograd forbids in-place edits of a view that is made here.
         return tuple(F.linear(x, block, bias).detach() for block, bias in zip(blocks, biases, strict=True))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (x, *saved), needs, count = ctx.saved_tensors, ctx.needs_input_grad, ctx.count
-        weights, blocks, rows = saved[:count], saved[count:], [grad.flatten(0, -2) for grad in grads]
+        (x, *blocks), needs, weights = ctx.saved_tensors, ctx.needs_input_grad, ctx.weights
+        count, rows = len(weights), [grad.flatten(0, -2) for grad in grads]
         if torch.is_grad_enabled():  # a second derivative must reach the weights, and the copies lead nowhere
             blocks = [block.to(rows[0].dtype) for block in ([torch.cat(weights)] if ctx.joined else weights)]
         dx, dweights = None, [None] * count

@@ -161,11 +161,15 @@ def test_a_caller_s_own_loss_may_predict_the_first_token_from_a_pad():
     torch.testing.assert_close(*losses)
 
 
-@pytest.mark.parametrize("name", ["layers.1", "layers.0.self_attn.q_proj", "layers.1.mlp", "norm"])
+@pytest.mark.parametrize(
+    "name", ["model", "model.layers.1", "model.layers.0.self_attn.q_proj", "model.norm", "lm_head"]
+)
 def test_a_hook_sees_the_batch_s_layout_and_its_pads(name):
     seen = []
     for model in trained("llama"):
-        with model.model.get_submodule(name).register_forward_hook(lambda m, x, y: seen.append({0: y})):
+        with model.get_submodule(name).register_forward_hook(
+            lambda m, x, y: seen.append({0: y if torch.is_tensor(y) else y[0]})
+        ):
             model(**batch(*RIGHT))
     assert_alike(*seen)
 

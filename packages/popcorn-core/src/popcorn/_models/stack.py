@@ -117,6 +117,7 @@ class Stack(Swap):
         mixers = [layer.linear_attn for layer in layers if "linear_attn" in layer._modules]
         if (
             self.pads_are_read
+            or is_inspected(model)
             or any(is_inspected(module) for module in inside)
             or not all(is_tokenwise(cls, home) for cls in set(map(type, inside)))
         ):

@@ -84,11 +84,11 @@ def ship(sources: Sequence[Path]) -> int:
 
 
 def _worth_shipping(records: Sequence[Record]) -> list[Record]:
-    """A stale record still ranks its implementation, so it stays until that is timed or fails on the same device."""
+    """A stale result still ranks its implementation, so it stays until that is timed or fails on the same device."""
     current, stale = [], []
     for record in records:
         if is_stale(record):
-            if record.impl in KERNELS[record.op]._router.implementations():
+            if record.status != "unsupported" and record.impl in KERNELS[record.op]._router.implementations():
                 stale.append(record)
         elif not (record.status == "unsupported" and _is_lifted(record)):
             current.append(record)

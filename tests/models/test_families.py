@@ -231,7 +231,7 @@ def test_autocast_keeps_each_input_once_and_rotates_in_16_bits(family):
         return {0: torch.cat([x.flatten() for x in gradients])}, inputs
 
     stock, patched = trained(family)
-    with calls() as seen:
+    with calls() as seen, popcorn.kernels.rms_norm["torch"]:  # a GPU's norm keeps 16-bit inputs of the same shape
         (got, ours), (expected, theirs) = run(patched), run(stock)
     assert_alike(got, expected, tolerance=0.15)
     assert ours < theirs

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 import popcorn
 from models.tiny import DEVICE, FAMILIES, assert_alike, build, calls, greedy, pair, step, tokens
+from popcorn._models import loss, structure
 from popcorn._models.structure import round_up
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
@@ -300,3 +301,40 @@ def test_documents_stay_apart_where_the_model_s_own_attention_runs(family, obsta
     with Passive() if obstacle == "mode" else contextlib.nullcontext():
         logits = model(ids, position_ids=positions(DOCUMENTS), **inputs).logits
     assert_alike(logits_and_gradients(model, logits), expected)
+
+
+@every_family
+@pytest.mark.parametrize("inputs", ["plain", "mask of ones", "packed", "cached"])
+def test_rows_without_padding_run_at_a_length_that_recurs(family, inputs, monkeypatch):
+    for module in (structure, loss):
+        monkeypatch.setattr(module, "SHORTEST_ROUNDED", 8)
+    stock, patched = trained(family)
+    ids = tokens(2, 12)
+    given = {"input_ids": ids, "use_cache": inputs == "cached"}
+    given |= {"attention_mask": torch.ones_like(ids)} if inputs == "mask of ones" else {}
+    with calls() as seen:
+        if inputs == "packed":
+            got = logits_and_gradients(patched, patched(**given, position_ids=positions(DOCUMENTS)).logits)
+        else:
+            got = step(patched, **given)
+    assert_alike(got, each_alone(stock, ids, DOCUMENTS) if inputs == "packed" else step(stock, **given), 2e-4)
+    keeps_a_state = inputs == "cached" and "linear_attention" in getattr(stock.config, "layer_types", ())
+    assert tokens_in_the_layers(seen) == {24 if keeps_a_state else 32}
+    if inputs == "cached":
+        ours, theirs = (model(ids[:, :1], past_key_values=model(**given).past_key_values) for model in (patched, stock))
+        assert_alike({0: ours.logits}, {0: theirs.logits}, 2e-4)
+
+
+def test_the_head_runs_at_a_count_that_recurs(monkeypatch):
+    monkeypatch.setattr(loss, "SHORTEST_ROUNDED", 8)
+    stock, patched = trained("llama")
+    with calls() as seen:
+        assert_alike(step(patched, input_ids=tokens(1, 71)), step(stock, input_ids=tokens(1, 71)))
+    assert [len(call["x"]) for call in seen["linear_cross_entropy"]] == [72]
+
+
+def test_a_round_length_adds_little():
+    for seq in range(256, 9000):
+        filler = getattr(structure.Lengthened.of(seq), "filler", 0)
+        assert filler < max(16, seq / 32)
+        assert (seq + filler) % 16 == 0

@@ -11,7 +11,7 @@ from popcorn._models.gated_delta import recur
 from popcorn._models.norms import Unsummed, absorbs_add, add_and_norm
 from popcorn._models.observers import OwnCode, is_intercepted
 from popcorn._models.probe import Fake, Probe, mismatch, stand_in
-from popcorn._models.structure import Causal, Kept, Recurrence
+from popcorn._models.structure import Causal, Kept, Lengthened, Recurrence
 from popcorn._models.swap import Swap, Unfit, install, swap_of
 
 WIDTH = 8  # of the stand-ins
@@ -22,7 +22,7 @@ class _RestoringCache:
     """Stores keys and values in the batch's layout, in an empty cache, and leaves attention those that it gave."""
 
     cache: Any
-    kept: Kept
+    kept: Kept | Lengthened
 
     def update(self, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         self.cache.update(*(self.kept.restore(x.transpose(1, 2)).transpose(1, 2) for x in (k, v)), *args, **kwargs)

@@ -17,7 +17,7 @@ from popcorn._models.observers import descendants, is_inspected
 from popcorn._models.padding import Reads
 from popcorn._models.probe import Fake, Probe, mismatch, stand_in
 from popcorn._models.stack import Stack
-from popcorn._models.structure import HostCopy, is_readable, round_up, upload, wanted_first
+from popcorn._models.structure import SHORTEST_ROUNDED, HostCopy, is_readable, round_up, upload, wanted_first
 from popcorn._models.swap import Swap, Unfit, swap_of
 from popcorn.kernels import cross_entropy, linear_cross_entropy
 
@@ -71,12 +71,14 @@ class _ModelWithLoss(_Model):
         return loss if count is None else loss / (count.to(loss.device) if isinstance(count, Tensor) else count)
 
     def _labelled_only(self, x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """The tokens that have a label, and enough of the others to round up their number."""
+        """The tokens that have a label, and enough others to round up their number."""
         if self._labelled is None or len(x) != len(targets):
             return x, targets
         labelled = self._labelled.read().flatten()
         if (count := round_up(int(labelled.sum()))) >= len(x):
-            return x, targets
+            if count == len(x) or len(x) < SHORTEST_ROUNDED or not len(x) % 128:
+                return x, targets
+            return F.pad(x, (0, 0, 0, count - len(x))), F.pad(targets, (0, count - len(x)), value=self._ignore)
         rows = upload(wanted_first(labelled, count), x.device)
         return x.index_select(0, rows), targets.index_select(0, rows)
 

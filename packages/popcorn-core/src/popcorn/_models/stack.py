@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch.nn import Module
 
 from popcorn import _compat
@@ -32,7 +33,7 @@ from popcorn._models.observers import (
 from popcorn._models.padding import Needs, Reads, Route
 from popcorn._models.probe import Fake, Probe, stand_in
 from popcorn._models.rebinding import rebound
-from popcorn._models.structure import Causal, Kept, Recurrence, upload
+from popcorn._models.structure import Causal, Kept, Lengthened, Recurrence, upload
 from popcorn._models.swap import Swap, Unfit, swap_of
 
 _MASKED = ("sdpa", "eager", "flex_attention")  # FlashAttention takes no mask, and finds the documents itself
@@ -77,7 +78,10 @@ class Stack(Swap):
         if understood and takes_mask and self._takes_structure(model, layers, kwargs):
             has_pads = batch.mask is not None and batch.past == 0 and batch.is_readable
             needs = self._needs(model, layers, batch, popcorn_reads, kwargs) if has_pads else None
+            longer = self._lengthened(model, layers, batch, kwargs, needs)
             real, starts = batch.read()  # last, so that the host did the rest while the device was busy
+            if longer and real is None:
+                return self._at_a_round_length(model, batch, longer, starts, kwargs)
             route = batch.route(real, starts, needs)
             # Eager attention gives a query that sees nothing the mean of all values, where the ops give zero.
             averages = implementation == "eager" and not self.has_sinks
@@ -134,6 +138,31 @@ class Stack(Swap):
             caches=batch.caches,
         )
 
+    def _lengthened(
+        self, model: Any, layers: list[Any], batch: Batch, kwargs: dict[str, Any], needs: Needs | None
+    ) -> Lengthened | None:
+        """For a training batch that turns out to have no padding. Filler would end up in a cached recurrent state."""
+        if not (batch.is_readable and torch.is_grad_enabled()) or batch.past != 0 or (batch.caches and batch.recurs):
+            return None
+        longer = Lengthened.of(batch.tokens.shape[1])
+        if not longer or (needs or self._needs(model, layers, batch, None, kwargs)).fixed_layout:
+            return None
+        return longer
+
+    def _at_a_round_length(
+        self, model: Any, batch: Batch, longer: Lengthened, starts: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        """The filler follows every real token, so none of those sees it."""
+        ids, positions = kwargs.get("input_ids"), kwargs.get("position_ids")
+        embeddings = kwargs["inputs_embeds"] if ids is None else model.embed_tokens(ids)
+        if positions is None:
+            positions = torch.arange(longer.seq, device=embeddings.device)[None]
+        offsets = None if starts is None else batch.offsets(F.pad(starts, (0, longer.filler)))
+        route = Route(Causal(offsets=offsets, kept=longer if batch.caches else None), Recurrence(offsets=offsets))
+        given = {"inputs_embeds": longer.extend(embeddings, 1), "position_ids": longer.extend(positions, -1)}
+        given |= {"popcorn_recurrence": route.recurrence} if batch.recurs else {}
+        return self._in_another_layout(model, route, longer, kwargs | given)
+
     def _by_structure(self, model: Any, route: Route, kwargs: dict[str, Any]) -> Any:
         if route.kept is not None:
             return self._without_padding(model, route, route.kept, kwargs)
@@ -143,8 +172,8 @@ class Stack(Swap):
         return self.structured(model, **kwargs | {"attention_mask": route})
 
     def _without_padding(self, model: Any, route: Route, kept: Kept, kwargs: dict[str, Any]) -> Any:
-        """Runs the layers on the kept tokens, and gives each output the batch's layout again."""
-        ids, positions, as_dict = kwargs.get("input_ids"), kwargs.get("position_ids"), kwargs.get("return_dict")
+        """Runs the layers on the kept tokens."""
+        ids, positions = kwargs.get("input_ids"), kwargs.get("position_ids")
         embeddings = kwargs["inputs_embeds"] if ids is None else model.embed_tokens(ids)
         if positions is None:
             positions, highest = (kept.rows % kept.seq)[None], kept.seq - 1
@@ -152,8 +181,13 @@ class Stack(Swap):
             rows = positions.expand(*positions.shape[:-2], kept.batch, kept.seq).flatten(-2)
             positions, highest = rows[..., None, kept.rows.to(rows.device)], positions.max()
         positions[..., -1].fill_(highest)  # dynamic and long RoPE choose their frequencies by it
-        given = {"input_ids": None, "inputs_embeds": kept.gather(embeddings), "position_ids": positions}
-        outputs = self.structured(model, **kwargs | given | {"attention_mask": route, "return_dict": True})
+        given = {"inputs_embeds": kept.gather(embeddings), "position_ids": positions}
+        return self._in_another_layout(model, route, kept, kwargs | given)
+
+    def _in_another_layout(self, model: Any, route: Route, kept: Kept | Lengthened, kwargs: dict[str, Any]) -> Any:
+        """Runs the layers on `inputs_embeds`, and gives each output the batch's layout again."""
+        as_dict = kwargs.get("return_dict")
+        outputs = self.structured(model, **kwargs | {"input_ids": None, "attention_mask": route, "return_dict": True})
         last = outputs.last_hidden_state
         outputs.last_hidden_state = kept.restore(last)
         if "hidden_states" in outputs:

@@ -15,6 +15,8 @@ from popcorn._compile.inlining import _is_exporting
 from popcorn._models.linear import is_transformed
 from popcorn._runtime.offsets import known_offsets
 
+SHORTEST_ROUNDED = 256  # tokens
+
 
 @dataclass(frozen=True)
 class Kept:
@@ -36,6 +38,28 @@ class Kept:
 
 
 @dataclass(frozen=True)
+class Lengthened:
+    """Rows without padding, which the layers run on with copies of their last token added, to a length that recurs."""
+
+    seq: int
+    filler: int
+
+    @staticmethod
+    def of(seq: int) -> "Lengthened | None":
+        """Adds under 16 tokens or under 3%. A length that is new costs PyTorch and the ops milliseconds on the host."""
+        filler = -seq % max(16, 1 << max(seq.bit_length() - 6, 0))
+        return Lengthened(seq, filler) if filler and seq >= SHORTEST_ROUNDED else None
+
+    def extend(self, x: Tensor, axis: int) -> Tensor:
+        last = x.narrow(axis, self.seq - 1, 1)
+        return torch.cat([x, last.expand([self.filler if i == axis % x.ndim else -1 for i in range(x.ndim)])], axis)
+
+    def restore(self, x: Tensor) -> Tensor:
+        """[batch, longer, ...] as [batch, seq, ...]. The batch may also have been flattened into one row."""
+        return x.reshape(-1, self.seq + self.filler, *x.shape[2:])[:, : self.seq].contiguous()
+
+
+@dataclass(frozen=True)
 class Causal:
     """Stands for an attention mask that hides the future, and whatever else its fields say."""
 
@@ -43,7 +67,7 @@ class Causal:
     visible: Tensor | None = None  # [batch, 1, 1 or seq, keys]; a layer's own keys are the last ones
     offsets: Tensor | None = None  # of the documents in the flattened batch
     blind: Tensor | None = None  # [tokens, 1, 1]: pads with no real token before them, which attend to nothing
-    kept: Kept | None = None  # given if a cache needs the batch's layout back
+    kept: Kept | Lengthened | None = None  # given if a cache needs the batch's layout back
     tables: dict[str, Any] = field(default_factory=dict)  # where the layers of a step share their cast rotary tables
 
     def additive(self, query: Tensor, key: Tensor) -> Tensor:

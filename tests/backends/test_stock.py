@@ -160,3 +160,14 @@ def test_stock_experts_multiply_in_the_dtype_of_autocast(monkeypatch):
 def test_stock_layer_norm_sums_gradients_over_many_rows():
     case = "hidden=8,rows=20000,bias+weight+x=bf16,grad"
     assert check("layer_norm", popcorn.KERNELS["layer_norm"]["stock"], case=case)
+
+
+@pytest.mark.parametrize("hidden", [torch.finfo(torch.float32).min, -1e9])
+def test_a_row_that_a_finite_number_hides_has_the_references_gradients(hidden):
+    q, k, v = (torch.randn(1, 6, 2, 8, requires_grad=True) for _ in range(3))
+    mask = torch.zeros(1, 1, 6, 6).index_fill(2, torch.tensor(0), hidden)
+    found, expected = (
+        torch.autograd.grad(popcorn.kernels.attn(q, k, v, mask=mask, backend=name).sum(), (q, k, v))
+        for name in ("stock", "torch")
+    )
+    torch.testing.assert_close(found, expected)

@@ -110,7 +110,8 @@ def flash(q: Tensor, k: Tensor, v: Tensor, causal: bool, softmax_scale: float | 
     return _align_upstream(y)
 
 
-@ATEN.implements("attn", *_CUDA, _MASK_DTYPE, form="efficient")
+# `stock` trains with an additive mask. It runs this kernel too, but first looks for rows that a finite number hides.
+@ATEN.implements("attn", *_CUDA, _MASK_DTYPE, _CONSTANT_MASK, form="efficient")
 def efficient(
     q: Tensor, k: Tensor, v: Tensor, causal: bool, softmax_scale: float | None, mask: Tensor | None, window: int | None
 ) -> Tensor:

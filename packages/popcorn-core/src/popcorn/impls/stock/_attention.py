@@ -12,7 +12,7 @@ from torch.backends.cuda import SDPAParams, can_use_flash_attention
 
 from popcorn._ops import attention as reference
 from popcorn._ops._common import default_scale, share_heads
-from popcorn.impls.aten._attention import _align_upstream, _aligned, _masking, is_finite
+from popcorn.impls.aten._attention import _align_upstream, _aligned, _masking, _wants_gradient, is_finite
 from popcorn.impls.aten._flash import packed
 from popcorn.impls.chunked.attention import attn as attn_in_blocks
 from popcorn.impls.chunked.packed_attention import attn_varlen as attn_varlen_in_blocks
@@ -20,6 +20,7 @@ from popcorn.impls.stock._backend import STOCK
 from popcorn.plugin import Rule
 
 _GRID_AXIS = 65535  # the most batch entries that a CUDA kernel takes
+_DROWNING = 2.0**12  # from which float32 keeps a log-sum-exp to less than 16-bit precision
 _LARGEST_SINK = 2.0**14  # fits float16 whatever the scale, and outweighs any score
 
 
@@ -91,6 +92,19 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, s
     return y if blind is None else y.masked_fill(blind.transpose(1, 2), 0)
 
 
+def _drowns_a_row(mask: Tensor | None, *inputs: Tensor) -> bool:
+    """Whether a gradient is wanted, and an additive mask hides all of a row with a finite number such as `finfo.min`.
+
+    The fused backward passes rebuild the weights from their log-sum-exp, in which such a number swamps the sum.
+    """
+    if mask is None or not mask.is_floating_point() or not _wants_gradient(mask, *inputs):
+        return False
+    if mask.is_cuda and torch.cuda.is_current_stream_capturing():
+        return True  # the mask cannot be read, and the blocks are right for any
+    peaks = mask.detach().amax(-1)
+    return bool((peaks.isfinite() & (peaks < -_DROWNING)).any())
+
+
 def attn(
     q: Tensor,
     k: Tensor,
@@ -102,7 +116,7 @@ def attn(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    if softcap is not None or (q.is_cpu and not is_finite(q, k, sinks)):
+    if softcap is not None or (q.is_cpu and not is_finite(q, k, sinks)) or _drowns_a_row(mask, q, k, v):
         return attn_in_blocks(q, k, v, causal, softmax_scale, mask, window, softcap, sinks)
     seq, value_dim, result, dtype = q.shape[1], v.shape[3], q.dtype, working_dtype(q, mask)
     if window is not None and (unseen := k.shape[1] - seq - window + 1) > 0:

@@ -188,7 +188,7 @@ def test_a_long_wait_shows_one_line(carried, monkeypatch, capsys):
     capsys.readouterr()
     carried.op(*inputs())
     (line,) = capsys.readouterr().err.splitlines()
-    assert line.startswith("popcorn: measuring mine for scaled_tanh(hidden=16,rows=8")
+    assert line.startswith("popcorn: measuring mine for scaled_tanh on first use")
 
 
 def test_a_copied_cache_serves_another_node(spy, tmp_path, monkeypatch):

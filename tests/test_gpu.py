@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import popcorn
+from popcorn._registry import runner
 from popcorn.bench._cases.grid import modes, real_cases, template
 from popcorn.bench._cases.inputs import draw
 from popcorn.bench._grading.problem import Problem
@@ -96,9 +97,11 @@ def test_another_process_on_the_gpu_is_noticed():
     assert sum(noticed) >= 8
 
 
-def test_a_label_outside_the_vocabulary_gives_nan_and_no_bad_read():
+def test_the_loss_kernel_reads_nothing_for_a_label_outside_the_vocabulary():
+    """Dispatch refuses such labels, but its assertion on the device doesn't stop kernels that are already queued."""
     labels = torch.tensor([3, 10**9, -7], device=CUDA)
-    losses = cross_entropy(randn(3, 100), labels, reduction="none", backend="popcorn")
+    kernel = runner(cross_entropy._spec, cross_entropy._router.implementations()["popcorn"])
+    losses = kernel(*cross_entropy._values((randn(3, 100), labels), {"reduction": "none"}))
     assert losses.isnan().tolist() == [False, True, True]
 
 

@@ -11,6 +11,7 @@ from popcorn._selection.space import Point
 from popcorn.bench._cases.grid import real_cases, template
 from popcorn.bench._cases.sizes import resize
 from popcorn.kernels import rms_norm, titans_linear
+from popcorn.spec._case import Case
 from support.records import CODE, H100, case, record
 
 SPEC = rms_norm._spec
@@ -113,11 +114,22 @@ def test_a_failure_elsewhere_is_not_carried_over_as_a_pass():
     assert level(records, 64, stack=A100) == "suspect"
 
 
-@pytest.mark.parametrize("change", [{"fingerprint": "old"}, {"library": "0.1"}, {"contract": "old"}, {"rules": 0}])
+@pytest.mark.parametrize("change", [{"fingerprint": "old"}, {"library": "0.1"}, {"contract": "old"}])
 def test_a_stale_record_ranks_but_does_not_vouch(change):
     (verdict,) = ranked([record("k", 64, ms=1.0, code=replace(CODE, **change))], 64)
     assert (verdict.level, verdict.is_vouched) == ("stale", False)
     assert verdict.estimate.cost_ms == pytest.approx(1.0)
+
+
+def test_a_pass_from_before_a_hazard_vouches_only_where_that_has_no_bearing():
+    def verdict(rows, rules):
+        """With one row, the gradient of the bias equals the upstream gradient, whose memory a kernel may return."""
+        call = Case.of({"rows": rows, "hidden": 64}, dict.fromkeys(("x", "weight", "bias"), "bfloat16"), {}, True)
+        passed = replace(record("k", rows, code=replace(CODE, rules=rules)), case=call)
+        at = Point.of(SPEC, call, SPEC.facts(call))
+        return rank(Evidence(SPEC, [passed]), call, at, H100, [Candidate("k", CODE)], "time")[0].level
+
+    assert [verdict(1, rules=1), verdict(1, rules=2), verdict(8, rules=1)] == ["stale", "exact", "exact"]
 
 
 def test_unmeasured_never_beats_measured():

@@ -70,8 +70,7 @@ def test_last_bits_that_vary_are_a_note_and_bar_only_deterministic_calls():
     assert spy.ran(x, gain, bench=True) == "jittery"
     torch.use_deterministic_algorithms(True)
     try:
-        with pytest.warns(popcorn.UnvalidatedWarning):
-            assert spy.ran(x, gain) == "torch"
+        assert spy.ran(x, gain) == "torch"
     finally:
         torch.use_deterministic_algorithms(False)
 

@@ -56,9 +56,9 @@ class Measurer:
                 self._learnt()
                 found.extend(records)
 
-        what = f"{', '.join(verdict.name for verdict in verdicts)} for {self._spec.name}({call.case})"
+        what = f"{', '.join(verdict.name for verdict in verdicts)} for {self._spec.name}"
         dtype = autocast_dtype(call.device)
-        line = f"popcorn: measuring {what}, once; results go to {policy.cache_dir}"
+        line = f"popcorn: measuring {what} on first use; results go to {policy.cache_dir}"
         with _progress(line), untraced(), autocast(call.device, dtype):
             if call.opaque:  # the harness cannot read the caller's tensors, so it gets others like them
                 call = replace(call, arguments=CallMeta.of(self._spec, call).arguments(), opaque=None)

@@ -6,16 +6,13 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
-
 from popcorn import _config
+from popcorn._dispatch import peers
 from popcorn._dispatch.call import Call
 from popcorn._dispatch.explanation import Explanation
 from popcorn._dispatch.metadata import CallMeta
 from popcorn._dispatch.router import ROUTERS
 from popcorn._text import duration, table
-from popcorn.spec._case import Case
-from popcorn.spec._contract import Spec
 
 
 class Workload:
@@ -43,22 +40,29 @@ class Workload:
         return len(self._distinct())
 
     def __repr__(self) -> str:
-        counts: Counter[tuple[Spec, Case, torch.device, str, str]] = Counter()
+        """Calls that differ only in their lengths share a row, which shows the longest."""
+        groups: dict[tuple[str, str, object], list[tuple[CallMeta, int]]] = {}
         with self._lock:
             for (meta, winner, evidence), count in self._counts.items():
-                counts[meta.spec, meta.case, meta.device, winner, evidence] += count
-        rows = [
-            (count, spec.name, winner, evidence, _cost(spec, case, device, winner), device.type, case)
-            for (spec, case, device, winner, evidence), count in counts.items()
-        ]
+                kind = peers.kind_of(meta.spec, meta.case), meta.case.scalars, meta.device
+                groups.setdefault((winner, evidence, kind), []).append((meta, count))
+        rows = []
+        for (winner, evidence, _), calls in groups.items():
+            meta = max((meta for meta, _ in calls), key=lambda meta: meta.case.dims)
+            others = len({meta.case for meta, _ in calls}) - 1
+            case = f"{meta.case}{f' and {others} shorter' * bool(others)}"
+            total = sum(count for _, count in calls)
+            rows.append((total, meta.spec.name, winner, evidence, _cost(meta, winner), meta.device.type, case))
         heading = "calls", "op", "ran", "evidence", "each", "device", "case"
         return table([heading, *rows]) if rows else "a workload with no calls"
 
 
-def _cost(spec: Spec, case: Case, device: torch.device, winner: str) -> str:
+def _cost(meta: CallMeta, winner: str) -> str:
     """What the records say that one call takes."""
-    call = Call.at(spec, {}, case, device, None)
-    verdicts = ROUTERS[spec.name].decider.survey.verdicts(call, replace(_config.current_policy(), bench=True), None)
+    call = Call.at(meta.spec, {}, meta.case, meta.device, None)
+    verdicts = ROUTERS[meta.spec.name].decider.survey.verdicts(
+        call, replace(_config.current_policy(), bench=True), None
+    )
     estimate = next((v.estimate for v in verdicts if v.name == winner and not v.is_guess), None)
     return duration(estimate.cost_ms if estimate else None)
 

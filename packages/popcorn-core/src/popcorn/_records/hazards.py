@@ -4,7 +4,7 @@ A record holds the version of the rules that it was graded under. An older pass 
 newer hazard bears on, and a failure stays one. For a new hazard, raise `RULES` and add a row to `_HAZARDS`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import torch
@@ -89,6 +89,11 @@ _HAZARDS = {ALIASING: _Hazard(2, _passes_through), LONG_MEMORY: _Hazard(2, _sums
 def conditions_met(hazard: str, spec: Spec, case: Case) -> set[str]:
     """Empty unless the hazard bears on the case."""
     return _HAZARDS[hazard].conditions(spec, case)
+
+
+def exposure(spec: Spec, case: Case) -> Hashable:
+    """Equal for the cases on which the same passes lack the same hazards."""
+    return tuple(frozenset(hazard.conditions(spec, case)) for hazard in _HAZARDS.values())
 
 
 def lacking_hazards(spec: Spec, passed: Record, case: Case | None = None) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from popcorn._records.blame import is_doubtful
 from popcorn._records.catalogue import Catalogue, family_of, take
+from popcorn._records.hazards import exposure, lacking_hazards
 from popcorn._records.record import FAILURES, JOB, PROBED, REFERENCE, Code, Record, Stack
 from popcorn._selection.estimate import Estimate, Sample, Timings
 from popcorn._selection.space import BRACKETED, EXACT, EXTRAPOLATED, NEAR, Passes, Point
@@ -16,7 +17,7 @@ from popcorn.spec._contract import Spec
 
 CHECKED = "checked"  # a running job has graded calls like this one, here
 CARRIED = "carried"  # passed on another stack
-STALE = "stale"  # other code passed, or a portable backend passed with other options
+STALE = "stale"  # other code passed, a hazard is newer than the pass, or portable code passed with other options
 SUSPECT = "suspect"  # failed with other code, on another stack or perhaps through no fault of its own
 FAILED = "failed"
 UNMEASURED = "unmeasured"
@@ -45,9 +46,11 @@ class Standing:
 class _Source:
     """The verdicts on one version of the code on one stack, as they bear on calls with certain traits."""
 
-    def __init__(self, spec: Spec, rows: Sequence[Placed], traits: tuple[str, ...], portable: bool) -> None:
-        self._spec = spec
+    def __init__(self, spec: Spec, rows: Sequence[Placed], case: Case, portable: bool) -> None:
+        self._spec, traits = spec, case.traits
         passes = [(r, p) for r, p in rows if r.status == "pass" and _covers(r, traits)]
+        self.has_passes = bool(passes)
+        passes = [(r, p) for r, p in passes if not lacking_hazards(spec, r, case)]
         failures = [(r, p) for r, p in rows if r.status in FAILURES and set(r.case.traits) <= set(traits)]
         self.failures = [(r, p) for r, p in failures if not is_doubtful(r)]
         self.doubts = [(r, p) for r, p in failures if is_doubtful(r)]
@@ -91,10 +94,10 @@ class VariantEvidence:
         groups = defaultdict(list)
         for record, point in rows:
             groups[record.code, record.stack].append((record, point))
-        self._native = _Source(spec, groups.pop((candidate.code, stack), []), case.traits, candidate.portable)
+        self._native = _Source(spec, groups.pop((candidate.code, stack), []), case, candidate.portable)
         self._graded = {point.sizes for point in self._native.region.points}
 
-        sources = [(code, _Source(spec, group, case.traits, candidate.portable)) for (code, _), group in groups.items()]
+        sources = [(code, _Source(spec, group, case, candidate.portable)) for (code, _), group in groups.items()]
         self._same_code = [source for code, source in sources if code == candidate.code]
         self._other_code = [source for code, source in sources if code != candidate.code]
         self._suspicions = [(r, p, self._native) for r, p in self._native.doubts]
@@ -143,7 +146,7 @@ class VariantEvidence:
         if any(source.judge(case, at).level not in (FAILED, UNMEASURED) for source in self._same_code):
             # Whether a kernel repeats itself bit for bit depends on the stack.
             return Standing(CARRIED, probed=DETERMINISTIC not in case.traits)
-        has_passed = any(source.points for source in (self._native, *self._same_code, *self._other_code))
+        has_passed = any(source.has_passes for source in (self._native, *self._same_code, *self._other_code))
         return Standing(STALE if has_passed or self._borrows else UNMEASURED, probed=False)
 
     def _suspicion(self, case: Case, at: Point, this_device_only: bool) -> Record | None:
@@ -194,7 +197,7 @@ class Evidence:
         self._variants: dict[Hashable, VariantEvidence] = {}
 
     def of_variant(self, candidate: Candidate, case: Case, variant: Hashable, stack: Stack) -> VariantEvidence:
-        key = candidate, variant, case.traits, stack
+        key = candidate, variant, case.traits, stack, exposure(self.spec, case)
         if key not in self._variants:
             self._variants[key] = VariantEvidence(self, candidate, case, stack)
         return self._variants[key]

@@ -32,6 +32,8 @@ class Axis:
         return self.names == (self.text,) and not self.broadcasts
 
     def size(self, facts: Mapping[str, Any]) -> int:
+        if self.text in facts:
+            return int(facts[self.text])
         return int(eval(self.formula, {"__builtins__": {}}, facts))
 
 

@@ -25,7 +25,7 @@ from popcorn.bench._grading.solution import Function
 from popcorn.bench._live.real_size import RealSize, real_bytes
 from popcorn.bench._live.sizes import neighbours, usable_bytes, varying_work
 from popcorn.bench._live.trials import Trials, step_like
-from popcorn.bench._timing.timer import measure
+from popcorn.bench._timing.timer import is_steady, measure
 from popcorn.bench._workers.run import default_workers
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
@@ -35,7 +35,8 @@ _OWN_VALUES_WORK = {"cpu": 2**21, "cuda": 2**23}
 _TIMEOUT_SECONDS = {"cpu": 20.0, "cuda": 180.0}
 _PROCESS_BYTES = 2**30  # a CUDA context with its libraries, and a hazard's tensors
 _MOST_PARTS = 4  # into which one implementation's hazards are split; each part compiles the plain kernels too
-_ROUNDS = 2  # a job disturbs timings, so the candidates take turns and each one's least counts
+# A job disturbs timings, so the candidates take turns and each one's least counts. Unsteady ones get more turns.
+_ROUNDS, _MOST_ROUNDS = 2, 5
 
 
 def measure_call(
@@ -206,10 +207,15 @@ def _on_own_values(spec: Spec, call: Call, case: Case, fn: Function) -> float:
 
 def _timings(checks: Sequence[_Check], meta: CallMeta, kept: Mapping[str, Tensor], peaks: bool) -> list[Record]:
     best: dict[_Check, Record] = {}
-    for turn in range(_ROUNDS if len(checks) > 1 else 1):
+    for turn in range(_MOST_ROUNDS):
         for check in checks:
             before = best.get(check)
-            if turn and not (before and before.timing and _is_close(before, best.values())):
+            is_open = (
+                before
+                and before.timing
+                and (not is_steady(before.timing) or (turn < _ROUNDS and _is_close(before, best.values())))
+            )
+            if turn and not is_open:
                 continue
             passed = replace(
                 check.records()[0], case=meta.case, depth=PROBED if check.thorough and not meta.case.traits else JOB

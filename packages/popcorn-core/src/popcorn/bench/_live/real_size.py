@@ -175,7 +175,14 @@ class _Copies:
             self._axes[name] = next((i for i in grown if (name, i - spec.tensors[name].leading) not in broadcast), None)
             if name in growth and growth[name][0] is not None and self._axes[name] is None:
                 powers[name] += 1  # broadcast, so its gradient is a sum over the copies
-        scales = {key: float(self._copies) ** power for key, power in powers.items() if power}
+        # A mean's gradients shrink with the rows, and would underflow float16. Like a loss scaler, this undoes that.
+        is_mean = any(power < 0 for key, power in powers.items() if isinstance(key, str))
+        self._loss_scale = 1 << self._copies.bit_length() - 1 if is_mean else 1
+        scales = {
+            key: self._copies**power * (self._loss_scale if isinstance(key, str) else 1)
+            for key, power in powers.items()
+        }
+        scales = {key: float(scale) for key, scale in scales.items() if scale != 1}
         self.tile = _Tile(meta, drawn, _solver(meta, tile), scales)
 
     def _grown(self, key: Key, x: Tensor) -> Tensor:
@@ -196,7 +203,9 @@ class _Copies:
             raise Wrong(f"returned {len(outputs)} results, not {tile.output_count}")
         shares = [self._grade(i, outputs[i], self._shape(i, arguments)) for i in indices]
         inputs = {name: arguments[name] for name in tile.trainable if arguments[name].requires_grad}
-        upstream = {i: self._grown(i, seed).reshape(outputs[i].shape) for i, seed in tile.upstream.items()}
+        upstream = {
+            i: self._loss_scale * self._grown(i, seed).reshape(outputs[i].shape) for i, seed in tile.upstream.items()
+        }
         found = gradients(outputs, upstream, inputs)
         del outputs, upstream
         shares += [self._grade(name, found.pop(name), inputs[name].shape) for name in inputs]

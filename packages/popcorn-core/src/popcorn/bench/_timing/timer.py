@@ -96,13 +96,13 @@ def measure_alone(step: Step) -> Timing:
 def measure_steadily(step: Step) -> Timing:
     """`measure_alone`, and again while a GPU's repeats disagree. A disturbance only adds time, so the least counts."""
     timings = [measure_alone(step)]
-    while step.device.type == "cuda" and len(timings) < _MOST_ATTEMPTS and not _is_steady(timings[-1]):
+    while step.device.type == "cuda" and len(timings) < _MOST_ATTEMPTS and not is_steady(timings[-1]):
         time.sleep(_PAUSE_SECONDS)
         timings.append(measure_alone(step))
     return min(timings, key=lambda timing: timing.cost_ms)
 
 
-def _is_steady(timing: Timing) -> bool:
+def is_steady(timing: Timing) -> bool:
     return timing.spread_ms <= _STEADY_SHARE * timing.device_ms + _STEADY_MS
 
 

@@ -8,7 +8,7 @@ import torch
 
 import popcorn
 from popcorn import _registry
-from popcorn._cli import main
+from popcorn._cli import demo, main
 from popcorn._records import store
 
 SMALL = "hidden=8,rows=2,x=fp32"
@@ -159,12 +159,18 @@ def test_fill_resumes_and_merged_records_steer_dispatch(cli, faulty, tmp_path):
     assert evidence() == "exact"
 
 
-def test_the_demo_measures_and_picks_checked_winners(cli, tmp_path):
-    decisions = cli("demo --device cpu --json")
-    assert len(decisions) >= 3
-    for decision in decisions:
+def test_the_demo_measures_and_shows_checked_winners_in_a_short_table(capsys, tmp_path, monkeypatch):
+    decisions, decide = [], demo._decision
+    monkeypatch.setattr(demo, "_decision", lambda *args: decisions.append(decide(*args)) or decisions[-1])
+    assert main(["demo", "--device", "cpu"]) == 0
+    out, err = capsys.readouterr()
+    assert (err, len(decisions), len(out.splitlines()), out.count("`popcorn ")) == ("", 4, 10, 1)
+    for decision, row in zip(decisions, out.splitlines()[3:7], strict=True):
         timed = [c for c in decision["candidates"] if c["cost_ms"]]
         assert len(timed) >= 2
         assert {c["evidence"] for c in timed} == {"exact", "reference"}
         assert decision["winner"] == min(timed, key=lambda c: c["cost_ms"])["name"]
+        costs = {c["name"]: c["cost_ms"] for c in timed}
+        op, winner, *_, speedup = row.split()
+        assert (op, winner, speedup) == (decision["op"], decision["winner"], f"{costs['torch'] / costs[winner]:.2f}x")
     assert not list(tmp_path.rglob("*.parquet"))

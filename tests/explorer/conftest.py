@@ -1,9 +1,12 @@
 import shutil
+from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
+import popcorn
 from popcorn._explorer.packing import pack
 from popcorn._explorer.page import page
+from support.explored import toy_op, toy_records
 
 QUIET = [
     "--disable-gpu",
@@ -62,6 +65,16 @@ class Explorer:
             self.tab.keyboard.press(key)
             self.settle()
 
+    def click(self, role, name):
+        self.tab.get_by_role(role, name=name).first.click()
+        self.settle()
+
+    def chosen(self, *labels):
+        return [self.tab.get_by_label(label, exact=True).input_value() for label in labels]
+
+    def address(self):
+        return dict(parse_qsl(urlsplit(self.tab.url).fragment))
+
     def choose(self, label, value):
         self.tab.get_by_label(label, exact=True).select_option(value)
         self.settle()
@@ -72,6 +85,12 @@ class Explorer:
     def table(self, label):
         rows = self.tab.locator(f'table[aria-label="{label}"] tr')
         return rows.evaluate_all("rows => rows.map(row => [...row.cells].map(cell => cell.textContent))")
+
+
+@pytest.fixture
+def toy():
+    op = toy_op()
+    return {op: toy_records(op), popcorn.KERNELS["hgrn"]: []}
 
 
 @pytest.fixture

@@ -17,13 +17,21 @@ from popcorn._explorer import packing
 from popcorn._explorer.definition import definition
 from popcorn._explorer.measurements import measurements
 from popcorn._records import store
+from popcorn._records.record import CALL, JOB
 from popcorn.spec._case import Case
 from support.explored import case, record, toy_op, toy_records
 
 
-def block(path, name):
-    packed = re.search(rf'id="data-{name}">([^<]*)', path.read_text("utf-8"))[1]
+def decoded(packed):
     return json.loads(gzip.decompress(base64.b64decode(packed)))
+
+
+def block(path, name):
+    return decoded(re.search(rf'id="data-{name}">([^<]*)', path.read_text("utf-8"))[1])
+
+
+def counted(entry):
+    return sum(device["records"] for device in entry["devices"])
 
 
 @pytest.fixture
@@ -41,8 +49,8 @@ def test_the_page_has_a_users_op_and_local_records(tmp_path, opened, capsys):
     assert json.loads(capsys.readouterr().out) == {"page": str(out), "ops": 2, "opened": False}
     index = block(out, "index")
     own, shipped = index["ops"]
-    assert (own["records"], index["modules"], opened) == (len(records), ["support.toy"], [])
-    assert shipped["records"] > 0
+    assert (counted(own), index["modules"], opened) == (len(records), ["support.toy"], [])
+    assert counted(shipped) > 0
     assert set(block(out, "op-0")["results"]["backend"]) == {"torch", "nimble", "steady", "wrong"}
 
 
@@ -68,7 +76,7 @@ def test_workers_pack_what_one_process_does(tmp_path, monkeypatch):
         monkeypatch.setattr(packing, "_OPS_PER_WORKER", 1)
         monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1})
         assert list(packing.pack_known(names)) == alone
-    assert [packed.entry["records"] for packed in alone] == [len(records), 0]
+    assert [counted(packed.entry) for packed in alone] == [len(records), 0]
 
 
 def test_an_op_is_packed_again_only_when_its_records_or_backends_change(tmp_path, monkeypatch):
@@ -91,9 +99,14 @@ def test_an_op_is_packed_again_only_when_its_records_or_backends_change(tmp_path
     assert entry()["backends"] == [*first["backends"], "mine"]
     small = Case.of({"rows": 2, "hidden": 8}, dict.fromkeys(op._spec.tensors, "bfloat16"), {}, False)
     store.append(store.local_store(tmp_path / "cache"), [record(op, "mine", small, 1.0)])
-    assert "mine" in [row["backend"] for row in entry()["standings"]]
-    register(torch.add)  # which makes that record stale
-    assert "mine" not in [row["backend"] for row in entry()["standings"]]
+
+    def state():
+        results = decoded(next(packing.pack_known(["swiglu"])).measurements)["results"]
+        return results["state"][results["backend"].index("mine")]
+
+    assert state() == "passed"
+    register(torch.add)
+    assert state() == "stale"
 
 
 def test_mistakes_name_the_fix_before_any_work(tmp_path, capsys, monkeypatch):
@@ -111,6 +124,22 @@ def test_every_op_has_a_definition():
         assert found["summary"]
         assert f"def {op.__name__}(" in found["source"]
         assert all(parameter["type"] for parameter in found["parameters"])
+    assert definition(popcorn.KERNELS["rms_norm"])["stock"] == ["stock"]
+
+
+def test_a_pass_short_of_every_hazard_is_not_called_passed():
+    op = toy_op()
+    job, strided = record(op, "nimble", case(8), depth=JOB), case(8).having("strided")
+    crash = record(op, "nimble", strided, status="crash", depth=JOB)
+    for records, states in [
+        ([job], ["checked"]),
+        ([replace(job, depth=CALL)], ["unmeasured"]),
+        ([replace(record(op, "nimble", case(8)), code=replace(job.code, rules=1))], ["checked"]),
+        ([job, crash], ["limited"]),
+        ([replace(job, case=strided), crash], ["failed"]),
+        ([replace(job, case=case(8).having("frozen")), crash], ["checked", "failed"]),
+    ]:
+        assert measurements(op, records)["results"]["state"] == states
 
 
 def test_odd_records_cost_only_their_own_place_in_the_charts():

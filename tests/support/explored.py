@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from popcorn._records.record import CALL, Record, Stack, Timing
+from popcorn._records.record import JOB, Record, Stack, Timing
 from popcorn._registry import code_of
 from popcorn.spec._case import Case
 from support.records import H100
@@ -22,9 +22,9 @@ def case(rows, hidden=1024, dtype="bfloat16", grad=False):
     return Case.of({"rows": rows, "hidden": hidden}, {"x": dtype, "gain": dtype}, {}, grad)
 
 
-def record(op, impl, case, ms=None, status="pass", peak=2**20, stack=H100, **fields):
+def record(op, impl, case, ms=None, status="pass", peak=2**20, stack=H100, host=0.0, **fields):
     code = code_of(op._spec, op._router.implementations()[impl])
-    timing = ms and Timing(ms, 0.0, 2 * ms * case.grad, 0.0, 0.0, peak)
+    timing = ms and Timing(ms, 0.0, 2 * ms * case.grad, 0.0, host, peak)
     return Record(op.__name__, impl, code, stack, case, status, timing=timing, **fields)
 
 
@@ -48,7 +48,7 @@ def toy_records(op):
         record(op, "steady", case(8).having("strided"), status="crash", detail="an illegal address"),
         record(op, "torch", case(512, 4096), 0.5),
         record(op, "nimble", case(512, 4096), status="oom", detail="no room"),
-        record(op, "steady", case(8, 4096), depth=CALL),
+        record(op, "steady", case(8, 4096), depth=JOB),
         *(record(op, impl, case(8, grad=True), ms) for impl, ms in (("torch", 1.0), ("steady", 0.5))),
         *(record(op, impl, case(8, dtype="float32"), ms) for impl, ms in (("torch", 1.0), ("nimble", 3.0))),
         *(record(op, impl, case(8), ms, stack=UNKNOWN_GPU) for impl, ms in (("torch", 1.0), ("steady", 0.2))),

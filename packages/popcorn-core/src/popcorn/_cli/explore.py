@@ -12,7 +12,7 @@ from tqdm import tqdm
 from popcorn._cli.common import UsageError, command, find_ops, print_json
 from popcorn._config import current_policy
 from popcorn._explorer.packing import pack_known
-from popcorn._explorer.page import page
+from popcorn._explorer.page import has_only_core, page
 
 
 def add_to(commands: Any) -> None:
@@ -36,6 +36,8 @@ def explore(options: argparse.Namespace) -> None:
         print_json({"page": str(path), "ops": len(names), "opened": opened})
     else:
         print(f"Opened {path}." if opened else f"Wrote {path}. Open it in a browser, on this machine or any other.")
+        if has_only_core():
+            print("It leaves out other libraries' kernels until you install their packages; see docs/backends.md.")
 
 
 def _require_writable(path: Path) -> None:

@@ -7,7 +7,7 @@ from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
 
 # A record may be of an earlier declaration of the op, with other names and dimensions.
-_UNPLACEABLE = (ArithmeticError, AttributeError, LookupError, NameError, TypeError, ValueError)
+_DECLARATION_ERRORS = (ArithmeticError, AttributeError, LookupError, NameError, TypeError, ValueError)
 
 
 def describe(spec: Spec, case: Case, timed: bool) -> dict[str, Any]:
@@ -29,12 +29,12 @@ def _place(spec: Spec, case: Case, dtype: str) -> dict[str, Any]:
             "bytes": least_bytes(spec, case),
             "flops": round(flops(spec, case)),
         }
-    except _UNPLACEABLE:
+    except _DECLARATION_ERRORS:
         return {}
 
 
 def _options(spec: Spec, case: Case, usual: str) -> str:
-    """How the call differs from the plainest one in its dtype."""
+    """The label for the Options filter: optional tensors, tensors in another dtype, scalars and traits."""
     words = []
     for name, dtype in case.dtypes:
         declared = spec.tensors[name].type
@@ -43,4 +43,4 @@ def _options(spec: Spec, case: Case, usual: str) -> str:
         elif declared.optional:
             words.append(name)
     words += [f"{name}={value!r}" for name, value in case.scalars]
-    return ", ".join(words) or "defaults"
+    return ", ".join([*words, *case.traits]) or "defaults"

@@ -8,7 +8,7 @@ from popcorn.spec._params import REQUIRED, Param, TensorParam
 
 
 def definition(op: Op[Any]) -> dict[str, Any]:
-    spec = op._spec
+    spec, impls = op._spec, op._router.implementations()
     summary, _, text = (inspect.getdoc(spec.reference) or "").partition("\n\n")
     return {
         "name": spec.name,
@@ -17,7 +17,8 @@ def definition(op: Op[Any]) -> dict[str, Any]:
         "parameters": [_parameter(param) for param in spec.params],
         "rules": [rule.says for rule in spec.requires],
         "source": _source(op),
-        "backends": list(op._router.implementations()),
+        "backends": list(impls),
+        "stock": [name for name, impl in impls.items() if impl.backend.stock],
     }
 
 

@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import signal
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -15,11 +16,10 @@ from typing import Any
 
 import torch
 
+from popcorn._explorer.cache import cached
 from popcorn._explorer.definition import definition
 from popcorn._explorer.measurements import measurements
-from popcorn._explorer.memo import remembered
 from popcorn._records.record import Record
-from popcorn.bench._coverage import standings
 from popcorn.bench._stores import known_records
 from popcorn.kernels._op import KERNELS, Op
 
@@ -30,12 +30,14 @@ _OPS_PER_WORKER = 8
 @dataclass(frozen=True)
 class Packed:
     entry: dict[str, Any]  # in the index, which is read when the page opens
-    measurements: str  # read when the op is opened
+    measurements: str  # read when a view needs them
 
 
 def pack(op: Op[Any], records: Sequence[Record]) -> Packed:
     recorded = sorted({record.impl for record in records})
-    entry = {**definition(op), "records": len(records), "recorded": recorded, "standings": list(standings(records))}
+    counts = Counter((record.stack.device, record.stack.kind) for record in records)
+    devices = [{"name": name, "kind": kind, "records": count} for (name, kind), count in counts.items()]
+    entry = {**definition(op), "devices": devices, "recorded": recorded}
     return Packed(entry, encode(measurements(op, records)))
 
 
@@ -59,7 +61,7 @@ def pack_known(names: Sequence[str]) -> Iterator[Packed]:
 
 def _pack_known(name: str) -> Packed:
     op = KERNELS[name]
-    return Packed(**remembered(op, lambda: vars(pack(op, known_records([name])))))
+    return Packed(**cached(op, lambda: vars(pack(op, known_records([name])))))
 
 
 def _start_worker() -> None:

@@ -6,12 +6,13 @@ import {card, note, table} from "dom";
 import * as format from "format";
 import {look} from "looks";
 import {MEASURES} from "measures";
+import {isRight} from "ranking";
 
 const LIMIT = {stroke: "var(--muted)", strokeDasharray: "3 3"};
 const LIMIT_LABEL = {fill: "var(--muted)", textAnchor: "start", frameAnchor: "left", dx: 4, dy: -7};
 
 /** `results` are timed, and differ only in backend and size. `limit` is the most that the device allows. */
-export function curves(op, results, measure, limit) {
+export function curves(results, measure, limit) {
   const {title, about} = MEASURES[measure];
   const known = results.filter((result) => result[measure] != null);
   const points = d3.sort(
@@ -21,7 +22,7 @@ export function curves(op, results, measure, limit) {
   );
   if (!points.length) return null;
   const cases = [...new Set(points.map((point) => point.case))];
-  const options = (width) => plot(op, points, cases, measure, limit, width);
+  const options = (width) => plot(points, cases, measure, limit, width);
   return card(
     title,
     note(about),
@@ -29,7 +30,7 @@ export function curves(op, results, measure, limit) {
   );
 }
 
-function plot(op, points, cases, measure, limit, width) {
+function plot(points, cases, measure, limit, width) {
   const {x, scale, axis, marginBottom} = sizeAxis(cases, width);
   const y = (point) => point[measure];
   const drawn = points.filter((point) => y(point) > 0 || !isLogarithmic(measure));
@@ -37,8 +38,8 @@ function plot(op, points, cases, measure, limit, width) {
   const lines = d3
     .groups(drawn, (point) => point.backend)
     .flatMap(([backend, own]) => {
-      const {colour, symbol, dash} = look(op, backend);
-      const [stale, fresh] = [true, false].map((wanted) => own.filter((point) => (point.state === "stale") === wanted));
+      const {colour, symbol, dash} = look(backend);
+      const [stale, fresh] = [own.filter((point) => !isRight(point)), own.filter(isRight)];
       const line = {stroke: colour, strokeWidth: 1.75, strokeDasharray: dash, opacity: fresh.length ? 1 : 0.4};
       return [
         Plot.line(own, {x, y, z: (point) => decodes(point.case), ...line}),
@@ -114,7 +115,7 @@ function tooltip(result) {
 
 function numbers(points, cases, measure) {
   const {title, text} = MEASURES[measure];
-  const cell = (point) => `${text(point?.[measure])}${point?.state === "stale" ? " (stale)" : ""}`;
+  const cell = (point) => `${text(point?.[measure])}${point && !isRight(point) ? ` (${point.state})` : ""}`;
   const columns = d3
     .groups(points, (point) => point.backend)
     .map(([backend, own]) => ({

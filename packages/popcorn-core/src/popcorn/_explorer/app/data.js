@@ -1,4 +1,6 @@
-// Reads the data blocks that page.py wrote. An op's records are decoded when it is first opened.
+// Reads the data blocks that page.py wrote. An op's records are decoded when a view first needs them.
+
+import {isRight} from "ranking";
 
 export const REFERENCE = "torch";
 
@@ -14,10 +16,26 @@ function rowsOf(columns) {
 
 const index = await decode("index");
 export const OPS = index.ops.map((op, position) => ({...op, position, modules: index.modules}));
+export const {backends: BACKENDS, only_core: ONLY_CORE} = index;
 
-/** The stacks that the op was measured on, each with its grid and its results. */
-export function stacksOf(op) {
-  return (op.stacks ??= decode(`op-${op.position}`).then(link));
+/** Each device's type and number of records, by its name. */
+export const DEVICES = d3.rollup(
+  OPS.flatMap((op) => op.devices).sort((a, b) => d3.ascending(a.name, b.name)),
+  (own) => ({kind: own[0].kind, records: d3.sum(own, (device) => device.records)}),
+  (device) => device.name,
+);
+
+/** Gives the op its `stacks`: those that it was measured on, each with its grid and its results. */
+export async function load(op) {
+  op.stacks = await (op.loading ??= decode(`op-${op.position}`).then(link));
+}
+
+export const timings = (stack) => d3.count(stack.results, (result) => result.device);
+
+/** Of the op's stacks on a device, the one with the software of `like`, or else the one with most timings. */
+export function stackOn(op, device, like) {
+  const stacks = op.stacks.filter((stack) => stack.device === device);
+  return stacks.find((stack) => stack.software === like?.software) ?? d3.greatest(stacks, timings);
 }
 
 function link(tables) {
@@ -34,6 +52,11 @@ function link(tables) {
     const result = {...row, case: cases[row.case], failures: failures.get(key(row)) ?? []};
     const stack = stacks[row.stack];
     stack.results.push(row.forward ? {...result, ...derived(result, stack.limits)} : result);
+  }
+  for (const {results} of stacks) {
+    const timed = results.filter((result) => result.backend === REFERENCE && result.device && isRight(result));
+    const references = d3.index(timed, (result) => result.case);
+    for (const result of results) result.reference = references.get(result.case);
   }
   return stacks;
 }
@@ -54,16 +77,5 @@ function derived({forward, backward, host, case: {bytes, flops, grad}}, limits) 
   };
 }
 
-/** One new token is another regime than a prompt, so such cases come first and get lines of their own. */
+/** Whether a case decodes one token. Its times don't lie on a prompt's curve, so it comes first, on its own line. */
 export const decodes = (c) => c.size.length > 1 && c.size.some(([name, size]) => name === "seq" && size === 1);
-
-/** Only today's code, where it gave the right answer, can win. */
-export const isRight = (result) => ["passed", "limited", "checked"].includes(result.state);
-
-/** The results that can win by this measure, best first. */
-export const ranked = (results, measure) =>
-  d3.sort(
-    results.filter((result) => isRight(result) && result[measure] != null),
-    (r) => r[measure],
-    (r) => r.cost,
-  );

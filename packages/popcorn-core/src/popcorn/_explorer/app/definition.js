@@ -54,11 +54,8 @@ export function definition(op) {
     ),
     card(
       "Backends",
-      h(
-        "div",
-        {class: "legend"},
-        op.backends.map((name) => named(op, name)),
-      ),
+      h("div", {class: "legend"}, op.backends.map(named)),
+      op.stock.length > 0 && note("stock is PyTorch's own function. Like the reference, it runs without a pass."),
     ),
     op.source &&
       card("Reference", note("Every backend is graded against this."), scroller("Reference", h("pre", {}, op.source))),

@@ -2,6 +2,7 @@
 
 const PAGE_ROWS = 50;
 const opened = new Set();
+let lastCopied;
 
 /** An element. Attributes named on… are listeners. Null and false are left out, as attributes and as children. */
 export function h(tag, attributes = {}, ...children) {
@@ -24,8 +25,8 @@ export const badge = (state) => h("span", {class: "badge", style: `--state: var(
 export const scroller = (label, content) =>
   h("div", {class: "scroller", role: "group", "aria-label": label, tabindex: 0}, content);
 
-/** A column is {title, cell: row => content, numeric}. The first one names its row. Long tables grow on request. */
-export function table(label, columns, rows) {
+/** A column is {title, cell: row => content, numeric, order}. The first one names its row. Long tables grow on request. */
+export function table(label, columns, rows, most = PAGE_ROWS) {
   const kind = (column) => (column.numeric ? "numeric" : null);
   const line = (row) =>
     h(
@@ -36,16 +37,16 @@ export function table(label, columns, rows) {
   const head = h(
     "tr",
     {},
-    columns.map((column) => h("th", {class: kind(column), scope: "col"}, column.title)),
+    columns.map((column) => h("th", {class: kind(column), scope: "col", "aria-sort": column.order}, column.title)),
   );
-  const body = h("tbody", {}, rows.slice(0, PAGE_ROWS).map(line));
+  const body = h("tbody", {}, rows.slice(0, most).map(line));
   const shown = scroller(label, h("table", {"aria-label": label}, h("thead", {}, head), body));
-  return [shown, rest(rows, line, body, shown)];
+  return [shown, rows.length > most && rest(rows, line, body, shown)];
 }
 
 export function list(rows, item) {
   const items = h("ul", {class: "findings", tabindex: -1}, rows.slice(0, PAGE_ROWS).map(item));
-  return [items, rest(rows, item, items, items)];
+  return [items, rows.length > PAGE_ROWS && rest(rows, item, items, items)];
 }
 
 function rest(rows, draw, parent, focus) {
@@ -54,7 +55,7 @@ function rest(rows, draw, parent, focus) {
     event.target.remove();
     focus.focus({preventScroll: true});
   };
-  return rows.length > PAGE_ROWS && h("button", {class: "more", onclick}, `Show all ${rows.length}`);
+  return h("button", {class: "more", onclick}, `Show all ${rows.length}`);
 }
 
 /** Its content is built when it is first opened, and it stays open when the view is drawn again. */
@@ -73,12 +74,15 @@ export function command(text) {
   const code = h("code", {}, text);
   const onclick = async ({target}) => {
     getSelection().selectAllChildren(code);
+    let outcome = "Copied";
     try {
       await navigator.clipboard.writeText(text);
-      target.textContent = "Copied";
     } catch {
-      target.textContent = "Selected";
+      outcome = "Selected";
     }
+    if (lastCopied) lastCopied.textContent = "Copy";
+    lastCopied = target;
+    target.textContent = outcome;
   };
   return h("div", {class: "command"}, code, h("button", {onclick, "aria-live": "polite"}, "Copy"));
 }

@@ -1,118 +1,118 @@
-// The first page: each backend's speed-up over the reference, for every op on one device.
+// The first page: how fast each op is on one device, and how much of it is unmeasured.
 
-import {chart, marginFor} from "chart";
-import {OPS, REFERENCE} from "data";
+import {BACKENDS, DEVICES, ONLY_CORE, OPS, stackOn} from "data";
 import {card, command, h, note, table} from "dom";
+import {Filters} from "filters";
+import {failing, ungraded} from "findings";
 import * as format from "format";
-import {family, look, named} from "looks";
-import {Filters, href, opHref} from "view";
-
-const TICKS = [0.001, 0.01, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 1000, 10000];
+import {named} from "looks";
+import {geometricMean, pairs, rankings, speedup} from "ranking";
+import {speedups} from "speedups";
+import {current, go, opHref, tabs} from "view";
 
 export function overview() {
-  const all = OPS.flatMap((op) => op.standings);
   const filters = new Filters();
-  const rows = filters.one(
-    "device",
-    "Device",
-    all,
-    (row) => row.device,
-    (own) => d3.sum(own, (row) => row.passed),
-  );
-  const records = d3.sum(OPS, (op) => op.records);
+  const device = filters.device();
+  const tab = current().get("tab") === "backends" ? "backends" : "ops";
+  const second = tab === "ops" && filters.secondDevice(device);
+  const measured = OPS.filter((op) => stackOn(op, device));
+  const unmeasured = OPS.filter((op) => !stackOn(op, device));
   const header = h(
     "header",
     {},
     h("h1", {}, "Which kernel wins where"),
-    h(
-      "p",
-      {},
-      `${format.count(OPS.length, "op")}, of which ${OPS.filter((op) => op.records).length} have records. `,
-      `${format.count(records, "record")} in all. Choose an op to see its sizes, failures and gaps.`,
-    ),
-  );
-  const timed = rows.filter((row) => row.speedup && row.backend !== REFERENCE);
-  const empty = () =>
-    card(
-      "No current timings to compare",
-      note("This measures for five minutes:"),
-      command("popcorn bench fill --budget 300"),
-    );
-  return [header, filters.element, timed.length ? speedups(timed, rows) : empty()];
-}
-
-const addressOf = (row) => href({device: row.device}, new URLSearchParams(opHref(row.op).slice(1)));
-
-function speedups(timed, rows) {
-  const best = d3.groups(timed, (row) => row.op).map(([, own]) => d3.greatest(own, (row) => row.speedup));
-  const names = d3.sort(best, (row) => -row.speedup).map((row) => row.op);
-  const families = d3.groups(
-    d3.sort(timed, (row) => row.backend),
-    (row) => family(row.backend),
-  );
-  const allOps = {backends: [], recorded: families.map(([name]) => name)};
-  const at = {x: "speedup", y: "op"};
-  const title = (row) =>
-    `${row.op}: ${row.backend}\n${format.ratio(row.speedup)} the reference's speed\n` +
-    `${format.count(row.fastest, "win")}, ${row.passed} passed, ${row.failed} failed`;
-  const dots = ([name, own]) => {
-    const {colour, symbol} = look(allOps, name);
-    return Plot.dot(own, {...at, symbol, r: 5, fill: colour, stroke: "var(--card)", strokeWidth: 1, href: addressOf});
-  };
-  const options = (width) => {
-    const isWide = width > 600;
-    const marked = ticks(timed, isWide);
-    const labels = {...at, text: (row) => `${row.backend}  ${format.ratio(row.speedup)}`, textAnchor: "start", dx: 11};
-    const opLabels = {y: "op", text: "op", frameAnchor: "left", textAnchor: "end", dx: -8, fill: "var(--accent)"};
-    return {
-      height: 44 + 30 * names.length,
-      marginTop: 28,
-      marginLeft: marginFor(names, width),
-      marginRight: isWide ? 130 : 12,
-      x: {type: "log", inset: 14},
-      y: {domain: names, axis: null, grid: true},
-      marks: [
-        // With `tickFormat`, a log scale would leave some of the ticks unlabelled.
-        Plot.axisX({anchor: "top", ticks: marked, text: (n) => `${n}×`, label: null, tickSize: 0}),
-        Plot.gridX({ticks: marked}),
-        Plot.ruleX([1], {stroke: "var(--muted)", strokeDasharray: "3 3"}),
-        Plot.text(best, {...opLabels, href: addressOf}),
-        families.map(dots),
-        isWide ? Plot.text(best, {...labels, stroke: "var(--card)", fill: "currentColor", strokeWidth: 5}) : null,
-        Plot.tip(timed, Plot.pointer({...at, title})),
-      ],
-    };
-  };
-  return card(
-    "Speed-up over the reference",
+    h("p", {}, `Ops with records${device ? ` on ${device}` : ""}: ${measured.length} of ${OPS.length}.`),
     note(
-      "Geometric means over the cases that each backend and the reference were both timed on. ",
-      "Backends take different cases, so open an op to compare them like for like.",
+      ONLY_CORE ? "This page has only Popcorn's own backends and PyTorch's: " : "The backends on this page: ",
+      `${BACKENDS.join(", ")}. Other libraries' kernels and records are left out until you install their packages, `,
+      "which docs/backends.md lists.",
     ),
-    h(
-      "div",
-      {class: "legend"},
-      families.map(([name]) => named(allOps, name)),
+  );
+  if (tab === "backends") return [header, tabs(["ops", "backends"], tab), filters.element, speedups(measured, device)];
+  return [
+    header,
+    tabs(["ops", "backends"], tab),
+    filters.element,
+    measured.length > 0 && summaries(measured, device, second),
+    unmeasured.length > 0 && commands(unmeasured, device),
+  ];
+}
+
+const linkTo = (op) => h("a", {href: opHref(op.name)}, op.name);
+
+function summary(op, device, second) {
+  const stack = stackOn(op, device);
+  const winners = [...rankings(stack.results, "device").values()].map(([best]) => best);
+  // Small calls are far from the limit whatever the kernel, as the launch takes most of their time.
+  const sized = d3.sort(
+    winners.filter((result) => result.floor),
+    (result) => -result.floor,
+  );
+  const shared = [...pairs(stack.results, stackOn(op, second, stack)?.results ?? [], "device").values()];
+  return {
+    op,
+    name: op.name,
+    winner: d3.mode(winners, (result) => result.backend),
+    speedup: geometricMean(winners.map((result) => speedup(result))),
+    share: d3.median(sized.slice(0, Math.ceil(sized.length / 4)), (result) => result.share),
+    timed: winners.length,
+    unmeasured: ungraded(stack),
+    cases: stack.grid.size,
+    failures: failing(stack.results).length,
+    change: geometricMean(shared.map(([a, b]) => b.device / a.device)),
+    shared: shared.length,
+  };
+}
+
+function summaries(ops, device, second) {
+  const figure = (key, title, text = String) => ({key, title, numeric: true, cell: (row) => text(row[key])});
+  const columns = [
+    {key: "name", title: "Op", cell: (row) => linkTo(row.op)},
+    second && figure("change", `Time on ${second}`, format.change),
+    second && figure("shared", "Cases on both"),
+    figure("share", "Of limit", format.percent),
+    {...figure("unmeasured", "Unmeasured"), cell: (row) => [row.unmeasured, h("small", {}, ` of ${row.cases}`)]},
+    figure("speedup", "Speed-up", format.ratio),
+    figure("timed", "Timed"),
+    figure("failures", "Failures"),
+    {key: "winner", title: "Wins most", cell: (row) => (row.winner ? named(row.winner) : format.MISSING)},
+  ].filter(Boolean);
+  const rows = ops.map((op) => summary(op, device, second));
+  return card(
+    "Ops",
+    note(
+      "Every figure is by device time. Of limit: the winner's share of the data sheet's speed, as the median of the ",
+      "largest quarter of the cases; a kernel that skips inputs can pass 100%. ",
+      "Unmeasured: the grid's cases on which no backend has been graded. ",
+      "Speed-up: the winner's over the reference, as a geometric mean. ",
+      second && `Time on ${second}: the change for the same cases and backends, as a geometric mean.`,
     ),
-    chart("Speed-up over the reference", options, () => standings(rows)),
+    sortable("Ops", columns, rows),
   );
 }
 
-function ticks(rows, isWide) {
-  const [least, most] = d3.extent([1, ...rows.map((row) => row.speedup)]);
-  return TICKS.filter((tick) => tick >= least && tick <= most && (isWide || Number.isInteger(Math.log10(tick))));
+/** A column's heading sorts by its `key`, and a second press reverses the order. Rows with no value come last. */
+function sortable(label, columns, rows) {
+  const {key} = columns.find((column) => column.key === current().get("sort")) ?? columns[0];
+  const order = current().get("order") === "descending" ? "descending" : "ascending";
+  const sorted = rows.toSorted((a, b) => (a[key] == null) - (b[key] == null) || d3[order](a[key], b[key]));
+  const withButton = (column) => {
+    const isDescending = column.key === key ? order === "ascending" : column.numeric;
+    const onclick = () => go({sort: column.key, order: isDescending ? "descending" : null});
+    const title = h("button", {id: `sort-${column.key}`, onclick}, column.title);
+    return {...column, title, order: column.key === key && order};
+  };
+  return table(label, columns.map(withButton), sorted, Infinity);
 }
 
-function standings(rows) {
-  const counted = (title, key) => ({title, numeric: true, cell: (row) => row[key]});
+function commands(ops, device) {
+  const fill = (op) => command(format.benchCommand("fill", op, {device: DEVICES.get(device)?.kind}));
   const columns = [
-    {title: "Op", cell: (row) => h("a", {href: addressOf(row)}, row.op)},
-    {title: "Backend", cell: (row) => row.backend},
-    {title: "Speed-up", numeric: true, cell: (row) => format.ratio(row.speedup)},
-    counted("Wins", "fastest"),
-    counted("Passed", "passed"),
-    counted("Failed", "failed"),
-    counted("Unsupported", "unsupported"),
+    {title: "Op", cell: linkTo},
+    {title: "The command that measures it", cell: fill},
   ];
-  return table("Speed-up over the reference", columns, rows);
+  return card(
+    `${format.count(ops.length, "op")} with no records`,
+    table("Ops with no records", columns, ops, Infinity),
+  );
 }

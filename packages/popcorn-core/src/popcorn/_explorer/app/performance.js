@@ -1,131 +1,116 @@
-// The Performance tab: the map, the curves of the selected row, and everything about the selected case.
+// The Performance tab: the map, the curves of the selected row, and the selected case.
 
+import {answer, caseCard} from "case";
 import {curves} from "curves";
-import {REFERENCE, isRight, ranked} from "data";
-import {badge, card, command, h, note, table} from "dom";
+import {stackOn} from "data";
+import {sideBySide} from "devices";
+import {card, command, h, note} from "dom";
 import * as format from "format";
 import {named} from "looks";
 import {modelOf, sizeOf, winnersMap} from "map";
-import {MEASURES, RANKINGS} from "measures";
-import {reasonOf} from "states";
-import {current, go, select} from "view";
+import {MEASURES, RANKINGS, WITH_HOST} from "measures";
+import {isRight, pairs, rankings} from "ranking";
+import {current, go, pin} from "view";
 
 export function performance(op, stack, filters) {
-  let timed = stack.results.filter((result) => result.cost && result.case.work && result.state !== "failed");
-  if (!timed.length) {
+  const second = filters.secondDevice(stack.device);
+  const all = stack.results.filter((result) => result.device && result.case.work && result.state !== "failed");
+  if (!all.length) {
     const fill = format.benchCommand("fill", op, {device: stack.kind});
     return card("Nothing is timed on this device", note("This measures what is missing:"), command(fill));
   }
-  timed = filters.one("dtype", "Dtype", timed, (result) => result.case.dtype);
-  timed = filters.one("mode", "Gradient mode", timed, (result) => result.case.mode);
-  timed = filters.one("options", "Options", timed, (result) => result.case.options);
-  const measures = RANKINGS.filter((key) => timed.some((result) => result[key] != null));
-  const measure = measures.find((key) => key === current().get("by")) ?? "cost";
-  filters.controls.push(select("by", "Compare by", measures, measure, (key) => MEASURES[key].title.toLowerCase()));
+  const other = second && (stackOn(op, second, stack) ?? {device: second, results: []});
+  const onBoth = pairs(all, other?.results ?? [], "device");
+  const weight = (own) => d3.sum(own, (result) => (onBoth.has(result.case) ? all.length : 1));
+  let timed = filters.one("dtype", "Dtype", all, (result) => result.case.dtype, weight);
+  timed = filters.one("mode", "Gradient mode", timed, (result) => result.case.mode, weight);
+  timed = filters.one("options", "Options", timed, (result) => result.case.options, weight);
+  // Two devices have two hosts, whose times say nothing about the devices.
+  const measures = RANKINGS.filter((key) => timed.some((r) => r[key] != null) && !(other && WITH_HOST.includes(key)));
+  const measure = filters.choose(
+    "by",
+    "Compare by",
+    measures,
+    "device",
+    (key) => MEASURES[key]?.title?.toLowerCase() ?? key,
+  );
+  const selected = selectedCase(timed, onBoth, filters);
 
-  const hidden = new Set(current().getAll("hide"));
-  const visible = timed.filter((result) => !hidden.has(result.backend));
-  const shown = visible.length ? visible : timed;
-  const selected = selectedCase(shown);
-  const row = shown.filter((result) => modelOf(result.case) === modelOf(selected));
+  const hidden = current().getAll("hide");
+  const visible = (results) => results.filter((result) => !hidden.includes(result.backend));
+  const winners = rankings(visible(timed), measure);
+  const compared = other && pairs(visible(timed), other.results, measure);
+  const row = visible(timed).filter((result) => modelOf(result.case) === modelOf(selected));
   const perSecond = (name) => stack.limits && 1000 * stack.limits[name];
+  const stacks = [stack, other].filter(Boolean);
   return [
     card(
       "Who wins where",
       note(
-        `The best backend by ${MEASURES[measure].title.toLowerCase()}, and its lead over the next. `,
-        "Choose a cell for its curves and details. A blank one is not timed.",
+        `The best backend by ${MEASURES[measure].title.toLowerCase()}`,
+        measure === "memory" ? ". " : ", and its speed-up over the reference. ",
+        other && `Below it is the change on ${other.device}. `,
+        "A stronger tint is a clearer lead, and a blank cell is not timed. ",
+        measure === "device" &&
+          measures.includes("host") &&
+          "Dispatch also counts the host's time, which decides small calls.",
       ),
-      legend(op, timed, shown, measure),
-      winnersMap(op, shown, measure, selected),
+      legend(timed, hidden, winners),
+      winnersMap(timed, {winners, compared, measure, selected, hidden}),
+      answer(op, stacks, selected, measure, visible),
     ),
-    h("h2", {class: "part"}, "Against size", selected.model.length > 0 && h("span", {}, ` at ${modelOf(selected)}`)),
-    h(
-      "div",
-      {class: "charts"},
-      curves(op, row, measure === "memory" ? "cost" : measure),
-      curves(op, row, "bandwidth", perSecond("bytes")),
-      curves(op, row, "flops", perSecond("flops")),
-      curves(op, row, "memory"),
-    ),
-    caseCard(op, stack, selected, measure),
+    other && sideBySide(op, stacks, compared, onBoth, selected, measure),
+    row.length > 0 && [
+      h("h2", {class: "part"}, "Against size", selected.model.length > 0 && h("span", {}, ` at ${modelOf(selected)}`)),
+      h(
+        "div",
+        {class: "charts"},
+        curves(row, measure === "memory" ? "device" : measure),
+        curves(row, "bandwidth", perSecond("bytes")),
+        curves(row, "flops", perSecond("flops")),
+        curves(row, "memory"),
+      ),
+    ],
+    stacks.map((own) => own.backends && caseCard(op, own, selected, measure)),
   ];
 }
 
-/** The case that the address names. By default it is the largest of those that most backends were timed on. */
-function selectedCase(results) {
-  const rows = d3.group(results, (result) => modelOf(result.case));
-  const fullest = d3
-    .sort(
-      rows.values(),
-      (row) => row.length,
-      (row) => d3.max(row, (result) => result.case.work),
-    )
-    .at(-1);
-  const row = rows.get(current().get("model")) ?? fullest;
+/** The case that the address names, or else the nearest one. By default it is a large one with many timings. */
+function selectedCase(results, onBoth, filters) {
+  const [model, size] = ["model", "size"].map((key) => current().get(key));
   const timings = d3.rollup(
-    row,
+    results,
     (own) => own.filter(isRight).length,
     (result) => result.case,
   );
-  const cases = [...timings.keys()];
-  const asked = cases.find((c) => sizeOf(c) === current().get("size"));
-  return (
-    asked ??
-    d3
-      .sort(
-        cases,
-        (c) => timings.get(c),
-        (c) => c.work,
-      )
-      .at(-1)
-  );
+  const preferences = [
+    (c) => modelOf(c) === model,
+    (c) => sizeOf(c) === size,
+    (c) => onBoth.has(c),
+    (c) => timings.get(c),
+    (c) => c.work,
+  ];
+  const chosen = d3.sort(timings.keys(), ...preferences).at(-1);
+  const [asked, shown] = [
+    [model, size],
+    [modelOf(chosen), sizeOf(chosen)],
+  ];
+  const text = (parts) => parts.filter(Boolean).join(", ");
+  if (asked.some((part, i) => part != null && part !== shown[i])) filters.replaced("Cell", text(asked), text(shown));
+  pin("model", modelOf(chosen));
+  pin("size", sizeOf(chosen));
+  return chosen;
 }
 
 /** A switch for each backend, which shows who would win without it. */
-function legend(op, timed, shown, measure) {
-  const rankings = d3.groups(shown, (result) => result.case).map(([, own]) => ranked(own, measure));
-  const winners = rankings.filter((ranking) => ranking.length > 1).map(([best]) => best.backend);
-  const backends = d3.sort(new Set(timed.map((result) => result.backend)));
-  const off = backends.filter((name) => !shown.some((result) => result.backend === name));
+function legend(timed, hidden, winners) {
   const button = (name, i) => {
-    const isOn = !off.includes(name);
-    const onclick = () => go({hide: isOn ? [...off, name] : off.filter((other) => other !== name)});
-    const wins = format.count(winners.filter((winner) => winner === name).length, "win");
+    const isOn = !hidden.includes(name);
+    const onclick = () => go({hide: isOn ? [...hidden, name] : hidden.filter((other) => other !== name)});
+    const wins = [...winners.values()].filter(([best, second]) => second && best.backend === name).length;
     const attributes = {id: `backend-${i}`, "aria-pressed": String(isOn), title: isOn ? "Hide" : "Show", onclick};
-    return h("button", attributes, named(op, name), " ", h("small", {}, isOn ? wins : "hidden"));
+    return h("button", attributes, named(name), " ", h("small", {}, isOn ? format.count(wins, "win") : "hidden"));
   };
+  const backends = d3.sort(new Set(timed.map((result) => result.backend)));
   return h("div", {class: "legend", role: "group", "aria-label": "Backends shown"}, backends.map(button));
-}
-
-function caseCard(op, stack, selected, measure) {
-  const results = stack.results.filter((result) => result.case === selected);
-  const missing = stack.backends.filter((name) => !results.some((result) => result.backend === name));
-  const unmeasured = missing.map((backend) => ({backend, state: "unmeasured", failures: []}));
-  const rows = [...new Set([...ranked(results, measure), ...results, ...unmeasured])];
-  const reference = results.find((result) => result.backend === REFERENCE && isRight(result));
-  const figure = (title, cell) => ({title, cell, numeric: true});
-  const measured = (key, title) => figure(title, (result) => MEASURES[key].text(result[key]));
-  const columns = [
-    {title: "Backend", cell: (result) => named(op, result.backend)},
-    {title: "State", cell: (result) => badge(result.state)},
-    measured("cost", "Time"),
-    figure("Speed-up", (result) => format.ratio(isRight(result) ? reference?.cost / result.cost : null)),
-    measured("forward", "Forward"),
-    selected.grad && measured("backward", "Backward"),
-    figure("Spread", (result) => format.duration(result.spread)),
-    measured("host", "Host"),
-    measured("share", "Of limit"),
-    measured("memory", "Memory"),
-    figure("Error", (result) => format.percent(result.error)),
-    figure("Date", (result) => result.date ?? format.MISSING),
-  ];
-  const reasons = rows.filter((result) => result.date && result.state !== "passed");
-  return card(
-    ["The case ", h("code", {}, selected.text)],
-    note("Speed-up is over the reference, torch. Error is the worst one, as a share of what is allowed."),
-    table("The selected case", columns.filter(Boolean), rows),
-    reasons.map((result) => note(h("b", {}, result.backend), ` ${result.state}: ${reasonOf(result)}`)),
-    command(format.benchCommand("run", op, {device: stack.kind, case: selected.text})),
-  );
 }

@@ -3,31 +3,26 @@
 import {OPS} from "data";
 import {h} from "dom";
 import {count} from "format";
-import {current, href, opHref} from "view";
+import {search} from "search";
+import {current, opHref, pin, save} from "view";
 
-const search = document.getElementById("search");
+const box = document.getElementById("search");
 const links = document.getElementById("ops");
-const plain = (text) => text.toLowerCase().replace(/[_-]/g, " ");
 
-/** The ops that have every word in their name, description or backends. Those named so come first. */
-function matches(query) {
-  const words = plain(query).split(/\s+/).filter(Boolean);
-  const hasAll = (text) => words.every((word) => plain(text).includes(word));
-  const found = OPS.filter((op) => hasAll([op.name, op.summary, op.text, ...op.backends].join(" ")));
-  const isExact = (op) => plain(op.name) === words.join(" ");
-  return d3.sort(
-    found,
-    (op) => !isExact(op),
-    (op) => !hasAll(op.name),
-    (op) => !op.records,
-    (op) => op.name,
-  );
+function recordsOf(op) {
+  const device = current().get("device");
+  return d3.sum(op.devices, ({name, records}) => (device == null || name === device ? records : 0));
 }
 
 export function drawSidebar() {
-  const query = current().get("q") ?? "";
-  if (search.value !== query) search.value = query;
-  const found = matches(query);
+  pin("q", box.value || null);
+  const found = box.value.trim()
+    ? search(box.value)
+    : d3.sort(
+        OPS,
+        (op) => !recordsOf(op),
+        (op) => op.name,
+      );
   const link = (op) =>
     h(
       "a",
@@ -38,7 +33,7 @@ export function drawSidebar() {
         "aria-current": op.name === current().get("op") && "page",
       },
       h("span", {}, op.name),
-      h("small", {}, op.records ? op.records.toLocaleString("en") : "none"),
+      h("small", {}, recordsOf(op) ? recordsOf(op).toLocaleString("en") : "none"),
     );
   links.replaceChildren(...found.map(link));
   document.getElementById("home").href = opHref(null);
@@ -48,27 +43,30 @@ export function drawSidebar() {
 /** Scrolls the list to the open op. `scrollIntoView` would also move the place that Tab starts from. */
 export function revealCurrent() {
   const link = links.querySelector("[aria-current]")?.getBoundingClientRect();
-  const box = links.getBoundingClientRect();
-  if (link && (link.top < box.top || link.bottom > box.bottom)) links.scrollTop += link.top - box.top - box.height / 2;
+  const list = links.getBoundingClientRect();
+  if (link && (link.top < list.top || link.bottom > list.bottom))
+    links.scrollTop += link.top - list.top - list.height / 2;
 }
 
-export function listen(redraw) {
-  search.addEventListener("input", () => {
-    history.replaceState(null, "", href({q: search.value || null}));
-    redraw();
+export function listen() {
+  box.value = current().get("q") ?? "";
+  box.addEventListener("input", () => {
+    drawSidebar();
+    links.scrollTop = 0;
+    save();
   });
-  search.addEventListener("keydown", (event) => {
+  box.addEventListener("keydown", (event) => {
     if (event.key === "Enter") links.firstElementChild?.click();
     if (event.key === "ArrowDown") move(event, links.firstElementChild);
   });
   links.addEventListener("keydown", (event) => {
     if (event.key === "ArrowDown") move(event, event.target.nextElementSibling);
-    if (event.key === "ArrowUp") move(event, event.target.previousElementSibling ?? search);
+    if (event.key === "ArrowUp") move(event, event.target.previousElementSibling ?? box);
   });
   // Safari does not focus a pressed link, and on a narrow screen the list would close before the click.
   links.addEventListener("mousedown", (event) => event.preventDefault());
   addEventListener("keydown", (event) => {
-    if (event.key === "/" && event.target !== search && !event.ctrlKey && !event.metaKey) move(event, search);
+    if (event.key === "/" && event.target !== box && !event.ctrlKey && !event.metaKey) move(event, box);
   });
 }
 

@@ -3,6 +3,7 @@
 export const STATES = ["passed", "checked", "limited", "failed", "unsupported", "stale", "unmeasured"];
 
 const TIERS = [
+  "the calls of models",
   "real models' shapes",
   "edge sizes",
   "limits",
@@ -10,12 +11,11 @@ const TIERS = [
   "other options",
   "other dtypes and options",
 ];
-const REASONS = {
-  checked: "right on a caller's tensors, but not yet tried on the hazards",
-  stale: "the op, the implementation, its library or the harness has changed since",
-};
 
-export function reasonOf({state, reason, failures, tier}) {
+export function reasonOf(op, {backend, state, reason, failures, tier}) {
   if (failures.length) return failures.map((failure) => failure.reason || failure.status).join("; ");
-  return REASONS[state] ?? reason ?? `not run yet: tier ${tier + 1} of the grid, ${TIERS[tier]}`;
+  if (reason != null) return reason;
+  if (state === "stale") return "the op, the implementation, its library or the harness has changed since";
+  if (op.stock.includes(backend)) return "PyTorch's own function, which runs without a pass";
+  return `not run yet: tier ${tier} of the grid, ${TIERS[tier]}`;
 }

@@ -1,4 +1,4 @@
-"""Keeps what was worked out for an op in the cache folder, until something that it depends on changes."""
+"""Caches an op's data for the page, until something that it depends on changes."""
 
 import contextlib
 import functools
@@ -16,11 +16,11 @@ from popcorn.plugin import Implementation
 from popcorn.spec._contract import SPECS, Spec
 
 
-def remembered(op: Op[Any], compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """`compute()`, or what it returned last time. A memo that is damaged or cannot be saved only costs the time."""
+def cached(op: Op[Any], compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """`compute()`, or what it returned last time. If the file is damaged or cannot be saved, it is computed again."""
     policy, spec = current_policy(), op._spec
     records = _stamps(path for folder in stores(policy) for path in (folder / spec.name).glob("*.parquet"))
-    # An op without records is quick, and the declaration of a user's op could have changed unseen.
+    # Not cached: an op without records, which is quick, and a user's op, whose source is not in the key.
     if not records or SPECS.get(spec.name) is not spec:
         return compute()
     impls = [_version(spec, impl) for impl in op._router.implementations().values()]
@@ -50,7 +50,7 @@ def _own_source() -> list[tuple[str, int, int]]:
 def _stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
     stamps = []
     for path in paths:
-        with contextlib.suppress(FileNotFoundError):  # a writer has joined it with others
+        with contextlib.suppress(FileNotFoundError):  # another process has just compacted the store
             status = path.stat()
             stamps.append((str(path), status.st_size, status.st_mtime_ns))
     return sorted(stamps)

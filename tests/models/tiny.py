@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import popcorn
+from popcorn._models import families
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 VOCAB = 67
@@ -51,6 +52,8 @@ FAMILIES = {
     "qwen3_5_moe_text": {"shared_expert_intermediate_size": 16, **_HYBRID, **_EXPERTS},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, **_ALTERNATING},
 }
+# A family that is only in the patch's table is tested with the sizes above.
+FAMILIES |= {name: {} for name in families.FAMILIES if not {name, f"{name}_text"} & set(FAMILIES)}
 
 
 def build(family="llama", attention=None, **changes):

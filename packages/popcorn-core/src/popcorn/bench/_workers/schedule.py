@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from popcorn._records.blame import is_doubtful
 from popcorn._records.hazards import lacking_hazards
 from popcorn._records.record import FAILURES, PROBED, REFERENCE, Record, Stack
 from popcorn._registry import code_of, limit_facts, load_failure, unavailable, unsupported
@@ -63,6 +64,10 @@ def is_beyond(case: Case, slow: Iterable[Record]) -> bool:
     )
 
 
+def _settles(record: Record) -> bool:
+    return bool(record.timing) or (record.status in FAILURES and not is_doubtful(record))
+
+
 def runnable(op: Op[object], kind: str, backends: Sequence[str]) -> list[Implementation]:
     """The implementations to measure. The reference is always timed beside them."""
     return [
@@ -100,9 +105,7 @@ def plan(
                 passes = [record for record in earlier if record.status == "pass"]
                 if reason := unsupported(spec, impl, facts):
                     refusals += [] if earlier else [replace(blank, detail=reason)]
-                elif any(record.status in FAILURES or record.timing for record in earlier) or (
-                    passes and not item.timed
-                ):
+                elif any(_settles(record) for record in earlier) or (passes and not item.timed):
                     continue
                 elif passes:
                     item.to_time.append(max(passes, key=lambda record: record.code.rules))

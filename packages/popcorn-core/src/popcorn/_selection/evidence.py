@@ -49,14 +49,13 @@ class _Source:
     def __init__(self, spec: Spec, rows: Sequence[Placed], case: Case, portable: bool) -> None:
         self._spec, traits = spec, case.traits
         passes = [(r, p) for r, p in rows if r.status == "pass" and _covers(r, traits)]
-        self.has_passes = bool(passes)
-        passes = [(r, p) for r, p in passes if not lacking_hazards(spec, r, case)]
         failures = [(r, p) for r, p in rows if r.status in FAILURES and set(r.case.traits) <= set(traits)]
         self.failures = [(r, p) for r, p in failures if not is_doubtful(r)]
         self.doubts = [(r, p) for r, p in failures if is_doubtful(r)]
         failed = {point.sizes for _, point in self.failures}
-        self.passed = [(r, p) for r, p in passes if p.sizes not in failed]
-        self.points = [point for _, point in self.passed]
+        passes = [(r, p) for r, p in passes if p.sizes not in failed]
+        self.points = [point for _, point in passes]  # one that lacks a newer hazard still fences off a failure
+        self.passed = [(r, p) for r, p in passes if not lacking_hazards(spec, r, case)]
         self.region = Passes([point for record, point in self.passed if record.depth == PROBED], portable)
         self.by_model: dict[Hashable, list[Placed]] = defaultdict(list)
         for record, point in self.passed:
@@ -146,7 +145,7 @@ class VariantEvidence:
         if any(source.judge(case, at).level not in (FAILED, UNMEASURED) for source in self._same_code):
             # Whether a kernel repeats itself bit for bit depends on the stack.
             return Standing(CARRIED, probed=DETERMINISTIC not in case.traits)
-        has_passed = any(source.has_passes for source in (self._native, *self._same_code, *self._other_code))
+        has_passed = any(source.points for source in (self._native, *self._same_code, *self._other_code))
         return Standing(STALE if has_passed or self._borrows else UNMEASURED, probed=False)
 
     def _suspicion(self, case: Case, at: Point, this_device_only: bool) -> Record | None:

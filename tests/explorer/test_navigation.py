@@ -20,6 +20,8 @@ QUERIES = {
     "F.scaled_dot_product_attention": "attn",
     "linear attention": "linear_attn",
     "gated-delta": "gated_delta_rule",
+    "GatedDeltaNet": "gated_delta_rule",
+    "GEMM": "matmul",
     "SiLU": "swish",
     "RWKV-7": "rwkv7",
 }
@@ -48,7 +50,7 @@ def sparse(explorer):
 
 def test_search_finds_an_op_by_the_names_that_people_use(explorer):
     tab = explorer.open({op: [] for op in popcorn.KERNELS.values()}, "op=abc")
-    expected = QUERIES | {"no such thing": None}
+    expected = QUERIES | {"no such thing": None, "???": None}
     assert dict(zip(expected, tab.evaluate(FIRST_MATCHES, list(expected)), strict=True)) == expected
     tab.get_by_label("Search ops").fill("rms")
     explorer.press("Enter")

@@ -258,6 +258,9 @@ def test_two_devices_are_compared_on_one_case_and_backend_by_device_time(explore
     explorer.open({op: records}, f"{TOY}&device={UNKNOWN_GPU.device}")
     assert explorer.texts(".map a") == ["steady 300 µs · 2.67×"]
 
+    explorer.click("link", "rank as dispatch does")
+    assert explorer.texts(".map a") == ["torch 1.28 ms · 1.00×"]
+
     explorer.go(f"{TOY}&by=cost")
     explorer.choose("Second device", UNKNOWN_GPU.device)
     assert explorer.chosen("Gradient mode", "Compare by") == ["training", "device time"]

@@ -37,8 +37,8 @@ function verdict(op, ranking, measure) {
   const rivals = [second, stock].filter(Boolean).map((result) => `${result.backend} takes ${text(result[measure])}`);
   const facts = [
     best.share && `${format.percent(best.share)} of the limit`,
+    measure === "device" && best.host > best.device && `the host needs ${format.duration(best.host)} to issue it`,
     ...rivals,
-    measure === "device" && best.host > best.device && `the host needs ${format.duration(best.host)} to issue the call`,
   ];
   return [
     h("b", {}, named(best.backend)),

@@ -10,7 +10,7 @@ import {named} from "looks";
 import {modelOf, sizeOf, winnersMap} from "map";
 import {MEASURES, RANKINGS, WITH_HOST} from "measures";
 import {isRight, pairs, rankings} from "ranking";
-import {current, go, pin} from "view";
+import {current, go, href, pin} from "view";
 
 export function performance(op, stack, filters) {
   const second = filters.secondDevice(stack.device);
@@ -52,8 +52,11 @@ export function performance(op, stack, filters) {
         other && `Below it is the change on ${other.device}. `,
         "A stronger tint is a clearer lead, and a blank cell is not timed. ",
         measure === "device" &&
-          measures.includes("host") &&
-          "Dispatch also counts the host's time, which decides small calls.",
+          measures.includes("host") && [
+            "Host time decides small calls: ",
+            h("a", {href: href({by: "cost"})}, "rank as dispatch does"),
+            ".",
+          ],
       ),
       legend(timed, hidden, winners),
       winnersMap(timed, {winners, compared, measure, selected, hidden}),
@@ -75,7 +78,7 @@ export function performance(op, stack, filters) {
   ];
 }
 
-/** The case that the address names, or else the nearest one. By default it is a large one with many timings. */
+/** The case that the address names, or else one in its row or column. By default, a large one with many timings. */
 function selectedCase(results, onBoth, filters) {
   const [model, size] = ["model", "size"].map((key) => current().get(key));
   const timings = d3.rollup(

@@ -2,16 +2,26 @@
 
 import {OPS} from "data";
 
-const wordsOf = (text) =>
-  text
-    .toLowerCase()
-    .replaceAll("attention", "attn")
-    .match(/[\p{L}\p{N}]+/gu) ?? [];
+// Words in common use, and how the ops' names put them.
+const SYNONYMS = [
+  [/attention|\b(gqa|mha|mqa)\b/g, "attn"],
+  [/normali[sz]ation/g, "norm"],
+  [/\bgemm\b/g, "matmul"],
+  [/\bgdn\b|gated.?delta.?net/g, "gated delta rule"],
+  [/\bflce\b/g, "linear cross entropy"],
+];
+
+function wordsOf(text) {
+  const plain = SYNONYMS.reduce((left, [from, to]) => left.replace(from, to), text.toLowerCase());
+  return plain.match(/[\p{L}\p{N}]+/gu) ?? [];
+}
+
 const initials = (text) => wordsOf(text).reduce((letters, word) => letters + word[0], "");
 
 /** The ops that match, best first. */
 export function search(query) {
   const words = wordsOf(query);
+  if (!words.length) return [];
   const joined = words.join("");
   const hasAll = (...texts) => {
     const own = wordsOf(texts.join(" "));

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 import popcorn
-from popcorn._dispatch.call import as_tuple
+from popcorn._autograd import as_tuple
 from popcorn._registry import IMPLEMENTATIONS
 from popcorn._text import table
 from popcorn.bench._cases.grid import dtypes_for, modes, real_cases, template

@@ -1,5 +1,7 @@
 """What Popcorn relies on each private name of torch and Triton to do."""
 
+import ast
+import contextvars
 import importlib
 import inspect
 import re
@@ -14,6 +16,22 @@ from popcorn import _compat
 from support.processes import run_python
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+# Of tensors, modules and the like. Those added by hand are set or read by torch without being declared.
+ATTRIBUTES = {
+    *(name for owner in (torch.Tensor, torch.nn.Module(), torch.autograd.forward_ad) for name in dir(owner)),
+    *(
+        "_input_metadata",
+        "_forward_cls",
+        "_dynamo_marked_constant",
+        "_op_dispatcher",
+        "_schema",
+        "_validate_args",
+        "_orig_mod",
+        "_compiled_call_impl",
+        "_local_tensor",
+    ),
+}
+ATTRIBUTES = {name for name in ATTRIBUTES if re.match(r"_[A-Za-z]", name)} - {"_values", "_indices", "_grad"}
 
 
 @pytest.mark.parametrize("name", _compat.NAMES)
@@ -22,7 +40,7 @@ def test_a_name_exists(name):
         pytest.skip("only CUDA builds have it")
     if _compat.NAMES[name].startswith("triton"):
         pytest.importorskip("triton")
-    assert getattr(_compat, name) is vars(_compat)[name]
+    assert getattr(_compat, name) is not None
 
 
 def test_every_name_is_tested_here():
@@ -238,6 +256,7 @@ def test_dynamo():
     seen, graphs, comptime, graph_break = [], [], _compat.comptime, _compat.graph_break
 
     def while_tracing(context):
+        assert isinstance(context, _compat.ComptimeContext)
         assert _compat.TracingContext.try_get() is _compat.TracingContext.get()
         with _compat.tracing(None):
             assert _compat.TracingContext.try_get() is None
@@ -253,11 +272,11 @@ def test_dynamo():
         return x * 2
 
     _compat.maybe_mark_dynamic(x := torch.ones(4), 0)
-    with _compat.dynamo_config.patch(recompile_limit=256):
-        assert _compat.dynamo_config.recompile_limit == 256
+    with _compat.config.patch(recompile_limit=256):
+        assert _compat.config.recompile_limit == 256
         torch.compile(run, backend=lambda graph, inputs: graphs.append(graph) or graph)(x)
     assert (set(seen), len(seen) > 1, len(graphs)) == ({torch.SymInt}, True, 2)
-    assert _compat.dynamo_config.error_on_nested_jit_trace in (True, False)
+    assert _compat.config.error_on_nested_jit_trace in (True, False)
 
 
 def test_inductor():
@@ -284,14 +303,6 @@ def test_modules():
     assert issubclass(torch.nn.InstanceNorm1d, _compat.NormBase)
 
 
-def test_global_hooks():
-    tables = _compat.global_forward_hooks, _compat.global_forward_pre_hooks
-    tables += _compat.global_backward_hooks, _compat.global_backward_pre_hooks
-    for table, kind in zip(tables, ("forward", "forward_pre", "full_backward", "full_backward_pre"), strict=True):
-        with getattr(torch.nn.modules.module, f"register_module_{kind}_hook")(print):
-            assert list(table.values()) == [print]
-
-
 def test_what_the_patch_needs():
     assert _compat.scaled_dot_product_attention is F.scaled_dot_product_attention
     narrow = torch.zeros(3, dtype=torch.bfloat16)
@@ -314,7 +325,154 @@ def test_a_size_that_depends_on_data_breaks_no_graph():
     assert len(graphs) == 1
 
 
+@pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward_pre", "full_backward"])
+def test_hooks(kind):
+    module = torch.nn.Linear(1, 1)
+    with getattr(module, f"register_{kind}_hook")(print):
+        assert _compat.is_hooked(module, ())
+        assert _compat.is_hooked(module, ("builtins",)) == ("backward" in kind)
+    with getattr(torch.nn.modules.module, f"register_module_{kind}_hook")(print):
+        assert (sum(map(len, _compat.GLOBAL_HOOKS)), _compat.is_hooked(module, ("builtins",))) == (1, True)
+    assert not _compat.is_hooked(module, ())
+
+
+def test_the_members_of_a_module():
+    model = torch.nn.Sequential(linear := torch.nn.Linear(1, 1, bias=False), norm := torch.nn.BatchNorm1d(1))
+    assert _compat.children_of(model) == {"0": linear, "1": norm}
+    assert _compat.descendants([model]) == list(model.modules())
+    assert _compat.parameters_of(linear) == {"weight": linear.weight, "bias": None}
+    assert _compat.buffers_of(norm).keys() == dict(norm.named_buffers()).keys()
+
+
+def test_a_module_hears_of_new_buffers():
+    watcher, seen = _compat.BufferWatcher(), []
+    watcher.register_buffer("table", torch.ones(1))
+    watcher.buffers_replaced = lambda: seen.append(watcher.table.dtype)
+    torch.nn.Sequential(watcher).float().double().to_empty(device="cpu")
+    assert seen == [torch.float64] * 2
+
+
+def test_wrappers():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+    from torch.distributed.fsdp import FullyShardedDataParallel, _common_utils
+
+    module = torch.nn.Linear(1, 1)
+    wrappers = torch.compile(module, backend="eager"), checkpoint_wrapper(module)
+    children = [name for wrapper in wrappers for name, _ in wrapper.named_children()]
+    assert (*children, _common_utils.FSDP_WRAPPED_MODULE) == _compat.WRAPPED_CHILDREN
+    classes = *map(type, wrappers), FullyShardedDataParallel
+    assert all(cls.__module__.startswith(_compat.WRAPPER_PACKAGES) for cls in classes)
+    assert children[0] == _compat.COMPILED_CHILD
+    module.compile(backend="eager")
+    assert _compat.COMPILED_CALL in vars(module)
+
+
+def test_a_nodes_gradients_and_backward():
+    def function(factor):
+        passes = {"forward": lambda ctx, x: x + 0, "backward": lambda ctx, grad: grad * factor}
+        return type("Scale", (torch.autograd.Function,), {name: staticmethod(f) for name, f in passes.items()})
+
+    y = function(2).apply(x := torch.ones(3, dtype=torch.float64, requires_grad=True))
+    assert [(found.shape, found.dtype) for found in _compat.input_metadata(y.grad_fn)] == [([3], torch.float64)]
+    vars(y.grad_fn)[_compat.FORWARD_CLASS] = function(5)
+    y.sum().backward()
+    assert x.grad.tolist() == [5] * 3
+    before = _compat.version_of(y)
+    assert _compat.version_of(y.add_(1)) == before + 1
+
+
+def test_settings():
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor.experimental import implicit_replication
+
+    def state():
+        return _compat.replicates_implicitly(DTensor), getattr(torch.autograd.forward_ad, _compat.DUAL_LEVEL)
+
+    assert state() == (False, -1)
+    with implicit_replication(), torch.autograd.forward_ad.dual_level():
+        assert state() == (True, 0)
+    before = _compat.validate_args
+    for value in (not before, before):
+        torch.distributions.Distribution.set_default_validate_args(value)
+        assert _compat.validate_args is value
+
+
+def test_dynamo_traces_names_before_their_first_use_and_runs_marked_functions_once(monkeypatch):
+    monkeypatch.delitem(vars(_compat), "assert_async", raising=False)
+    calls = []
+
+    @_compat.at_trace_time
+    def factor():
+        calls.append(None)
+        return 3
+
+    def run(x):
+        _compat.assert_async(x.all(), "said")
+        return x * factor()
+
+    compiled = torch.compile(run, backend="eager", fullgraph=True)
+    assert ([compiled(torch.ones(1)).item() for _ in range(2)], len(calls)) == ([3, 3], 1)
+
+
+def test_tritons_allocator():
+    pytest.importorskip("triton")
+
+    def in_a_new_context():
+        assert isinstance(_compat.allocator.get(), _compat.NullAllocator)
+        _compat.set_allocator(print)
+        assert _compat.allocator.get() is print
+
+    contextvars.Context().run(in_a_new_context)
+
+
 def test_triton():
     triton = pytest.importorskip("triton")
     assert _compat.triton_key().startswith(triton.__version__)
     assert _compat.triton_key.cache_info().currsize == 1
+
+
+def is_private(name):
+    return re.match(r"_[A-Za-z]", name) is not None
+
+
+def private_uses(text):
+    """Private names that are reached from an import of torch or Triton, and private attributes of torch's objects."""
+    tree, libraries = ast.parse(text), set()
+    for node in ast.walk(tree):
+        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+            path = f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".")
+            if path[0] in ("torch", "triton"):
+                libraries.add(alias.asname or alias.name.partition(".")[0])
+                if any(map(is_private, path)):
+                    yield node.lineno, ".".join(path)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and is_private(node.attr):
+            root = re.match(r"\w*", written := ast.unparse(node))[0]
+            if root in libraries or (node.attr in ATTRIBUTES and written != f"self.{node.attr}"):
+                yield node.lineno, written
+        string = str(node.value) if isinstance(node, ast.Constant) else ""
+        if string in ATTRIBUTES or re.fullmatch(r"(torch|triton)[\w.]*\._[A-Za-z][\w.]*", string):
+            yield node.lineno, string
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import torch._dynamo",
+        "from torch.utils._pytree import tree_map",
+        "from triton.runtime import _allocation",
+        "import torch.distributed as dist; dist.distributed_c10d._world",
+        "x._version",
+        "getattr(module, '_forward_hooks')",
+        "sys.modules.get('torch._dynamo')",
+    ],
+)
+def test_private_names_are_recognised(code):
+    assert len(list(private_uses(code))) == 1
+
+
+def test_only_compat_uses_private_names():
+    sources = set(Path(__file__).parents[1].glob("packages/*/src/**/*.py"))
+    texts = {path: path.read_text("utf-8") for path in sources if path.name != "_compat.py"}
+    assert [f"{path}:{line}: {name}" for path, text in texts.items() for line, name in private_uses(text)] == []
+    assert set(_compat.NAMES) - set(re.findall(r"\w+", "".join(texts.values()))) == set()

@@ -10,7 +10,7 @@ import torch
 
 import popcorn
 from popcorn import kernels
-from popcorn._dispatch.call import as_tuple
+from popcorn._autograd import as_tuple
 from popcorn._records.record import REFERENCE
 from popcorn.impls import FIRST_PARTY
 

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import popcorn
+from popcorn._autograd import as_tuple
 from popcorn._dispatch import second_order
-from popcorn._dispatch.call import as_tuple
 from popcorn.bench._cases.grid import template
 from popcorn.bench._cases.inputs import draw
 from popcorn.bench._cases.sizes import edge

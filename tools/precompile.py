@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 import popcorn
-from popcorn._dispatch.call import as_tuple
+from popcorn._autograd import as_tuple
 from popcorn._errors import one_line
 from popcorn._records.record import Stack
 from popcorn._registry import IMPLEMENTATIONS

@@ -17,7 +17,7 @@ import torch
 from backends.hopper import SHARED_MEMORY, stand_in_for_the_driver
 from backends.interpreter import CPU, label
 from backends.limits import H100, spec_of
-from popcorn._dispatch.call import as_tuple
+from popcorn._autograd import as_tuple
 from popcorn._registry import BACKENDS, limit_facts, runner, unsupported
 from popcorn.bench._cases.grid import modes, other_options, real_cases, template
 from popcorn.bench._cases.inputs import draw

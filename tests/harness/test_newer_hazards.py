@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import popcorn
-from popcorn._dispatch.call import as_tuple
+from popcorn._autograd import as_tuple
 from popcorn._records import store
 from popcorn._records.hazards import ALIASING, conditions_met, lacking_hazards
 from popcorn._records.record import RULES, Record, Timing, stack_of

@@ -3,7 +3,7 @@
 import torch
 
 import popcorn
-from popcorn._dispatch.call import as_tuple
+from popcorn._autograd import as_tuple
 from popcorn._registry import IMPLEMENTATIONS, runner
 from popcorn.bench._cases.grid import template
 from popcorn.bench._cases.inputs import draw, generator

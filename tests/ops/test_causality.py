@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ops.recurrent import IMPLEMENTED, LENGTHS, arguments_for, assert_same, function, spec_of
-from popcorn._dispatch.call import as_tuple
+from popcorn._autograd import as_tuple
 
 SEQUENCE_AXES = ("seq", "kv_seq", "total", "kv_total")
 BLOCK = 4

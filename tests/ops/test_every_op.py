@@ -20,7 +20,7 @@ from ops.recurrent import (
     with_gradients,
 )
 from popcorn import kernels
-from popcorn._dispatch.call import as_tuple
+from popcorn._autograd import as_tuple
 from popcorn._ops._common import LOG_GATE
 from popcorn.bench._cases.grid import other_options
 from popcorn.bench._cases.inputs import draw

@@ -17,7 +17,7 @@ import torch
 
 import popcorn
 from backends.interpreter import cases, complete_the_interpreter
-from popcorn._dispatch.call import as_tuple
+from popcorn._autograd import as_tuple
 from popcorn._registry import IMPLEMENTATIONS, runner
 from popcorn._runtime import replay
 from popcorn._runtime.recording import Unrepeatable

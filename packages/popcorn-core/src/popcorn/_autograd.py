@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from popcorn._compat import DUAL_LEVEL, FunctionBase, are_functorch_transforms_active, is_view
 from popcorn._runtime.driver import THREAD
 
 Forward = Callable[..., tuple[Any, Sequence[Tensor | None]]]
 Backward = Callable[..., Sequence[Tensor | None]]
-
-_transformed = torch._C._are_functorch_transforms_active
 
 
 def dense(x: Tensor) -> Tensor:
@@ -28,16 +27,20 @@ def product_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
 
 
+def as_tuple(result: Any) -> tuple[Any, ...]:
+    return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+
 def unviewed(outputs: Any) -> Any:
     """Autograd forbids in-place edits of a view that a Function made."""
     if isinstance(outputs, Tensor):
-        return outputs.detach() if outputs._is_view() else outputs
-    return tuple([y.detach() if y is not None and y._is_view() else y for y in outputs])
+        return outputs.detach() if is_view(outputs) else outputs
+    return tuple([y.detach() if y is not None and is_view(y) else y for y in outputs])
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`apply` without the Python that some versions of torch put around it, which only `torch.func` needs."""
-    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+    return vars(FunctionBase)["apply"].__get__(None, function)
 
 
 def no_second_derivative() -> RuntimeError:
@@ -49,7 +52,7 @@ def no_second_derivative() -> RuntimeError:
 
 def _refuse_tangents(args: Sequence[Any]) -> None:
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
-    if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors) or _transformed():
+    if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors) or are_functorch_transforms_active():
         raise RuntimeError(
             "this Popcorn kernel has no forward-mode derivative; call the op itself, which then runs its reference"
         )
@@ -84,12 +87,12 @@ def differentiable(forward: Forward, backward: Backward) -> Callable[..., Any]:
     apply, grad_enabled, compiling = direct_apply(Function), torch.is_grad_enabled, torch.compiler.is_dynamo_compiling
 
     def call(*args: Any) -> Any:
-        if forward_ad._current_level >= 0:
+        if getattr(forward_ad, DUAL_LEVEL) >= 0:
             _refuse_tangents(args)
         if grad_enabled():
             for arg in args:
                 if isinstance(arg, Tensor) and arg.requires_grad:
-                    if compiling() or _transformed():
+                    if compiling() or are_functorch_transforms_active():
                         return Function.apply(*args)
                     return THREAD.recorder.apply(forward, backward, args) if THREAD.recorder else apply(*args)
         # Function.apply costs several microseconds, which is most of a small call.

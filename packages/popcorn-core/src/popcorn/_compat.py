@@ -3,13 +3,17 @@
 A row of `NAMES` is offered under its last word, without underscores: `from popcorn._compat import assert_async`.
 It is the library's own object, so it costs nothing and Dynamo knows it. It is looked up on first use, so one that is
 slow to import, or that only CUDA builds have, is written `_compat.name` where it is needed.
+Private attributes of torch's objects are read by the functions at the end.
 """
 
+import operator
 import pkgutil
 import sys
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Self, TypeVar
 
 import torch
+from torch.nn import Module
 
 _PATHS = """
     torch._C:_are_functorch_transforms_active
@@ -78,8 +82,10 @@ _PATHS = """
     torch._guards:TracingContext
     torch._guards:tracing
 
+    torch._dynamo:config
     torch._dynamo:graph_break
     torch._dynamo:maybe_mark_dynamic
+    torch._dynamo.comptime:ComptimeContext
     torch._dynamo.comptime:comptime
     torch._dynamo.exc:RestartAnalysis
     torch._dynamo.symbolic_convert:InstructionTranslator
@@ -88,20 +94,33 @@ _PATHS = """
     torch._inductor.compile_fx:compile_fx_inner
 
     torch.distributed.distributed_c10d:_get_default_store
+    torch.distributions:Distribution._validate_args
     torch.nn.modules.batchnorm:_NormBase
-    torch.nn.modules.module:_global_backward_hooks
-    torch.nn.modules.module:_global_backward_pre_hooks
-    torch.nn.modules.module:_global_forward_hooks
-    torch.nn.modules.module:_global_forward_pre_hooks
     torch.utils._pytree:tree_leaves
 
+    triton.runtime._allocation:NullAllocator
+    triton.runtime._allocation:_allocator
+    triton.runtime._allocation:set_allocator
     triton.runtime.cache:triton_key
 """
 NAMES = {path.replace(":", ".").rpartition(".")[2].lstrip("_"): path for path in _PATHS.split()} | {
     "cuda_sleep": "torch.cuda:_sleep",
-    "dynamo_config": "torch._dynamo:config",
     "functorch_config": "torch._functorch.config:",
 }
+
+DUAL_LEVEL = "_current_level"  # of torch.autograd.forward_ad, for warm paths that cannot afford `is_in_dual_level`
+FORWARD_CLASS = "_forward_cls"  # of a Function's node: the class whose backward it calls
+COMPILED_CALL = "_compiled_call_impl"  # what `module.compile()` sets
+COMPILED_CHILD = "_orig_mod"  # where `torch.compile(module)` keeps the module
+# Where torch.compile, checkpoint_wrapper and FSDP keep the module that they wrap, and where they are defined.
+WRAPPED_CHILDREN = (COMPILED_CHILD, "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+WRAPPER_PACKAGES = ("torch._dynamo.eval_frame", "torch.distributed.algorithms._checkpoint", "torch.distributed.fsdp")
+GLOBAL_HOOKS = tuple(
+    getattr(torch.nn.modules.module, f"_global_{kind}_hooks")
+    for kind in ("forward_pre", "forward", "backward_pre", "backward")
+)
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class Missing(ImportError):
@@ -112,7 +131,7 @@ def __getattr__(name: str) -> Any:
     if name not in NAMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
-        found = globals()[name] = pkgutil.resolve_name(NAMES[name])
+        found = pkgutil.resolve_name(NAMES[name])
     except (ImportError, AttributeError) as error:
         library = NAMES[name].replace(":", ".").partition(".")[0]
         release = getattr(sys.modules.get(library), "__version__", "")
@@ -120,6 +139,8 @@ def __getattr__(name: str) -> Any:
             f"Popcorn needs {NAMES[name]}, which {library} {release} lacks ({error}); "
             f"upgrade Popcorn, or install an earlier {library}"
         ) from error
+    if not isinstance(found, bool):  # a switch is read anew each time
+        globals()[name] = found
     return found
 
 
@@ -142,3 +163,65 @@ def unbacked_size(least: int) -> Any:
 def unwrapped(op: Any) -> Any:
     """An operator overload without the Python that is around it."""
     return op._op
+
+
+version_of = operator.attrgetter("_version")  # a tensor's count of writes in place
+input_metadata = operator.attrgetter("_input_metadata")  # the shape and dtype of each gradient that a node takes
+
+
+def at_trace_time(fn: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, which would import the compiler."""
+    vars(fn)["_dynamo_marked_constant"] = True
+    return fn
+
+
+def replicates_implicitly(dtensor: Any) -> bool:
+    """Whether the `DTensor` class is inside `implicit_replication`."""
+    return dtensor._op_dispatcher._allow_implicit_replication
+
+
+def children_of(module: Module) -> dict[str, Any]:
+    return module._modules
+
+
+def parameters_of(module: Module) -> dict[str, Any]:
+    """Its own, including those that are None."""
+    return module._parameters
+
+
+def buffers_of(module: Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def descendants(modules: Iterable[Module]) -> list[Any]:
+    """These modules and all inside them. `Module.modules` takes five times as long, since it also builds names."""
+    found: list[Any] = list(modules)
+    for module in found:
+        if module._modules:
+            found.extend(child for child in module._modules.values() if child is not None)
+    return found
+
+
+def is_hooked(module: Module, harmless: tuple[str, ...]) -> bool:
+    """Whether calling it runs a hook, other than forward hooks that come from the `harmless` packages."""
+    if module._backward_hooks or module._backward_pre_hooks or any(GLOBAL_HOOKS):
+        return True
+    if module._forward_hooks or module._forward_pre_hooks:
+        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
+            if not (getattr(hook, "__module__", None) or "").startswith(harmless):
+                return True
+    return False
+
+
+class BufferWatcher(Module):
+    """Calls `buffers_replaced` after `to_empty`, a move or a cast has given it new buffers."""
+
+    def buffers_replaced(self) -> None:
+        raise NotImplementedError
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        before = dict(self._buffers)
+        super()._apply(fn, recurse)
+        if any(self._buffers[name] is not buffer for name, buffer in before.items()):
+            self.buffers_replaced()
+        return self

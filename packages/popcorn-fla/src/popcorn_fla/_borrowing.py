@@ -3,8 +3,9 @@
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor
+
+from popcorn import _compat
 
 
 class Context(SimpleNamespace):
@@ -21,4 +22,4 @@ class Context(SimpleNamespace):
 
 def recompiling() -> Any:
     """After eight dtypes and shapes, FLA's compiled helpers would raise, or go on uncompiled and round differently."""
-    return torch._dynamo.config.patch(recompile_limit=256)
+    return _compat.config.patch(recompile_limit=256)

@@ -10,6 +10,8 @@ from typing import Any
 
 from torch.distributions import Distribution
 
+from popcorn import _compat
+
 # Modules with tuned kernels that their own package doesn't import.
 _UNLISTED = (
     "attn.decoding",
@@ -29,18 +31,17 @@ def import_fla() -> None:
 
 
 def _import_and_restore() -> None:
-    from triton.runtime import _allocation
     from triton.runtime.autotuner import Autotuner
 
-    run, allocator, validating = Autotuner.run, _allocation._allocator.get(), Distribution._validate_args
+    run, allocator, validating = Autotuner.run, _compat.allocator.get(), _compat.validate_args
     try:
         _import_kernels()
     finally:
         Autotuner.run = run
         # FLA calls torch.compile as it is imported, which switches these checks off.
         Distribution.set_default_validate_args(validating)
-        if not isinstance(allocator, _allocation.NullAllocator):  # without one of the user's, FLA needs its own
-            _allocation.set_allocator(allocator)
+        if not isinstance(allocator, _compat.NullAllocator):  # without one of the user's, FLA needs its own
+            _compat.set_allocator(allocator)
     # FLA locks every autotuner because two devices' backward threads can tune one kernel. Its own keep the lock.
     lock = importlib.import_module("fla.utils.env").AUTOTUNE_LOCK
     for tuner in {kernel for kernel in _kernels() if isinstance(kernel, Autotuner)}:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from popcorn._compat import assert_async
 from popcorn.plugin import dense
 
 
@@ -42,6 +43,4 @@ def check_range(op: str, name: str, indices: Tensor, size: int, other: int | Non
     valid = indices.clamp(0, size - 1) == indices
     if other is not None:
         valid |= indices == other
-    torch._assert_async(
-        valid.all(), f"{op}: {name} must lie in [0, {size}){'' if other is None else f' or be {other}'}"
-    )
+    assert_async(valid.all(), f"{op}: {name} must lie in [0, {size}){'' if other is None else f' or be {other}'}")

@@ -11,7 +11,7 @@ import torch
 
 @functools.cache
 def quack(module: str) -> Any:
-    from torch._dynamo import config
+    from popcorn._compat import config
 
     hook, limit = sys.excepthook, config.recompile_limit
     try:

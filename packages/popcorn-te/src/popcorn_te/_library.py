@@ -34,7 +34,7 @@ def _cudnn_of_torch() -> Iterator[None]:
 
 @functools.cache
 def engine(module: str) -> Any:
-    from torch._dynamo import config
+    from popcorn._compat import config
 
     patched = [(config, "error_on_nested_jit_trace"), *((torch.nn.Module, n) for n in ("float", "half", "bfloat16"))]
     before = [(owner, name, getattr(owner, name)) for owner, name in patched]

@@ -14,9 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from popcorn._autograd import as_tuple
+from popcorn._compat import DispatchKey, SetExcludeDispatchKeyGuard, address
 from popcorn._compile.tape import Tape
 from popcorn._config import SCOPE, Pairs, child_of
-from popcorn._dispatch.call import as_tuple, autocast_dtype
+from popcorn._dispatch.call import autocast_dtype
 from popcorn._dispatch.metadata import autocast
 from popcorn._dispatch.router import ROUTERS, Router
 from popcorn._errors import DispatchError, unknown
@@ -72,17 +74,17 @@ def _decode(router: Router, text: str) -> Options:
 
 def _fresh(results: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
     """A custom op's results must each start a storage of their own."""
-    taken, fresh = {x.untyped_storage()._cdata for x in given}, []
+    taken, fresh = {address(x.untyped_storage()) for x in given}, []
     for y in results:
-        fresh.append(y.clone() if y.storage_offset() or y.untyped_storage()._cdata in taken else y)
-        taken.add(y.untyped_storage()._cdata)
+        fresh.append(y.clone() if y.storage_offset() or address(y.untyped_storage()) in taken else y)
+        taken.add(address(y.untyped_storage()))
     return fresh
 
 
 @contextlib.contextmanager
 def _autograd() -> Iterator[None]:
     """A custom op's body runs with autograd switched off."""
-    with torch.inference_mode(False), torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+    with torch.inference_mode(False), SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False):
         yield
 
 

@@ -5,12 +5,10 @@ import types
 from typing import Any
 
 import torch
-from torch._dynamo.comptime import ComptimeContext, comptime
-from torch._dynamo.exc import RestartAnalysis
-from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.compiler import is_dynamo_compiling
 from torch.fx.node import map_aggregate
 
+from popcorn._compat import ComptimeContext, InstructionTranslator, RestartAnalysis, comptime, graph_break
 from popcorn._compile import tracing
 from popcorn._config import SCOPE
 from popcorn._dispatch.router import ROUTERS
@@ -44,7 +42,7 @@ def call(op: str, values: tuple[Any, ...], backend: Any, validate: Any, bench: A
             return tracing.inline(ROUTERS[op].spec, values, opaque=text)
         if way == tracing.BOUNDARY:
             return tracing.cross(op, text, present, values)
-        torch._dynamo.graph_break(msg=text)
+        graph_break(msg=text)
     return _eager(op, values, backend, validate, bench)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from popcorn._compat import assert_async
 from popcorn._dispatch.index_guard import Limits, check_on_host, requirement, valid_entries
 from popcorn._dispatch.router import ROUTERS
 from popcorn.spec._contract import Spec
@@ -28,7 +29,7 @@ def inline(spec: Spec, values: Sequence[Any], opaque: str) -> Any:
             arguments[name] = _checked(spec.name, name, x, [*limits])
         else:
             valid = valid_entries(x, limits)
-            torch._assert_async(valid.all(), requirement(spec, name))
+            assert_async(valid.all(), requirement(spec, name))
             arguments[name] = x.where(valid, 0)  # or the compiler's own assertion, which names nothing, may fire first
     return spec.reference(*arguments.values())
 

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
+from popcorn._compat import address, storage_Use_Count
+
 
 @dataclass(slots=True)
 class _Residual:
@@ -29,7 +31,7 @@ def _layout(x: Tensor) -> tuple[Any, ...]:
 
 
 def _users(x: Tensor) -> int:
-    return torch._C._storage_Use_Count(x.untyped_storage()._cdata)
+    return storage_Use_Count(address(x.untyped_storage()))
 
 
 class Tape:

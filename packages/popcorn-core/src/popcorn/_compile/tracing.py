@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
+from popcorn._autograd import as_tuple
+from popcorn._compat import FakeTensor, FunctionalTensor
 from popcorn._compile import fusion
 from popcorn._compile.boundary import Options
 from popcorn._compile.inlining import inline
 from popcorn._config import Policy, Scope, traced_scope
 from popcorn._dispatch import peers
-from popcorn._dispatch.call import META, PLAIN, Call, as_tuple, autocast_dtype, opacity
+from popcorn._dispatch.call import META, PLAIN, Call, autocast_dtype, opacity
 from popcorn._dispatch.explanation import warn_about
 from popcorn._dispatch.metadata import autocast, untraced
 from popcorn._dispatch.reference_trace import MIXED, UNTRACEABLE, ReferenceTrace, trace_of

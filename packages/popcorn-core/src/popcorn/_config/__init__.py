@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol
 
-from torch._guards import TracingContext
 from torch.compiler import is_dynamo_compiling
 
 from popcorn import _hooks
+from popcorn._compat import TracingContext, at_trace_time
 from popcorn._config.checkpoint import recompute_with
 from popcorn._errors import unknown, warn_once
 from popcorn._records.record import Stack
@@ -21,7 +21,6 @@ from popcorn.spec._case import Case
 Objective = Literal["time", "memory"]
 Pairs = tuple[tuple[str, Any], ...]
 _SWITCH_VALUES = dict.fromkeys(("0", "false", "no", "off"), False) | dict.fromkeys(("1", "true", "yes", "on"), True)
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class Pins(Protocol):
@@ -106,21 +105,15 @@ def traced_scope() -> Scope:
     return getattr(TracingContext.try_get(), "popcorn_scope", None) or SCOPE.get()
 
 
-def at_trace_time(fn: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, which would import the compiler."""
-    fn._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return fn
-
-
 # These keep the scope on the trace, so that nothing is left behind when the compiler gives up inside a block.
 @at_trace_time
 def _enter_traced(overrides: Pairs, forced: Pairs) -> None:
-    TracingContext.get().popcorn_scope = child_of(traced_scope(), overrides, forced)  # type: ignore[attr-defined]
+    TracingContext.get().popcorn_scope = child_of(traced_scope(), overrides, forced)
 
 
 @at_trace_time
 def _leave_traced() -> None:
-    TracingContext.get().popcorn_scope = traced_scope().parent  # type: ignore[attr-defined]
+    TracingContext.get().popcorn_scope = traced_scope().parent
 
 
 def current_policy() -> Policy:

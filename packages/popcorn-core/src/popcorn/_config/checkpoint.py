@@ -10,11 +10,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import is_inference_mode_enabled
 
-saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
-_outside_functions = torch._C._is_fwd_grad_enabled  # off in an autograd.Function's forward, and in inference mode
+from popcorn._compat import is_fwd_grad_enabled, top_saved_tensors_default_hooks
+
+saved_tensor_hooks = top_saved_tensors_default_hooks
+_outside_functions = is_fwd_grad_enabled  # off in an autograd.Function's forward, and in inference mode
 _MODULE = "torch.utils.checkpoint"
 
 

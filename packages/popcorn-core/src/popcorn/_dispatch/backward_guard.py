@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from popcorn._dispatch.call import Call, as_tuple, autocast_dtype
+from popcorn._autograd import as_tuple
+from popcorn._compat import queue_callback
+from popcorn._dispatch.call import Call, autocast_dtype
 from popcorn._dispatch.metadata import autocast, untraced
 from popcorn._errors import one_line, warn_once
 from popcorn._records.blame import is_the_machines, lacks_memory
@@ -56,7 +58,7 @@ class BackwardGuard:
                 torch.cuda.synchronize(call.device)  # raises if the context is dead
             reason, for_now = f"raised {one_line(error)} in its backward", is_the_machines(error)
             # Not before the pass ends, as checkpoints still have to recompute with this kernel.
-            torch.autograd.Variable._execution_engine.queue_callback(lambda: self._bar(impl, call, reason, for_now))
+            queue_callback(lambda: self._bar(impl, call, reason, for_now))
             warn_once(("faulty", impl.backend.name), f"{self._spec.name}: skipping {impl.name}, which {reason}")
 
         return give_up

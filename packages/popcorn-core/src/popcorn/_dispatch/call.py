@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
-from torch.autograd import forward_ad
 
+from popcorn._compat import get_interpreter_stack, is_fake, is_in_dual_level
 from popcorn._records.record import Stack, stack_of
 from popcorn._registry import limit_facts
 from popcorn._selection.space import Point
@@ -47,10 +46,6 @@ class Call:
         return Call(arguments, case, facts, Point.of(spec, case, facts), device, stack, opaque)
 
 
-def as_tuple(result: Any) -> tuple[Any, ...]:
-    return tuple(result) if isinstance(result, tuple | list) else (result,)
-
-
 def has_no_values(x: Any) -> bool:
     return isinstance(x, Tensor) and (x.is_meta or (type(x) not in PLAIN and is_fake(x)))
 
@@ -63,10 +58,10 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 def transforms() -> str | None:
     """The transforms that the running code is under."""
-    names = [level.key().name.lower() for level in torch._C._functorch.get_interpreter_stack() or ()]
+    names = [level.key().name.lower() for level in get_interpreter_stack() or ()]
     if names:
         return f"torch.func transforms ({', '.join(names)})"
-    return "forward-mode differentiation" if forward_ad._current_level >= 0 else None
+    return "forward-mode differentiation" if is_in_dual_level() else None
 
 
 def opacity(tensors: Iterable[Tensor], plain: tuple[type, ...] = PLAIN) -> str | None:

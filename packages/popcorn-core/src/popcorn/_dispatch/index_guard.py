@@ -7,10 +7,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
-from torch.utils._mode_utils import no_dispatch
 
+from popcorn._compat import assert_async, no_dispatch
 from popcorn._dispatch import index_kernel
 from popcorn._dispatch.call import Call
 from popcorn._runtime.driver import DriverError
@@ -74,7 +73,7 @@ def check_on_host(spec: Spec, name: str, x: Tensor, limits: Limits) -> None:
 
 def assert_on_device(spec: Spec, name: str, x: Tensor, limits: Limits) -> None:
     with no_dispatch():
-        torch._assert_async(valid_entries(x, limits).all(), requirement(spec, name))
+        assert_async(valid_entries(x, limits).all(), requirement(spec, name))
 
 
 def _limits(spec: Spec, arguments: Mapping[str, Any], facts: Facts) -> dict[str, Limits]:

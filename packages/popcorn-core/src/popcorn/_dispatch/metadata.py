@@ -9,9 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.utils._python_dispatch import _disable_current_modes
 
+from popcorn import _compat
+from popcorn._compat import (
+    DisableTorchFunction,
+    ForceDispatchKeyGuard,
+    disable_current_modes,
+    dispatch_tls_local_exclude_set,
+    dispatch_tls_local_include_set,
+    temporarily_clear_interpreter_stack,
+)
 from popcorn._dispatch.call import Call, autocast_dtype
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
@@ -89,12 +96,12 @@ def autocast(device: torch.device, dtype: torch.dtype | None) -> contextlib.Abst
 def untraced() -> Iterator[None]:
     """Run on plain tensors, outside of whatever is tracing or transforming the caller, and without autocast."""
     with (
-        _disable_current_modes(),
+        disable_current_modes(),
         temporarily_clear_interpreter_stack(),
-        torch._C.DisableTorchFunction(),
-        torch._guards.tracing(None),
+        DisableTorchFunction(),
+        _compat.tracing(None),
         torch.inference_mode(False),
-        torch._C._ForceDispatchKeyGuard(*_default_dispatch_keys()),
+        ForceDispatchKeyGuard(*_default_dispatch_keys()),
     ):
         yield
 
@@ -103,7 +110,7 @@ def untraced() -> Iterator[None]:
 def _default_dispatch_keys() -> tuple[Any, Any]:
     """Those that a new thread includes and excludes."""
     with ThreadPoolExecutor(1) as pool:
-        include, exclude = torch._C._dispatch_tls_local_include_set, torch._C._dispatch_tls_local_exclude_set
+        include, exclude = dispatch_tls_local_include_set, dispatch_tls_local_exclude_set
         return pool.submit(include).result(), pool.submit(exclude).result()
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch.overrides import TorchFunctionMode
 
 from popcorn import _autograd
+from popcorn._compat import replicates_implicitly
 from popcorn._dispatch.call import transforms
 from popcorn._errors import DispatchError
 from popcorn._records.record import REFERENCE
@@ -21,7 +22,7 @@ def opaque_modes(op: str, impl: str) -> Iterator[None]:
             stack.enter_context(_OnlyAutograd(f"{op}: {impl} cannot run with {reason}; {advice}"))
         # References make plain tensors, such as positions, which DTensor refuses to meet unless it is told to.
         module = sys.modules.get("torch.distributed.tensor")
-        if module and not module.DTensor._op_dispatcher._allow_implicit_replication:
+        if module and not replicates_implicitly(module.DTensor):
             from torch.distributed.tensor.experimental import implicit_replication
 
             stack.enter_context(implicit_replication())

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from popcorn import _compat
 from popcorn._errors import one_line, warn_once
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
@@ -51,7 +52,7 @@ def kind_of(spec: Spec, case: Case) -> Hashable:
 
 def agree(question: object, answer: str, publish: bool = True) -> str:
     """The first answer that any rank gave. `question` must have the same repr on every rank."""
-    store, known = dist.distributed_c10d._get_default_store(), _ANSWERS.setdefault(dist.group.WORLD, {})
+    store, known = _compat.get_default_store(), _ANSWERS.setdefault(dist.group.WORLD, {})
     key = "popcorn/" + hashlib.sha256(repr(question).encode()).hexdigest()[:32]
     if key not in known:
         try:

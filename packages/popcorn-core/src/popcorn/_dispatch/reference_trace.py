@@ -9,12 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from popcorn._dispatch.call import as_tuple
+from popcorn._autograd import as_tuple
+from popcorn._compat import FakeTensorMode, TorchDispatchMode, enable_python_dispatcher
 from popcorn._dispatch.metadata import autocast, draw, untraced
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec

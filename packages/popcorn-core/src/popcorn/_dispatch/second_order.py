@@ -15,8 +15,17 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
+from popcorn._autograd import as_tuple
+from popcorn._compat import (
+    FORWARD_CLASS,
+    current_autograd_node,
+    get_current_graph_task_keep_graph,
+    input_metadata,
+    queue_callback,
+    version_of,
+)
 from popcorn._config.checkpoint import saved_tensor_hooks
-from popcorn._dispatch.call import Call, as_tuple, autocast_dtype
+from popcorn._dispatch.call import Call, autocast_dtype
 from popcorn._dispatch.metadata import autocast
 from popcorn.spec._case import AUTOCAST
 from popcorn.spec._contract import Spec
@@ -36,8 +45,6 @@ _STAND_INS: dict[str, tuple[int, Callable[[dict[int, Tensor], Sequence[Tensor]],
     "softmax": (1, lambda saved, zeros: [_logits(saved[0])]),
 }
 _DIVERTED = "popcorn.diverted"
-_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
-_after_this_pass = torch.autograd.Variable._execution_engine.queue_callback
 
 
 def _logits(y: Tensor) -> Tensor:
@@ -73,7 +80,7 @@ class SecondOrder:
             detour = _Detour()
             detour.kind, detour.autocast = self, self.autocast() if casting else None
             detour.values = values[freed:]
-            detour.versions = [(i, values[i]._version) for i in held if not values[i].is_inference()]
+            detour.versions = [(i, version_of(values[i])) for i in held if not values[i].is_inference()]
             detour.freed = [_origin(x) for x in values[:freed]] if freed else ()
             for index, y in enumerate((result,) if type(result) is Tensor else as_tuple(result)):
                 if y is not None and (node := y.grad_fn):
@@ -143,10 +150,10 @@ class _Detour:
         if not torch.is_grad_enabled():
             if self.kind.is_untried or self.watched is not None:
                 self._watch(output, slot, grads[slot])
-            elif not _keeps_graph():
+            elif not get_current_graph_task_keep_graph():
                 self.values = None
             return None
-        node, grad = torch._C._current_autograd_node(), grads[slot]
+        node, grad = current_autograd_node(), grads[slot]
         if grad is None or self.values is None:
             return None
         edges = self._edges(self.values)
@@ -172,7 +179,7 @@ class _Detour:
         return [*map(_edge, self.freed), *(_edge(_origin(x)) if isinstance(x, Tensor) else None for x in values)]
 
     def _modified(self, values: Sequence[Any]) -> str | None:
-        changed = (i for i, version in self.versions if values[i - len(self.freed)]._version != version)
+        changed = (i for i, version in self.versions if version_of(values[i - len(self.freed)]) != version)
         return next((self.kind.spec.params[i].name for i in changed), None)
 
     def _owed(self, values: list[Any], edges: Sequence[Edge | None], grads: Mapping[int, Tensor]) -> dict[Edge, Tensor]:
@@ -188,10 +195,10 @@ class _Detour:
             return
         if self.watched is None:
             self.watched = {}
-            _after_this_pass(partial(self._stop_watching, _keeps_graph()))
+            queue_callback(partial(self._stop_watching, get_current_graph_task_keep_graph()))
         if grad is None or self._modified(self.values):
             return
-        node, inputs = torch._C._current_autograd_node(), set(self._edges(self.values))
+        node, inputs = current_autograd_node(), set(self._edges(self.values))
         inner = [] if (node, slot) in inputs else list(_nodes_between(node, inputs))
         functions = [n for n in inner if isinstance(n, BackwardCFunction)]
         for function in functions:
@@ -223,13 +230,13 @@ class _Detour:
                 raise
             self.kind.give_up(error)
         else:
-            self.kind.is_untried, self.values = False, self.values if _keeps_graph() else None
+            self.kind.is_untried, self.values = False, self.values if get_current_graph_task_keep_graph() else None
             return results
         edges = self._edges(self.values)
         owed = self._owed([*stand_ins, *self.values], edges, seeds)
         for inside in _nodes_between(node, set(edges)):
             if inside is not node:
-                _after_this_pass(inside.register_hook(partial(_add_owed, inside.next_functions, owed)).remove)
+                queue_callback(inside.register_hook(partial(_add_owed, inside.next_functions, owed)).remove)
         found = iter(_add_owed([edge for edge in node.next_functions if edge[0]], owed, _zeros(node, self.kind.device)))
         return tuple(next(found) if need else None for need in node.needs_input_grad)
 
@@ -253,7 +260,7 @@ def _is_only_way(node: Any, inner: Sequence[Any], inputs: set[Edge | None]) -> b
 
 def _zeros(node: Any, device: torch.device) -> list[Tensor]:
     """For each input of a Function that wants a gradient."""
-    wanted = (before._input_metadata[slot] for before, slot in node.next_functions if before is not None)
+    wanted = (input_metadata(before)[slot] for before, slot in node.next_functions if before is not None)
     return [torch.zeros((), dtype=x.dtype, device=device).expand(x.shape) for x in wanted]
 
 
@@ -285,10 +292,10 @@ def _divert(node: Any, owed: dict[Edge, Tensor], inputs: set[Edge | None], devic
     def restore() -> None:
         handle.remove()
         node.metadata.pop(_DIVERTED, None)
-        getattr(node, "__dict__", {}).pop("_forward_cls", None)
+        getattr(node, "__dict__", {}).pop(FORWARD_CLASS, None)
 
     node.metadata[_DIVERTED] = True
     if isinstance(node, BackwardCFunction):
-        vars(node)["_forward_cls"] = Skipped
+        vars(node)[FORWARD_CLASS] = Skipped
     handle = node.register_hook(swap)
-    _after_this_pass(restore)
+    queue_callback(restore)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from popcorn._autograd import as_tuple
 from popcorn._compat import cuda_sleep
-from popcorn._dispatch.call import as_tuple
 from popcorn._loop.channel import bytes_of
 from popcorn._loop.guard import require_plain, snapshot
 from popcorn.bench._grading.problem import Wrong, poison, same_bits

@@ -17,7 +17,7 @@ from popcorn.bench._grading.problem import _SETTINGS, Wrong
 
 _HARNESS = ("popcorn._loop.", "popcorn.bench.", "popcorn._records.record")
 _TORCH = (
-    (torch.cuda, ("Event", "synchronize", "_sleep")),
+    (torch.cuda, ("Event", "synchronize")),
     (torch.cuda.Event, ("record", "elapsed_time", "synchronize")),
     (torch.autograd, ("grad",)),
     (Tensor, ("clone", "copy_", "detach", "sum")),

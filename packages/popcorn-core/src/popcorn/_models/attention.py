@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from popcorn._compat import children_of
 from popcorn._models.families import Family, are_known, asks_for, family_of, home_of, source_of
 from popcorn._models.linear import product_dtype
 from popcorn._models.observers import is_inspected, is_sdpa_replaced
@@ -194,7 +195,7 @@ def _narrow_tables(mask: Causal, tables: tuple[Tensor, ...], dtype: torch.dtype)
 
 def _with_projections_made(module: Any, x: Tensor) -> Any:
     """A shallow copy of the module, whose projections hand out results that were computed together."""
-    linears = [module._modules.get(name) for name in _PROJECTIONS]
+    linears = [children_of(module).get(name) for name in _PROJECTIONS]
     if linears[0] is None or (results := project_together(x, linears)) is None:
         return module
     twin = object.__new__(type(module))

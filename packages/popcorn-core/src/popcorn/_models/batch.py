@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from popcorn._compat import children_of
 from popcorn._models.padding import Needs, Route, masked, through_padding
 from popcorn._models.structure import (
     Causal,
@@ -50,7 +51,7 @@ class Batch:
             positions = positions[0] if len(positions) == 4 else None
         if any(x is not None and x.shape not in ((1, seq), (batch, seq)) for x in (positions, labels)):
             return None
-        attending = [index for index, layer in enumerate(layers) if "self_attn" in layer._modules]
+        attending = [index for index, layer in enumerate(layers) if "self_attn" in children_of(layer)]
         mask, cache, past = None if has_own_mask else mask, cache_in(kwargs), None
         if cache is None:
             past = 0

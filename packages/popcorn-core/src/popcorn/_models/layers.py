@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 from torch.nn import Module
 
+from popcorn._compat import children_of
 from popcorn._models.families import family_of
 from popcorn._models.gated_delta import recur
 from popcorn._models.norms import Unsummed, absorbs_add, add_and_norm
@@ -101,8 +102,8 @@ def swap_layer(layer: Any, stock: type[Module]) -> Swap:
     after_mixer, before_mlp, after_mlp = family.after_mixer, family.before_mlp, family.after_mlp
     if not absorbs_add(getattr(layer, before_mlp)):
         raise Unfit(f"its {before_mlp} was not replaced by rms_norm")
-    swap, probe = Layer(stock, after_mixer, before_mlp, after_mlp, "linear_attn" in layer._modules), Probe()
-    children = {name: probe.linear(WIDTH, WIDTH) for name in layer._modules}
+    swap, probe = Layer(stock, after_mixer, before_mlp, after_mlp, "linear_attn" in children_of(layer)), Probe()
+    children = {name: probe.linear(WIDTH, WIDTH) for name in children_of(layer)}
     children[before_mlp] = norm_stand_in(probe, getattr(layer, before_mlp))
     mixer, mlp = probe.linear(WIDTH, WIDTH), children["mlp"]
     if family.scored_mlp:

@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
+from popcorn._compat import children_of, descendants
 from popcorn._models.families import are_known, family_of, source_of
 from popcorn._models.linear import is_bare_linear, product_dtype
 from popcorn._models.logits import PendingLogits, with_pending_logits
-from popcorn._models.observers import descendants, is_inspected
+from popcorn._models.observers import is_inspected
 from popcorn._models.padding import Reads
 from popcorn._models.probe import Fake, Probe, mismatch, stand_in
 from popcorn._models.stack import Stack
@@ -33,7 +34,7 @@ class _Model:
 
     def model(self, *args: Any, **kwargs: Any) -> Any:
         trunk = self._model.model
-        inside = [trunk] if "layers" in trunk._modules else descendants([trunk])  # it may have been wrapped
+        inside = [trunk] if "layers" in children_of(trunk) else descendants([trunk])  # it may have been wrapped
         if any(type(swap_of(module)) is Stack for module in inside):
             kwargs["popcorn_reads"] = "all" if is_inspected(self._model.lm_head) else self._reads
         return trunk(*args, **kwargs)

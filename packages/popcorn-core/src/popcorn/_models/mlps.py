@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 from torch.nn import Module
 
+from popcorn._compat import buffers_of, children_of, parameters_of
 from popcorn._models.families import family_of, source_of
 from popcorn._models.gating import project_gated
 from popcorn._models.linear import is_plain, product_dtype
@@ -34,7 +35,7 @@ def _activation(module: Module, projections: tuple[str, ...]) -> tuple[Activatio
     """The one other child, and its stand-in."""
     others = {name: child for name, child in module.named_children() if name not in projections}
     for name, child in others.items():
-        if len(others) > 1 or child.state_dict() or child._modules or "Dropout" in type(child).__name__:
+        if len(others) > 1 or child.state_dict() or children_of(child) or "Dropout" in type(child).__name__:
             raise Unfit("holds more than its projections and an activation")
         if "forward" in vars(child) and "_old_forward" not in vars(child):
             raise Unfit("something else has replaced its activation's forward")
@@ -62,14 +63,14 @@ class GatedMLP(Swap):
 
 
 def projections_of(mlp: Module) -> tuple[str, ...]:
-    return next((names for names in _NAMINGS if all(name in mlp._modules for name in names)), ())
+    return next((names for names in _NAMINGS if all(name in children_of(mlp) for name in names)), ())
 
 
 def swap_mlp(mlp: Module, stock: type[Module]) -> Swap:
     names, probe = projections_of(mlp), Probe()
     if not names:
         raise Unfit("has no gate, up and down projections")
-    if mlp._parameters or mlp._buffers:
+    if parameters_of(mlp) or buffers_of(mlp):
         raise Unfit("holds weights outside its projections")
     if len(inspect.signature(stock.forward).parameters) != 2:
         raise Unfit("takes more than one argument")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from popcorn._compat import NormBase, is_any_autocast_enabled
+from popcorn._compat import NormBase, buffers_of, children_of, is_any_autocast_enabled, parameters_of
 from popcorn._models.observers import is_intercepted, is_watched
 from popcorn._models.probe import Probe, mismatch, stand_in
 from popcorn._models.swap import Swap, Unfit, swap_of
@@ -95,10 +95,10 @@ def add_and_norm(norm: Any, branch: Tensor, residual: Tensor) -> tuple[Tensor, T
 
 def _width(norm: Any) -> int:
     """Sharding may have emptied the weight."""
-    weight, shape = norm._parameters.get("weight"), getattr(norm, "normalized_shape", None)
+    weight, shape = parameters_of(norm).get("weight"), getattr(norm, "normalized_shape", None)
     if weight is None:
         raise Unfit("has no weight of its own")
-    if norm._modules or norm._buffers or {*norm._parameters} - {"weight", "bias"}:
+    if children_of(norm) or buffers_of(norm) or {*parameters_of(norm)} - {"weight", "bias"}:
         raise Unfit("holds more than a weight and a bias")
     if weight.ndim != 1 or len(weight) == 1:
         raise Unfit("does not have one weight for each channel of the last axis")
@@ -119,7 +119,7 @@ def swap_norm(norm: Any, stock: type[Module]) -> Swap:
     eps_name = next((name for name in _EPS_NAMES if name in vars(norm)), None)
     if eps_name is None:
         raise Unfit(f"has none of the attributes {', '.join(_EPS_NAMES)}")
-    weights = {name: probe.tensor(width, mean=0.5) for name, given in norm._parameters.items() if given is not None}
+    weights = {name: probe.tensor(width, mean=0.5) for name, given in parameters_of(norm).items() if given is not None}
     twin, inputs, biased = stand_in(norm, **weights), _inputs(probe, width, vars(norm)[eps_name]), "bias" in weights
     arguments = list(inspect.signature(stock.forward).parameters)[1:]
     if arguments[1:] == ["gate"] and not biased:

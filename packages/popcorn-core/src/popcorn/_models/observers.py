@@ -1,7 +1,7 @@
 """Finds the hooks, wrappers and modes that would notice if a model's own code did not run as it is written."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,25 +9,26 @@ import torch.nn.functional as F
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
-from popcorn import _compat
-from popcorn._compat import get_current_function_mode_stack, len_torch_function_stack, scaled_dot_product_attention
-
-GLOBAL_HOOKS = (
-    _compat.global_forward_pre_hooks,
-    _compat.global_forward_hooks,
-    _compat.global_backward_pre_hooks,
-    _compat.global_backward_hooks,
+from popcorn._compat import (
+    COMPILED_CALL,
+    COMPILED_CHILD,
+    WRAPPED_CHILDREN,
+    WRAPPER_PACKAGES,
+    children_of,
+    get_current_function_mode_stack,
+    is_hooked,
+    len_torch_function_stack,
+    scaled_dot_product_attention,
 )
+
 # transformers leaves these hooks in place for good, but they only act in a call that asks for their outputs.
 _RECORDER = "transformers.utils.output_capturing"
 _SHARDING = "torch.distributed.fsdp"
-# The children in which torch.compile, checkpoint_wrapper and FSDP keep the module that they wrap.
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 # The packages whose modules treat each token alike, wherever it stands in a batch.
 _TOKENWISE = (
     *(f"torch.nn.modules.{name}" for name in ("activation", "container", "dropout", "linear", "normalization")),
     *("transformers.activations", "peft.tuners.lora", "peft.utils.other", "bitsandbytes.nn", "popcorn.nn._norms"),
-    *("torch.distributed.fsdp", "torch.distributed.algorithms._checkpoint", "torch._dynamo.eval_frame"),
+    *WRAPPER_PACKAGES,
 )
 
 
@@ -36,13 +37,7 @@ def is_watched(module: Module, harmless: tuple[str, ...] = (_RECORDER,)) -> bool
 
     Forward hooks that come from the `harmless` packages don't count.
     """
-    if module._backward_hooks or module._backward_pre_hooks or any(GLOBAL_HOOKS):
-        return True
-    if module._forward_hooks or module._forward_pre_hooks:
-        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
-            if not (getattr(hook, "__module__", None) or "").startswith(harmless):
-                return True
-    return "forward" in module.__dict__
+    return is_hooked(module, harmless) or "forward" in module.__dict__
 
 
 def is_inspected(module: Module) -> bool:
@@ -52,19 +47,10 @@ def is_inspected(module: Module) -> bool:
 
 def unwrapped(module: Module) -> Any:
     """The module inside PyTorch's own wrappers, unless one of those is inspected."""
-    for name in _WRAPPED:
-        if name in module._modules and not is_inspected(module):
-            return unwrapped(module._modules[name])  # type: ignore[arg-type]
+    for name in WRAPPED_CHILDREN:
+        if name in children_of(module) and not is_inspected(module):
+            return unwrapped(children_of(module)[name])
     return module
-
-
-def descendants(modules: Iterable[Module]) -> list[Any]:
-    """These modules and all inside them. `Module.modules` takes five times as long, since it also builds names."""
-    found: list[Any] = list(modules)
-    for module in found:
-        if module._modules:
-            found.extend(child for child in module._modules.values() if child is not None)
-    return found
 
 
 @functools.cache
@@ -75,7 +61,7 @@ def is_tokenwise(cls: type[Module], home: str) -> bool:
 
 
 def is_compiled(module: Module) -> bool:
-    return "_compiled_call_impl" in module.__dict__ or "_orig_mod" in module._modules
+    return COMPILED_CALL in module.__dict__ or COMPILED_CHILD in children_of(module)
 
 
 def is_intercepted() -> bool:

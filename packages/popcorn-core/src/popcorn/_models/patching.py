@@ -6,6 +6,7 @@ from functools import partial
 
 from torch.nn import Module
 
+from popcorn._compat import children_of
 from popcorn._errors import one_line, unknown
 from popcorn._models.attention import swap_attention
 from popcorn._models.gated_delta import swap_gated_delta
@@ -32,7 +33,7 @@ def _maker(module: Module, skip: frozenset[str]) -> Callable[[Module, type[Modul
         return None
     if projections_of(module):
         return swap_mlp
-    if all(name in module._modules for name in ("layers", "norm", "rotary_emb")):
+    if all(name in children_of(module) for name in ("layers", "norm", "rotary_emb")):
         return swap_stack
     makers: dict[str, Callable[[Module, type[Module]], Swap]] = {
         r"Norm(Gated|\dd)?\b": swap_norm,

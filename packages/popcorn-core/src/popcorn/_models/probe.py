@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.nn import Module
 
 from popcorn import _compat, kernels
+from popcorn._compat import COMPILED_CALL, GLOBAL_HOOKS, parameters_of
 from popcorn._config import config
-from popcorn._models.observers import GLOBAL_HOOKS, is_intercepted
+from popcorn._models.observers import is_intercepted
 from popcorn._models.swap import Swap, Unfit, stock_class
 
 # Float32 rounding stays under 1e-5 on these probes. The nearest look-alike, exact GELU for its tanh form, is at 3e-4.
 _TOLERANCE = 5e-5
-_ATTACHMENTS = ("forward", "_old_forward", "_popcorn_swap", "_compiled_call_impl", "gradient_checkpointing")
+_ATTACHMENTS = ("forward", "_old_forward", "_popcorn_swap", COMPILED_CALL, "gradient_checkpointing")
 
 
 @contextlib.contextmanager
@@ -55,7 +56,7 @@ def stand_in(module: Module, **replaced: Any) -> Any:
     Module.__init__(twin)
     unwanted = {*vars(twin), *_ATTACHMENTS}
     settings = {name: value for name, value in vars(module).items() if name not in unwanted}
-    vars(twin).update(settings | dict.fromkeys(module._parameters) | replaced)
+    vars(twin).update(settings | dict.fromkeys(parameters_of(module)) | replaced)
     return twin
 
 

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch.nn import Module
 
 from popcorn import _compat
+from popcorn._compat import children_of, descendants
 from popcorn._models.attention import Attention
 from popcorn._models.batch import Batch, cache_in
 from popcorn._models.families import are_known, asks_for, family_of, home_of, source_of
@@ -21,7 +22,6 @@ from popcorn._models.layers import WIDTH, Layer, norm_stand_in
 from popcorn._models.masks import FROM_ROUTE, KeepingApart, Packed
 from popcorn._models.norms import Unsummed, absorbs_add
 from popcorn._models.observers import (
-    descendants,
     is_compiled,
     is_inspected,
     is_intercepted,
@@ -110,7 +110,7 @@ class Stack(Swap):
         for layer in layers:
             if is_inspected(layer):
                 return False
-            if (module := layer._modules.get("self_attn")) is not None:
+            if (module := children_of(layer).get("self_attn")) is not None:
                 swap = swap_of(module)
                 if type(swap) is not Attention or not swap.takes_structure(module, implementation):
                     return False
@@ -118,7 +118,7 @@ class Stack(Swap):
 
     def _needs(self, model: Any, layers: list[Any], batch: Batch, reads: Reads, kwargs: dict[str, Any]) -> Needs:
         inside, home = descendants([*model.layers, model.norm, model.rotary_emb]), self.home.__name__
-        mixers = [layer.linear_attn for layer in layers if "linear_attn" in layer._modules]
+        mixers = [layer.linear_attn for layer in layers if "linear_attn" in children_of(layer)]
         if (
             self.pads_are_read
             or is_inspected(model)
@@ -243,7 +243,7 @@ def swap_stack(model: Any, stock: type[Module]) -> Swap:
     if not all(type(swap_of(layer)) is Layer for layer in layers):
         raise Unfit("not all of its layers were replaced")
     adds = absorbs_add(model.norm)
-    mixers = [swap_of(layer.self_attn) for layer in layers if "self_attn" in layer._modules]
+    mixers = [swap_of(layer.self_attn) for layer in layers if "self_attn" in children_of(layer)]
     masks = all(type(swap) is Attention and "attn" in swap.ops for swap in mixers) and bool(mixers)
     if not (adds or masks):
         raise Unfit("neither its last norm nor all of its attention was replaced")

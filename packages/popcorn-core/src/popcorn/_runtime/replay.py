@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from popcorn import _compat
-from popcorn._autograd import Backward, Forward, direct_apply, no_second_derivative, unviewed
+from popcorn._autograd import Backward, Forward, as_tuple, direct_apply, no_second_derivative, unviewed
 from popcorn._compat import (
     get_current_graph_task_keep_graph,
     get_deterministic_algorithms,
@@ -89,7 +89,7 @@ def record(run: Run, values: Sequence[Any], second_order: SecondOrder | None = N
 
 
 def _straight_line(recorder: Recorder, result: Any, fallback: Run) -> Run:
-    lines = [*recorder.body(_as_tuple(result)), f"return {recorder.expression(result)}"]
+    lines = [*recorder.body(as_tuple(result)), f"return {recorder.expression(result)}"]
     return _guarded(recorder, lines, fallback)
 
 
@@ -109,10 +109,6 @@ def _guarded(recorder: Recorder, lines: Sequence[str], fallback: Run) -> Run:
 def _on_device(device: int, run: Run, *values: Any) -> Any:
     with torch.cuda.device(device):
         return run(*values)
-
-
-def _as_tuple(result: Any) -> tuple[Any, ...]:
-    return tuple(result) if isinstance(result, tuple | list) else (result,)
 
 
 def _is_constant(x: Any) -> bool:
@@ -201,14 +197,14 @@ class _TrainingRecorder(Recorder):
         with torch.no_grad():
             outputs, self._residuals = forward(self.passes.needs, *args)
             self._outputs = unviewed(outputs)
-        self._length, self.passes.outputs = len(self.steps), len(_as_tuple(outputs))
+        self._length, self.passes.outputs = len(self.steps), len(as_tuple(outputs))
         return self._outputs
 
     def replay(self, result: Any, fallback: Run, second_order: SecondOrder | None) -> Run:
         assert self.passes
-        outputs = _as_tuple(self._outputs)
+        outputs = as_tuple(self._outputs)
         slots = {id(y): slot for slot, y in enumerate(outputs) if y is not None}
-        returned = [None if y is None else slots.get(id(y), -1) for y in _as_tuple(result)]
+        returned = [None if y is None else slots.get(id(y), -1) for y in as_tuple(result)]
         if len(self.steps) > self._length or -1 in returned:
             self.refuse("work outside the passes")
         saving = f"ctx.to_save = {self.expression(tuple(self._residuals))}"

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
+from popcorn import _compat
 from popcorn._registry import default_device
 
 
@@ -30,15 +31,15 @@ def _without_saved_tensor_hooks() -> Iterator[None]:
 
     They are removed, not covered by others, because any hook turns off autograd's check for overwritten tensors.
     """
-    autograd, removed = torch._C._autograd, []
-    while hooks := autograd._top_saved_tensors_default_hooks(True):
+    removed = []
+    while hooks := _compat.top_saved_tensors_default_hooks(True):
         removed.append(hooks)
-        autograd._pop_saved_tensors_default_hooks()
+        _compat.pop_saved_tensors_default_hooks()
     try:
         yield
     finally:
         for hooks in reversed(removed):
-            autograd._push_saved_tensors_default_hooks(*hooks)
+            _compat.push_saved_tensors_default_hooks(*hooks)
 
 
 @contextlib.contextmanager

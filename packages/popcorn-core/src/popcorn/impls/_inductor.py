@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from popcorn import _compat
 from popcorn.impls._records import RECORDS
 from popcorn.plugin import Backend, Rule, dense
 from popcorn.spec._contract import SPECS, Spec
@@ -62,18 +63,18 @@ def _on_device(value: float, device: torch.device) -> Tensor:
 
 
 def _compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
-    from torch._functorch import config
-    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+    from popcorn._compat import compile_fx, compile_fx_inner
+    from popcorn._compat import functorch_config as config
 
     def compile_pass(*args: Any, **kwargs: Any) -> Any:
         # With donation switched off this stays None, which the check in the backward takes for "some".
-        if metadata := getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None):
+        if metadata := getattr(_compat.TracingContext.try_get(), "fw_metadata", None):
             metadata.bw_donated_idxs = []
         return compile_fx_inner(*args, **kwargs)
 
     # Otherwise the fused backward of a norm is guarded by three ranges of row counts, and compiled for each.
     options = {"triton.mix_order_reduction_non_strict_mode": True}
-    options = {name: value for name, value in options.items() if name in torch._inductor.list_options()}
+    options = {name: value for name, value in options.items() if name in _compat.list_options()}
     with config.patch(donated_buffer=False):  # a backward that reuses its saved tensors refuses retain_graph
         return compile_fx(graph, inputs, compile_pass, config_patches=options)
 
@@ -183,7 +184,7 @@ class _Compiled:
                 samples[i].requires_grad_(x.requires_grad)
                 for axis, name in enumerate(axes):
                     if name and shape[axis] > 1:
-                        torch._dynamo.maybe_mark_dynamic(samples[i], axis)
+                        _compat.maybe_mark_dynamic(samples[i], axis)
         # The caller's hooks, such as activation checkpointing's, must not count this run's saved tensors.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
             result = function(*samples)

@@ -9,6 +9,12 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from popcorn._compat import (
+    DUAL_LEVEL,
+    are_functorch_transforms_active,
+    get_deterministic_algorithms,
+    is_any_autocast_enabled,
+)
 from popcorn._config import SCOPE
 from popcorn.spec._contract import Spec
 from popcorn.spec._params import REQUIRED, Param, TensorParam
@@ -23,7 +29,7 @@ def __call__(_op, {parameters}, *, backend=None, validate=None, bench=None):
     try:
         _key = (
             {key}, backend, validate, bench,
-            _trains, _autocast(), _exact(), _transformed(), _dual._current_level, _scope(),
+            _trains, _autocast(), _exact(), _transformed(), _dual.{dual_level}, _scope(),
         )
         _run = _lookup(_key)
     except (AttributeError, RuntimeError, TypeError):
@@ -56,6 +62,7 @@ def _key(param: Param) -> str:
 def generate_call(spec: Spec, cache: Mapping[Any, Any], miss: Callable[..., Any]) -> Callable[..., Any]:
     source = _TEMPLATE.format(
         name=spec.name,
+        dual_level=DUAL_LEVEL,
         parameters=", ".join(p.name if p.default is REQUIRED else f"{p.name}=_{p.name}_" for p in spec.params),
         values=", ".join(p.name for p in spec.params),
         key=", ".join(map(_key, spec.params)),
@@ -64,10 +71,10 @@ def generate_call(spec: Spec, cache: Mapping[Any, Any], miss: Callable[..., Any]
         "_dynamo": torch.compiler.is_dynamo_compiling,
         "_compiling": torch.compiler.is_compiling,
         "_traced": traced,
-        "_transformed": torch._C._are_functorch_transforms_active,
+        "_transformed": are_functorch_transforms_active,
         "_grad": torch.is_grad_enabled,
-        "_autocast": torch._C._is_any_autocast_enabled,
-        "_exact": torch._C._get_deterministic_algorithms,
+        "_autocast": is_any_autocast_enabled,
+        "_exact": get_deterministic_algorithms,
         "_dual": forward_ad,
         "_scope": SCOPE.get,
         "_lookup": cache.get,

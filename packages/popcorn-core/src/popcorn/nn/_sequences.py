@@ -1,11 +1,11 @@
 """Modules that work along a sequence, in the ops' layout: batch first, then positions."""
 
-from collections.abc import Callable
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from popcorn._compat import BufferWatcher
 from popcorn.kernels import causal_conv1d, rope
 
 
@@ -39,7 +39,7 @@ class CausalConv1d(torch.nn.Conv1d):
         return causal_conv1d(input, weight, self.bias, self.activation, initial_state, output_final_state, cu_seqlens)
 
 
-class RotaryEmbedding(torch.nn.Module):
+class RotaryEmbedding(BufferWatcher):
     """Rotates queries and keys of [batch, seq, heads, head_dim] as Llama does. Its tables are not in the state dict."""
 
     cos: Tensor
@@ -62,13 +62,9 @@ class RotaryEmbedding(torch.nn.Module):
         self.cos.copy_(angles.cos().repeat(1, 2))
         self.sin.copy_(angles.sin().repeat(1, 2))
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    def buffers_replaced(self) -> None:
         """No checkpoint restores the tables, so they are filled again after `to_empty`, a move or a cast."""
-        before = self.cos
-        super()._apply(fn, recurse)
-        if self.cos is not before:
-            self.reset_parameters()
-        return self
+        self.reset_parameters()
 
     def forward(self, q: Tensor, k: Tensor, start: int = 0) -> tuple[Tensor, Tensor]:
         """The first token is at position `start`."""

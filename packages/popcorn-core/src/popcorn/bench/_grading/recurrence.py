@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from popcorn._dispatch.call import as_tuple
+from popcorn._autograd import as_tuple
 from popcorn._records.hazards import state_of
 from popcorn.bench._cases.inputs import Arguments, draw
 from popcorn.bench._cases.sizes import Accepts, settle, shrink

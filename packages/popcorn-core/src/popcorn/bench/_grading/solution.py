@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from popcorn._dispatch.call import as_tuple
+from popcorn._autograd import as_tuple
 from popcorn.bench._cases.inputs import Arguments, Layout, generator
 from popcorn.bench._grading.rule import Answer, roundoff
 from popcorn.spec._binding import differentiable

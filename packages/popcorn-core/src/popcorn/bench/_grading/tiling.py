@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from popcorn._dispatch.call import as_tuple
+from popcorn._autograd import as_tuple
 from popcorn._selection.space import INDEX_LIMIT
 from popcorn.bench._cases.inputs import Arguments, draw, generator
 from popcorn.bench._cases.sizes import edge, is_valid, resize, settle, shrink

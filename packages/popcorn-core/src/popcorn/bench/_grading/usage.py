@@ -8,7 +8,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from popcorn._dispatch.call import as_tuple
+from popcorn._autograd import as_tuple
+from popcorn._compat import cuda_sleep, set_deterministic_algorithms
 from popcorn._runtime import replay
 from popcorn.bench._cases.inputs import draw
 from popcorn.bench._grading.problem import Problem, Wrong, same_bits
@@ -92,7 +93,7 @@ def side_stream(problem: Problem, fn: Function) -> float:
     floats = [name for name in problem.tensors if arguments[name].is_floating_point()]
 
     def late(*args: object) -> object:
-        torch.cuda._sleep(2_000_000)
+        cuda_sleep(2_000_000)
         for name in floats:
             arguments[name].data.copy_(problem.arguments[name])
         return fn(*args)
@@ -116,11 +117,11 @@ def other_device_current(problem: Problem, fn: Function) -> float:
 def _determinism_asked_for() -> Iterator[None]:
     # Not through torch.use_deterministic_algorithms, which imports the compiler.
     before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-    torch._C._set_deterministic_algorithms(True, warn_only=False)
+    set_deterministic_algorithms(True, warn_only=False)
     try:
         yield
     finally:
-        torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
+        set_deterministic_algorithms(before[0], warn_only=before[1])
 
 
 class Repeats:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from popcorn._dispatch.call import as_tuple
+from popcorn._autograd import as_tuple
 from popcorn._records.record import Stack
 from popcorn.bench._cases.sizes import is_valid, resize, settle
 from popcorn.spec._annotations import TensorType

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from popcorn._dispatch.call import as_tuple
+from popcorn._autograd import as_tuple
+from popcorn._compat import cuda_sleep
 from popcorn._records.record import Timing
 from popcorn._runtime import replay
 from popcorn.bench._cases.inputs import generator
@@ -113,7 +114,7 @@ def is_shared(device: torch.device) -> bool:
     torch.cuda.synchronize(device)
 
     def round_trip() -> None:
-        torch.cuda._sleep(1)
+        cuda_sleep(1)
         torch.cuda.synchronize(device)
 
     waits = []
@@ -179,7 +180,7 @@ def _on_gpu(step: Step, with_peak: bool) -> Timing:
 
     def timed(index: int, fn: Callable[..., Any], *args: Any) -> Any:
         begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda._sleep(head_start)
+        cuda_sleep(head_start)
         buffer.sum()
         begin.record()
         result = fn(*args)

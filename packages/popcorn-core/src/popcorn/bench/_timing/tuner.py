@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from popcorn._compat import current_graph_task_id
 from popcorn._records.record import Stack, Timing
 from popcorn._registry import limit_facts, runner, unsupported
 from popcorn._runtime.tuning import Key, Table, tunable
@@ -77,7 +78,7 @@ def _knobs_of(make_step: Callable[[], Step]) -> dict[Knob, set[bool]]:
     knobs: dict[Knob, set[bool]] = defaultdict(set)
 
     def note(which: tunable[Any], key: Key) -> Any:
-        knobs[which, key].add(torch._C._current_graph_task_id() != -1)
+        knobs[which, key].add(current_graph_task_id() != -1)
         return which.choices(*key)[0]
 
     with _overridden(note):

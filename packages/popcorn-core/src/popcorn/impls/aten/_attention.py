@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from popcorn import _compat
 from popcorn._ops._common import share_heads
 from popcorn._ops.attention import distances
 from popcorn.impls.aten._backend import ATEN, without_autocast
@@ -92,9 +93,9 @@ def flash(q: Tensor, k: Tensor, v: Tensor, causal: bool, softmax_scale: float | 
     seq, kv_seq = q.shape[1], k.shape[1]
     with without_autocast():
         if window is None or window >= kv_seq:
-            y = torch._scaled_dot_product_flash_attention(*_heads_first(q, k, v), 0.0, causal, scale=softmax_scale)[0]
+            y = _compat.scaled_dot_product_flash_attention(*_heads_first(q, k, v), 0.0, causal, scale=softmax_scale)[0]
             return _align_upstream(y.transpose(1, 2))
-        y = torch.ops.aten._flash_attention_forward.default(
+        y = _compat.flash_attention_forward.default(
             *map(_aligned, (q, k, v)),
             cum_seq_q=None,
             cum_seq_k=None,
@@ -123,7 +124,7 @@ def efficient(
             bias = _aligned(F.pad(bias, (0, -kv_seq % 8)))[..., :kv_seq].expand(batch, heads, seq, kv_seq)
         inputs = _heads_first(q, share_heads(k, heads), share_heads(v, heads))
         training = _wants_gradient(q, k, v, mask)
-        y = torch._scaled_dot_product_efficient_attention(*inputs, bias, training, 0.0, causal, scale=softmax_scale)[0]
+        y = _compat.scaled_dot_product_efficient_attention(*inputs, bias, training, 0.0, causal, scale=softmax_scale)[0]
     return _align_upstream(y.transpose(1, 2))
 
 
@@ -151,7 +152,7 @@ def cudnn(
             blind = bias.isneginf().all(-1, keepdim=True)
             bias = dense(bias.masked_fill(blind, 0))
         inputs, training = _heads_first(q, k, v), _wants_gradient(q, k, v)
-        y = torch._scaled_dot_product_cudnn_attention(*inputs, bias, training, 0.0, causal, scale=softmax_scale)[0]
+        y = _compat.scaled_dot_product_cudnn_attention(*inputs, bias, training, 0.0, causal, scale=softmax_scale)[0]
         y = _align_upstream(y.transpose(1, 2))
         return y if bias is None else y.masked_fill(blind.transpose(1, 2), 0)
 
@@ -173,7 +174,7 @@ def flash_cpu(
     with without_autocast():
         bias, causal = _masking(q, k, causal, mask, window)
         bias = bias if bias is None else bias.detach().contiguous()
-        y = torch._scaled_dot_product_flash_attention_for_cpu(
+        y = _compat.scaled_dot_product_flash_attention_for_cpu(
             *_heads_first(q, k, v), 0.0, causal, attn_mask=bias, scale=softmax_scale
         )[0]
     return y.transpose(1, 2)

@@ -1,7 +1,6 @@
 """The backend that every module of this package adds to."""
 
-import torch
-
+from popcorn._compat import DisableAutocast
 from popcorn.impls._records import RECORDS
 from popcorn.plugin import Backend, Rule
 
@@ -10,4 +9,4 @@ ATEN = Backend(
 )
 
 # Autocast would change these kernels' dtypes. This guard skips the Python work of `torch.autocast(enabled=False)`.
-without_autocast = torch._C._DisableAutocast
+without_autocast = DisableAutocast

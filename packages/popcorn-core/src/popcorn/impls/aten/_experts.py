@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from popcorn import _compat
 from popcorn._ops.activations import swiglu
 from popcorn.impls.aten._backend import ATEN, without_autocast
 from popcorn.plugin import Rule, dense, differentiable
@@ -31,17 +32,17 @@ def _rows(x: Tensor) -> Tensor:
 def _grouped_fwd(needs: Sequence[bool], x: Tensor, weight: Tensor, ends: Tensor) -> Any:
     x, weight = _rows(x), _rows(weight.mT).mT if weight.stride(1) == 1 else _rows(weight)
     with without_autocast():
-        return torch._grouped_mm(x, weight, ends), (x, weight, ends)
+        return _compat.grouped_mm(x, weight, ends), (x, weight, ends)
 
 
 def _grouped_bwd(needs: Sequence[bool], grads: Sequence[Tensor], saved: Sequence[Tensor], *_: Any) -> Any:
     """PyTorch's own refuses an upstream gradient that is expanded or misaligned."""
     (x, weight, ends), dy = saved, _rows(grads[0])
     with without_autocast():
-        dx = torch._grouped_mm(dy, weight.mT, ends) if needs[0] else None
+        dx = _compat.grouped_mm(dy, weight.mT, ends) if needs[0] else None
         if not needs[1]:
             return (dx,)
-        return dx, torch._grouped_mm(dy.T, x, ends).mT if weight.stride(1) == 1 else torch._grouped_mm(x.T, dy, ends)
+        return dx, _compat.grouped_mm(dy.T, x, ends).mT if weight.stride(1) == 1 else _compat.grouped_mm(x.T, dy, ends)
 
 
 _grouped = differentiable(_grouped_fwd, _grouped_bwd)
@@ -55,7 +56,7 @@ _grouped = differentiable(_grouped_fwd, _grouped_bwd)
 )
 def grouped_matmul(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     valid = (offsets[0] == 0) & (offsets[-1] == len(x)) & (offsets[:-1] <= offsets[1:])
-    torch._assert_async(valid.all(), f"grouped_matmul: offsets must rise from 0 to tokens = {len(x)} and never fall")
+    _compat.assert_async(valid.all(), f"grouped_matmul: offsets must rise from 0 to tokens = {len(x)} and never fall")
     return _grouped(x, weight.to(x.dtype), offsets[1:].int().contiguous())
 
 
@@ -98,7 +99,7 @@ def moe(
     indices = expert_indices.clamp(0, experts - 1)
     routed = indices == expert_indices
     valid = routed | (expert_indices == experts)
-    torch._assert_async(valid.all(), f"moe: expert_indices must lie in [0, {experts}]")
+    _compat.assert_async(valid.all(), f"moe: expert_indices must lie in [0, {experts}]")
     return _mix(x, indices, routing_weights.where(routed, 0), experts, run)
 
 

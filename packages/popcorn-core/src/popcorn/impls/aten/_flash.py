@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from popcorn import _compat
 from popcorn._ops._common import packed_lengths
 from popcorn._runtime.offsets import is_on_host
 from popcorn.impls.aten._attention import _CUDA, _HALF, _ONE_HEAD_SIZE, _aligned
@@ -52,7 +53,7 @@ def _fwd(
     q, k, v = map(_readable, (q, k, v))
     options = _options(most_keys, causal, scale, window)
     with without_autocast():
-        y, lse, seed, offset, _ = torch.ops.aten._flash_attention_forward.default(
+        y, lse, seed, offset, _ = _compat.flash_attention_forward.default(
             q, k, v, queries, keys, most_queries, most_keys, 0.0, causal, False, **options
         )
         if sinks is not None:
@@ -67,7 +68,7 @@ def _bwd(needs: Sequence[bool], grads: Sequence[Tensor], saved: Sequence[Any], *
     most_queries, most_keys, causal, scale, window = constants[6:]
     options = _options(most_keys, causal, scale, window)
     with without_autocast():
-        found = torch.ops.aten._flash_attention_backward.default(
+        found = _compat.flash_attention_backward.default(
             dy, q, k, v, y, lse, queries, keys, most_queries, most_keys, 0.0, causal, seed, offset, **options
         )
         if not needs[3]:

@@ -1,8 +1,8 @@
 """The kernels behind `scaled_dot_product_attention`, for packed sequences and for neighbourhoods."""
 
-import torch
 from torch import Tensor
 
+from popcorn import _compat
 from popcorn._ops.attention import paired_segments
 from popcorn.impls.aten._attention import (
     _HALF,
@@ -53,7 +53,7 @@ def packed_flash(
     most_queries, most_keys = max(most_queries, 2), max(most_queries, most_keys)
     reach = None if window is None or window >= most_keys else window - 1
     with without_autocast():
-        y = torch.ops.aten._flash_attention_forward.default(
+        y = _compat.flash_attention_forward.default(
             *(_aligned(x[None]).squeeze(0) for x in (q, k, v)),
             cum_seq_q=queries,
             cum_seq_k=keys,
@@ -76,7 +76,7 @@ def packed_efficient(
     if (copies := q.shape[1] // k.shape[1]) > 1:
         k, v = k.repeat_interleave(copies, 1), v.repeat_interleave(copies, 1)
     with without_autocast():
-        y = torch.ops.aten._efficient_attention_forward.default(
+        y = _compat.efficient_attention_forward.default(
             *(_aligned(x[None]) for x in (q, k, v)),
             None,
             *_packing(q, k, cu_seqlens, None),

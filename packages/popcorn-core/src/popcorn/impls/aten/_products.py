@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from popcorn import _compat
 from popcorn._ops._projection import project
 from popcorn._ops.linear import EPILOGUES, swiglu_linear
 from popcorn.impls.aten._backend import ATEN
@@ -37,4 +38,4 @@ def swiglu_mlp(x: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight: T
 def int8_int2_matmul(a: Tensor, b: Tensor) -> Tensor:
     """cuBLAS needs more than 16 rows, and has its int8 kernels for every size only with b stored by column."""
     rows = len(a)
-    return torch._int_mm(dense(a if rows > 16 else F.pad(a, (0, 0, 0, 32 - rows))), dense(b.T).T)[:rows]
+    return _compat.int_mm(dense(a if rows > 16 else F.pad(a, (0, 0, 0, 32 - rows))), dense(b.T).T)[:rows]

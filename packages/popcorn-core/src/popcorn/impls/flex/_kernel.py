@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from popcorn import _compat
 from popcorn.impls._inductor import _AUTOCAST_DEFAULTS, _compile
 from popcorn.impls.flex._reach import BLOCK, Reach
 from popcorn.plugin import dense
@@ -31,7 +32,7 @@ def _formula(form: Form) -> Callable[..., Any]:
 
     def flex(x: dict[str, Tensor]) -> Any:
         q, k, v = (x[name].transpose(1, 2) for name in "qkv")
-        torch._check(q.shape[0] == k.shape[0] == v.shape[0] and k.shape[2] == v.shape[2])  # unifies their symbols
+        _compat.check(q.shape[0] == k.shape[0] == v.shape[0] and k.shape[2] == v.shape[2])  # unifies their symbols
         first, last, sinks = x["first"], x["last"], x.get("sinks")
         mask = x["mask"].expand(*q.shape[:3], k.shape[2]) if "mask" in x else None
         # A tensor that wants a gradient may be indexed only once.
@@ -91,7 +92,7 @@ def attend(form: Form, reach: Reach, q: Tensor, k: Tensor, v: Tensor, **extras: 
         for name, x in tensors.items():
             tensors[name] = x = x.view(x.shape)
             for axis in _varying(name, x):
-                torch._dynamo.maybe_mark_dynamic(x, axis)
+                _compat.maybe_mark_dynamic(x, axis)
     with torch.autocast(q.device.type, _AUTOCAST_DEFAULTS[q.device.type], enabled=False):
         result = compiled(tensors)
     _COMPILED[key] = compiled

@@ -80,7 +80,17 @@ def test_inductor_may_reuse_buffers_around_a_kernel(sorts):
     assert [sorts.calls[sort] for sort in SORTS] == [1, 1, 1]
 
 
-def test_without_evidence_the_compiler_gets_the_reference(sorts):
+@pytest.mark.measures
+def test_a_kernel_without_evidence_is_measured_in_the_first_run(sorts):
+    sorts.add("plain", portable=True)
+    counter, args = CompileCounterWithBackend("eager"), inputs()
+    assert_close(whole(lambda *args: sorts.op(*args), counter)(*args), formula(*args))
+    assert crosses(counter) == [True]
+    assert sorts.calls["plain"]
+
+
+def test_with_measuring_off_the_compiler_gets_the_reference(sorts, monkeypatch):
+    monkeypatch.setenv("POPCORN_MEASURE", "0")
     sorts.add("plain")
     counter, args = CompileCounterWithBackend("eager"), inputs()
     with pytest.warns(popcorn.UnvalidatedWarning, match="no kernel has passed"):

@@ -103,7 +103,8 @@ def test_validate_grades_once_and_another_process_remembers(spy):
     assert again.calls == {"fast": 1}
 
 
-def test_a_check_leaves_inputs_gradients_and_random_state_alone(spy):
+def test_a_check_leaves_inputs_gradients_and_random_state_alone(spy, monkeypatch):
+    monkeypatch.setattr(threading, "enumerate", lambda: [threading.current_thread()])  # pytest-xdist has others
     spy.add("vandal", lambda x, *rest: formula(x.data.mul_(2) + 0 * torch.rand(()), *rest))
     spy.add("fast")
     x, gain = inputs(requires_grad=True)

@@ -49,6 +49,7 @@ def test_a_failure_is_sticky_and_blocks_up_to_the_nearest_passes(status):
 
 def test_no_pass_below_32_bit_indices_vouches_for_a_call_past_them():
     assert level([record("k", 8), record("k", 2**20)], 2**21) == "extrapolated"
+    assert level([record("k", 8), record("k", 2**21), record("k", 8, hidden=4096)], 2**20, hidden=4096) == "bracketed"
     assert level([record("k", 2**20)], 2**21, stack=A100) == "carried"
 
 

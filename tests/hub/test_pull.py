@@ -15,7 +15,7 @@ from popcorn._records.record import Code
 from popcorn.plugin import Backend
 
 PULL = f"pull --repo {REPO}"
-CROSSING = ["torch", "torch", "aten", "aten", "aten", "torch"]
+CROSSING = ["torch", "torch", "aten", "aten", "aten", "stock"]
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def test_pulled_records_steer_dispatch_until_they_are_skipped_or_forgotten(cli, 
     assert choices() == CROSSING
     monkeypatch.setenv("POPCORN_SKIP_REPORTS", "1")
     assert "POPCORN_SKIP_REPORTS" in cli("pull")
-    assert choices() == ["torch"] * 6
+    assert choices() == ["stock"] * 6
     assert hub.received == []
     monkeypatch.delenv("POPCORN_SKIP_REPORTS")
     cli("pull --forget")

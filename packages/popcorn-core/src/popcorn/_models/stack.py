@@ -159,7 +159,8 @@ class Stack(Swap):
             positions = torch.arange(longer.seq, device=embeddings.device)[None]
         offsets = None if starts is None else batch.offsets(F.pad(starts, (0, longer.filler)))
         route = Route(Causal(offsets=offsets, kept=longer if batch.caches else None), Recurrence(offsets=offsets))
-        given = {"inputs_embeds": longer.extend(embeddings, 1), "position_ids": longer.extend(positions, -1)}
+        given: dict[str, Any] = {"inputs_embeds": longer.extend(embeddings, 1)}
+        given["position_ids"] = longer.extend(positions, -1)
         given |= {"popcorn_recurrence": route.recurrence} if batch.recurs else {}
         return self._in_another_layout(model, route, longer, kwargs | given)
 

@@ -62,7 +62,9 @@ class Passes:
         self._limit = math.inf if indexes_in_64_bits else INDEX_LIMIT
         self.points = list({point.sizes: point for point in points}.values())
         self._exact = {point.sizes for point in points}
-        self._ranges = [(min(axis), max(axis)) for axis in zip(*self._exact, strict=True)]
+        self._ranges: list[tuple[float, float]] = [(min(axis), max(axis)) for axis in zip(*self._exact, strict=True)]
+        if self._ranges and self._ranges[-1][1] >= INDEX_LIMIT:  # its indices are 64 bits wide, so any count will do
+            self._ranges[-1] = self._ranges[-1][0], math.inf
 
     def cover(self, at: Point) -> str | None:
         if at.sizes in self._exact:

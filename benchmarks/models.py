@@ -47,7 +47,7 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("recipes", nargs="*", metavar="RECIPE", help="default: all")
     add("--variants", nargs="+", default=["default"], metavar="V")
-    add("--without", nargs="+", default=[], metavar="FEATURE", help="leave out the variants that have one of these")
+    add("--without", nargs="+", default=[], metavar="V", help="leave out the variants that include one of these")
     add("--seed", type=int, default=0)
     add("--steps", type=positive, help="timed steps; default: each recipe's own")
     add("--buckets", type=positive, default=1, help="lengths that the buckets variants pad to; each is compiled")
@@ -77,7 +77,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 def make_jobs(options: argparse.Namespace) -> list[Job]:
     """Raises ValueError for a recipe or variant that does not exist."""
-    for feature in set(options.without) - {*FEATURES, "stock"}:
+    unwanted = [set(variant.split("+")) for variant in options.without]
+    for feature in set().union(*unwanted) - {*FEATURES, "stock"}:
         raise ValueError(unknown("feature", feature, FEATURES))
     jobs = []
     for name in dict.fromkeys(options.recipes or RECIPES):
@@ -88,7 +89,8 @@ def make_jobs(options: argparse.Namespace) -> list[Job]:
         variants = list(dict.fromkeys(variant for given in options.variants for variant in groups.get(given, [given])))
         for index, variant in enumerate(variants):
             check_variant(variant, variants[:index])
-        jobs += [job for variant in variants if not (job := Job(name, variant, options)).has(*options.without)]
+        kept = [variant for variant in variants if not any(part <= {*variant.split("+")} for part in unwanted)]
+        jobs += [Job(name, variant, options) for variant in kept]
     if not jobs:
         raise ValueError(f"--without {' '.join(options.without)} leaves no variant")
     return jobs

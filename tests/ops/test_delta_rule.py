@@ -130,5 +130,5 @@ def test_ttt_rejects_partial_blocks():
     for backend in ("torch", "chunked"):
         with pytest.raises(ValueError, match="must divide seq"):
             KERNELS["ttt"](**arguments("ttt", seq=10), backend=backend)
-        with pytest.raises(ValueError, match="cu_seqlens must .* multiples of mini_batch_size"):
+        with pytest.raises(ValueError, match=r"cu_seqlens must .* multiples of mini_batch_size"):
             KERNELS["ttt"](**arguments("ttt", [0, 4, 9]), backend=backend)

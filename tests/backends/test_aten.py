@@ -121,6 +121,21 @@ def test_aten_decodes_shared_heads_as_queries_of_one(monkeypatch, shape):
     torch.testing.assert_close(y, spec_of("attn").reference(q, k, v, True, 0.3, mask))
 
 
+@pytest.mark.parametrize(("seq", "padded"), [(5, 128), (128, 128), (1100, 1152)])
+def test_aten_pads_causal_rows_to_few_lengths(monkeypatch, seq, padded):
+    """The CPU's flash kernel takes the place of cuDNN's."""
+    lengths = []
+    monkeypatch.setattr(
+        _attention, "cudnn", lambda q, *rest: lengths.append(q.shape[1]) or _attention.flash_cpu(q, *rest)
+    )
+    inputs = [torch.randn(2, seq, heads, 8, requires_grad=True) for heads in (2, 1, 1)]
+    results = [fn(*inputs, True, 0.3) for fn in (_attention.cudnn_padded, spec_of("attn").reference)]
+    torch.testing.assert_close(
+        *((y, *torch.autograd.grad(y.sin().sum(), inputs)) for y in results), atol=1e-4, rtol=1e-4
+    )
+    assert lengths == [padded]
+
+
 def on_meta(*shapes):
     return [torch.empty(shape, device="meta", dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
 

@@ -85,10 +85,12 @@ def test_a_fault_late_in_a_long_sequence_is_found():
         attempt(meta_of(attn, q, q, q, causal=True), lambda q, k, v, *_: attn.reference(q, k, v, True, window=90))
 
 
-def test_a_mean_loss_under_autocast_with_a_frozen_head():
-    x, weight = torch.ones(6, 32, 16, dtype=torch.bfloat16, requires_grad=True), torch.ones(100, 16)
+@pytest.mark.parametrize("whole", [2**8, 2**30])
+def test_a_mean_loss_under_autocast_with_a_frozen_head(whole, monkeypatch):
+    monkeypatch.setitem(real_size._WHOLE_WORK, "cpu", whole)
+    x, weight = torch.ones(20, 32, 16, dtype=torch.bfloat16, requires_grad=True), torch.ones(100, 16)
     with torch.autocast("cpu", torch.bfloat16):
-        meta = meta_of(linear_cross_entropy, x.flatten(0, 1), weight, torch.zeros(192, dtype=torch.int64))
+        meta = meta_of(linear_cross_entropy, x.flatten(0, 1), weight, torch.zeros(640, dtype=torch.int64))
     assert attempt(meta, linear_cross_entropy.reference) <= 1
     with pytest.raises(Wrong):
         attempt(meta, lambda *args: 1.1 * linear_cross_entropy.reference(*args))

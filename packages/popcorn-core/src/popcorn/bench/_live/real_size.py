@@ -30,6 +30,7 @@ from popcorn.bench._live.sizes import (
     varying_work,
 )
 from popcorn.impls.chunked import CHUNKED
+from popcorn.spec._binding import differentiable
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
 
@@ -129,6 +130,16 @@ def _solver(meta: CallMeta, case: Case) -> Function | None:
     return next((runner(spec, impl) for impl in forms if not unsupported(spec, impl, facts)), None)
 
 
+def _loss_scale(meta: CallMeta, case: Case) -> int:
+    """A mean's gradients shrink with the rows, and would underflow float16. Like a loss scaler, this undoes that."""
+    rows = dict(case.dims)[meta.spec.outermost]
+    if not case.grad or rows <= _MOST_ROWS:
+        return 1
+    growth = tiling.growth_of(meta.spec, case.having()) or {}
+    is_mean = any(power < 0 for key, (_, power) in growth.items() if isinstance(key, str))
+    return 1 << (rows // _MOST_ROWS).bit_length() if is_mean else 1
+
+
 def real_bytes(spec: Spec, case: Case) -> int:
     """Of a call's inputs and result, with a gradient for each."""
     facts = spec.facts(case)
@@ -175,9 +186,8 @@ class _Copies:
             self._axes[name] = next((i for i in grown if (name, i - spec.tensors[name].leading) not in broadcast), None)
             if name in growth and growth[name][0] is not None and self._axes[name] is None:
                 powers[name] += 1  # broadcast, so its gradient is a sum over the copies
-        # A mean's gradients shrink with the rows, and would underflow float16. Like a loss scaler, this undoes that.
-        is_mean = any(power < 0 for key, power in powers.items() if isinstance(key, str))
-        self._loss_scale = 1 << self._copies.bit_length() - 1 if is_mean else 1
+        self._loss_scale = _loss_scale(meta, case)
+        powers = dict.fromkeys(differentiable(spec, drawn) if case.grad else (), 0) | powers
         scales = {
             key: self._copies**power * (self._loss_scale if isinstance(key, str) else 1)
             for key, power in powers.items()

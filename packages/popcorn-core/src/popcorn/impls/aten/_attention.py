@@ -25,6 +25,10 @@ _GRID = Rule("needs at most 65535 batch entries and heads", lambda batch, q_head
 _SCALE = Rule("needs a positive softmax_scale", lambda softmax_scale: softmax_scale is None or softmax_scale > 0)
 _MASK_DTYPE = Rule("needs a mask of bool or the dtype of q", lambda dtype, mask: mask in (None, torch.bool, dtype))
 _CONSTANT_MASK = Rule("gives an additive mask no gradient", lambda grad, mask: not grad or mask in (None, torch.bool))
+_CUDNN_HEADS = Rule(
+    "needs head sizes of at most 128, or 256 on Hopper",
+    lambda head_dim, value_dim, arch: max(head_dim, value_dim) <= (256 if arch == "sm_90" else 128),
+)
 _CUDA = (_NVIDIA, _VECTORS, _GRID, _SCALE)
 
 
@@ -134,10 +138,7 @@ def efficient(
     _HALF,
     _MASK_DTYPE,
     _CONSTANT_MASK,
-    Rule(
-        "needs head sizes of at most 128, or 256 on Hopper",
-        lambda head_dim, value_dim, arch: max(head_dim, value_dim) <= (256 if arch == "sm_90" else 128),
-    ),
+    _CUDNN_HEADS,
     Rule("builds a plan for each new length, so doesn't decode", lambda seq, kv_seq: min(seq, kv_seq) > 1),
     form="cudnn",
     plans_each_shape=True,
@@ -155,6 +156,27 @@ def cudnn(
         y = _compat.scaled_dot_product_cudnn_attention(*inputs, bias, training, 0.0, causal, scale=softmax_scale)[0]
         y = _align_upstream(y.transpose(1, 2))
         return y if bias is None else y.masked_fill(blind.transpose(1, 2), 0)
+
+
+@ATEN.implements(
+    "attn",
+    *_CUDA,
+    _HALF,
+    _CUDNN_HEADS,
+    Rule(
+        "is for causal training on as many queries as keys",
+        lambda causal, grad, seq, kv_seq: causal and grad and seq == kv_seq > 1,
+    ),
+    form="cudnn_padded",
+)
+def cudnn_padded(q: Tensor, k: Tensor, v: Tensor, causal: bool, softmax_scale: float | None) -> Tensor:
+    """For lengths that change at every step. A plan takes about 0.1 s, so rows are padded to one of eight lengths
+    between two powers of two. The zeros come last, where no real query sees them."""
+    seq = q.shape[1]
+    if not (extra := -seq % max(128, 1 << max(seq.bit_length() - 4, 0))):
+        return cudnn(q, k, v, causal, softmax_scale, None, None)
+    q, k, v = (F.pad(x, (0, 0, 0, 0, 0, extra)) for x in (q, k, v))
+    return cudnn(q, k, v, causal, softmax_scale, None, None)[:, :seq].contiguous()
 
 
 @ATEN.implements(

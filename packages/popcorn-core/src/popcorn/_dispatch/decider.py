@@ -164,12 +164,9 @@ class Decider:
             if question.checks == "run" and is_due and is_fixed:
                 self._measure(question, rivals[:1])
             elif question.checks == "run" and is_due:
-                # Those that nobody has timed go together, as their first runs compile side by side.
-                batch = [rivals[0], *(v for v in rivals[1:] if not best_case_ms(v))]
-                needs_timing = leader.is_guess or not leader.is_vouched
-                self._measure(
-                    question, [leader] * needs_timing * self._can_measure(question, leader, True) + batch, True
-                )
+                # All at once, as they compile side by side and share the float64 answers.
+                is_open = (leader.is_guess or not leader.is_vouched) and self._can_measure(question, leader, True)
+                self._measure(question, [leader] * is_open + rivals, timed=True)
             elif question.checks == "run" and not leader.is_vouched:
                 self._measure(question, [leader])
             else:

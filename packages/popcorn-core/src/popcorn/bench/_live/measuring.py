@@ -58,16 +58,27 @@ def measure_call(
         checks = [_Check(meta, request, thorough) for request in requests]
         _try_hazards(checks)
         kept = _structure_of(call)
-        for case in dict.fromkeys(case for check in checks for case in check.sizes):
-            problem = RealSize(meta, case, kept if case == call.case else {})
-            for check in checks:
-                check.grade(case, problem.attempt)
-            del problem
+        _grade({check: check.sizes for check in checks}, meta, kept)
         if thorough:
             _grade_further(checks, meta, call)
         for check in checks:
             save(check.records())
-        save(_timings([check for check in checks if check.request.timed and check.has_passed], meta, kept, peaks))
+        timings = _timings([check for check in checks if check.request.timed and check.has_passed], meta, kept, peaks)
+        save(list(timings.values()))
+        # Only the one that will run needs passes around the call's size.
+        costs = {check: record.timing.cost_ms for check, record in timings.items() if record.timing}
+        leaders = sorted(costs, key=costs.__getitem__)[:1] or [check for check in checks if check.has_passed]
+        _grade({check: check.neighbours for check in leaders}, meta, kept)
+        save([record for check in leaders for record in check.records_at(check.neighbours)])
+
+
+def _grade(sizes: Mapping["_Check", Sequence[Case]], meta: CallMeta, kept: Mapping[str, Tensor]) -> None:
+    """The implementations share each size's float64 answers."""
+    for case in dict.fromkeys(case for cases in sizes.values() for case in cases):
+        problem = RealSize(meta, case, kept if case == meta.case else {})
+        for check, cases in sizes.items():
+            if case in cases:
+                check.grade(case, problem.attempt)
 
 
 class _Check:
@@ -79,11 +90,14 @@ class _Check:
         self.grader = Grader(spec, request.impl, meta.device)
         self.outcomes: list[Outcome] = []  # of the hazards and of the call's own size
         self.others: dict[Case, Outcome] = {}
-        self.sizes: list[Case] = []
+        self.sizes: list[Case] = []  # the call's, and that of an earlier failure
+        self.neighbours: list[Case] = []
         self.small: list[Case] = []
         if request.impl.name == REFERENCE:
             return
-        self.sizes = [case, *([] if thorough else neighbours(spec, case, meta.device, self.grader.accepts))]
+        self.sizes = [case]
+        if not (thorough or request.impl.backend.stock):
+            self.neighbours = neighbours(spec, case, meta.device, self.grader.accepts)
         failed = [request.failure.case.having(*case.traits)] if request.failure else []
         failed = [other for other in failed if self.grader.accepts(other)]
         most = max(4 * varying_work(spec, case), _OWN_VALUES_WORK["cuda"])
@@ -91,7 +105,8 @@ class _Check:
         if request.hazards:
             self.small = list(dict.fromkeys(map(self.grader.probe_case, [case, *failed])))
 
-    def trials(self, kinds: Sequence[str], sizes: Sequence[Case] = ()) -> Trials:
+    def trials(self, kinds: Sequence[str], real: bool = False) -> Trials:
+        sizes = [*self.sizes, *self.neighbours] if real else []
         traits = None if self.thorough else self.meta.case.traits
         return Trials(self.meta, self.request.impl, self.small, kinds, traits, sizes)
 
@@ -110,7 +125,7 @@ class _Check:
         return not self.faults
 
     def grade(self, case: Case, attempt: Callable[[Function], float]) -> None:
-        if case not in self.sizes or not self.has_passed:
+        if not self.has_passed:
             return
         found = replace(self.grader.outcome(attempt, "on drawn values"), traits=case.traits)
         if case == self.meta.case:
@@ -129,8 +144,13 @@ class _Check:
                 fault = replace(fault, detail=AGAIN + fault.detail)
             return [replace(record(case, fault), depth=JOB)]
         worst = max((outcome.error or 0.0 for outcome in self.outcomes), default=None)
-        found = {case: Outcome("pass", error=worst, traits=case.traits)} | self.others
-        return [replace(record(size, outcome), depth=JOB) for size, outcome in found.items()]
+        passed = record(case, Outcome("pass", error=worst, traits=case.traits))
+        return [replace(passed, depth=JOB), *self.records_at(self.sizes)]
+
+    def records_at(self, others: Sequence[Case]) -> list[Record]:
+        return [
+            replace(self.grader.record(case, self.others[case]), depth=JOB) for case in others if case in self.others
+        ]
 
 
 def _try_hazards(checks: Sequence[_Check]) -> None:
@@ -158,13 +178,13 @@ def _first_runs(checks: Sequence[_Check]) -> tuple[list[tuple[_Check, Trials]], 
     at_once = default_workers(int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
     if meta.device.type == "cuda":
         torch.cuda.empty_cache()
-    largest = max(real_bytes(meta.spec, case) for check in checks for case in check.sizes)
+    largest = max(real_bytes(meta.spec, case) for check in checks for case in (*check.sizes, *check.neighbours))
     spare = usable_bytes(meta.device) - 2 * largest * len(checks)
     at_once = max(1, min(at_once, int(spare // _PROCESS_BYTES)))
     parts = min(_MOST_PARTS, at_once // len(checks) - 1) if meta.device.type == "cuda" else 0
     if parts < 1:
-        return [(check, check.trials(KINDS, check.sizes)) for check in checks], at_once
-    jobs = [(check, check.trials((), check.sizes)) for check in checks]
+        return [(check, check.trials(KINDS, real=True)) for check in checks], at_once
+    jobs = [(check, check.trials((), real=True)) for check in checks]
     jobs += [(check, check.trials(KINDS[part::parts])) for check in checks if check.small for part in range(parts)]
     return jobs, at_once
 
@@ -205,7 +225,7 @@ def _on_own_values(spec: Spec, call: Call, case: Case, fn: Function) -> float:
         raise
 
 
-def _timings(checks: Sequence[_Check], meta: CallMeta, kept: Mapping[str, Tensor], peaks: bool) -> list[Record]:
+def _timings(checks: Sequence[_Check], meta: CallMeta, kept: Mapping[str, Tensor], peaks: bool) -> dict[_Check, Record]:
     best: dict[_Check, Record] = {}
     for turn in range(_MOST_ROUNDS):
         for check in checks:
@@ -224,7 +244,7 @@ def _timings(checks: Sequence[_Check], meta: CallMeta, kept: Mapping[str, Tensor
             found = timed_record(check.grader, passed, make, functools.partial(measure, peak=peaks))
             if not (before and before.timing) or (found.timing and found.timing.cost_ms < before.timing.cost_ms):
                 best[check] = found
-    return list(best.values())
+    return best
 
 
 def _is_close(record: Record, others: Iterable[Record]) -> bool:

@@ -48,6 +48,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("recipes", nargs="*", metavar="RECIPE", help="default: all")
     add("--variants", nargs="+", default=["default"], metavar="V")
     add("--without", nargs="+", default=[], metavar="V", help="leave out the variants that include one of these")
+    add("--also", nargs="+", default=[], metavar="RECIPE:V", help="further single jobs")
     add("--seed", type=int, default=0)
     add("--steps", type=positive, help="timed steps; default: each recipe's own")
     add("--buckets", type=positive, default=1, help="lengths that the buckets variants pad to; each is compiled")
@@ -91,9 +92,15 @@ def make_jobs(options: argparse.Namespace) -> list[Job]:
             check_variant(variant, variants[:index])
         kept = [variant for variant in variants if not any(part <= {*variant.split("+")} for part in unwanted)]
         jobs += [Job(name, variant, options) for variant in kept]
+    for name, _, variant in (text.partition(":") for text in options.also):
+        if name not in RECIPES:
+            raise ValueError(unknown("recipe", name, RECIPES))
+        check_variant(variant, [job.variant for job in jobs if job.name == name])
+        jobs.append(Job(name, variant, options))
     if not jobs:
         raise ValueError(f"--without {' '.join(options.without)} leaves no variant")
-    return jobs
+    names = [job.name for job in jobs]
+    return sorted(jobs, key=lambda job: names.index(job.name))
 
 
 def check_variant(variant: str, earlier: list[str]) -> None:

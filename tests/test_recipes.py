@@ -134,8 +134,7 @@ def test_the_best_peer_is_the_fastest_that_is_right():
 
 def test_gaps_are_given_for_the_ops_that_count():
     def choice(op, calls, chosen_ms, best_ms):
-        untuned = {"backend": "a", "ms": chosen_ms}
-        return {"op": op, "calls": calls, "backend": "b", "untuned": untuned, "cost": {"ms": best_ms}}
+        return {"op": op, "calls": calls, "chosen": "a", "ms": {"b": best_ms} | ({"a": chosen_ms} if chosen_ms else {})}
 
     choices = [
         choice("attn", 2, 10, 5),

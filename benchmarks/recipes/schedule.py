@@ -205,7 +205,7 @@ def take_turn(task: Task, previous: Task | None, limits: Limits) -> None:
     wanted = {
         "record": is_eager,
         "profile": options.profile,
-        "gaps": is_eager and options.gaps and not job.recipe.generates,
+        "gaps": options.gaps and job.variant == "popcorn" and not job.recipe.generates,
     }
     for stage in [*filter(wanted.get, wanted), "leave"]:
         try:

@@ -1,20 +1,25 @@
 """What a job's process does on request: first the stages of its rehearsal, and then those of its turn."""
 
+import contextlib
 import gc
 import itertools
-import json
 import os
 import statistics
-import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
 import popcorn
+from popcorn._config import current_policy
+from popcorn._dispatch.call import Call
+from popcorn._dispatch.metadata import CallMeta
+from popcorn._registry import runner
+from popcorn.bench._devices import isolated
+from popcorn.bench._live.trials import step_like
+from popcorn.bench._timing.timer import measure
 from recipes.catalog import Model
 from recipes.job import Draw, Job
 from recipes.steps import Generation, Inputs, Training, configure, stock_model
@@ -144,11 +149,11 @@ class Run:
         return {"profile": {side: sorted(rows, key=lambda row: -row[2]) for side, rows in found.items() if rows}}
 
     def gaps(self) -> Row:
-        """Times every candidate on the calls that `record` noted."""
+        """Times the candidates afresh on the calls that `record` noted."""
         self._step.release()
-        with tempfile.TemporaryDirectory() as folder:
-            popcorn.tune(self._workload).save(path := Path(folder, "plan.json"))
-            return {"gaps": gaps_in(json.loads(path.read_text())["choices"], self._step_ms)}
+        return {
+            "gaps": gaps_in([timed_candidates(*call, n) for call, n in self._workload._counts.items()], self._step_ms)
+        }
 
     def leave(self) -> Row:
         """Frees most of the device's memory at once, as the next job starts while this process ends."""
@@ -237,18 +242,34 @@ class Run:
         return time.perf_counter()
 
 
-def gaps_in(choices: Sequence[Row], step_ms: float) -> list[Row]:
-    """For each notable op of a plan: its share of the step, and its time over that of its best candidates.
+def timed_candidates(meta: CallMeta, winner: str, evidence: str, calls: int) -> Row:
+    """Milliseconds for each candidate but those that failed, are slow to compile, or multiply in plain PyTorch."""
+    spec, survey = meta.spec, popcorn.KERNELS[meta.spec.name]._router.decider.survey
+    call, impls, ms = Call.at(spec, {}, meta.case, meta.device, None), survey.implementations(), {}
+    for verdict in survey.verdicts(call, replace(current_policy(), bench=True), None):
+        impl = impls[verdict.name]
+        is_far = impl.backend.portable and meta.device.type == "cuda" and spec.flops
+        if verdict.name == winner or not (verdict.refusal or verdict.failure or impl.backend.slow_start or is_far):
+            with contextlib.suppress(torch.OutOfMemoryError), isolated(meta.device):
+                step = step_like(meta, meta.case, runner(spec, impl), {})
+                ms[verdict.name] = min(measure(step).cost_ms for _ in range(2))
+    return {"op": spec.name, "calls": calls, "chosen": winner, "ms": ms}
+
+
+def gaps_in(calls: Sequence[Row], step_ms: float) -> list[Row]:
+    """For each notable op: its share of the step, and its time over that of its best candidates.
 
     An op whose chosen kernel could not be timed is always listed, with neither.
     """
     found = []
-    for op in dict.fromkeys(choice["op"] for choice in choices):
-        calls = [choice for choice in choices if choice["op"] == op]
-        chosen, best = sorted({c["untuned"]["backend"] for c in calls}), sorted({c["backend"] for c in calls})
-        row = {"op": op, "chosen": chosen, "best": best, "share": None, "over_best": None}
-        if all(c["untuned"]["ms"] and c["cost"]["ms"] for c in calls):
-            chosen_ms, best_ms = (sum(c["calls"] * c[side]["ms"] for c in calls) for side in ("untuned", "cost"))
+    for op in dict.fromkeys(call["op"] for call in calls):
+        own = [call for call in calls if call["op"] == op]
+        best = [min(call["ms"], key=call["ms"].get, default=call["chosen"]) for call in own]
+        row = {"op": op, "chosen": sorted({call["chosen"] for call in own}), "best": sorted(set(best))}
+        row |= {"share": None, "over_best": None}
+        if all(call["chosen"] in call["ms"] for call in own):
+            chosen_ms = sum(call["calls"] * call["ms"][call["chosen"]] for call in own)
+            best_ms = sum(call["calls"] * min(call["ms"].values()) for call in own)
             row |= {"share": chosen_ms / step_ms, "over_best": chosen_ms / best_ms}
         if row["share"] is None or row["share"] > _NOTABLE_SHARE:
             found.append(row)

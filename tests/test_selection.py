@@ -81,6 +81,7 @@ def later(found):
         ("error", "on a caller's tensors: OSError: [Errno 28] No space left on device", False),
         ("error", "with plain values: RuntimeError: Cannot find ptxas", False),
         ("error", "with plain values: ModuleNotFoundError: No module named 'cutlass'", False),
+        ("error", "on drawn values: RuntimeError: cuDNN error: CUDNN_STATUS_INTERNAL_ERROR", False),
         ("hang", "no answer within 900 s", False),
         ("fail", "on a caller's tensors: the output has 40 non-finite entries; [3, 0] is nan, not 0.2", False),
         ("fail", "with large values: the output has 40 non-finite entries; [3, 0] is nan, not 0.2", True),

@@ -16,6 +16,8 @@ _MACHINE = re.compile(
     r"|TimeoutExpired|KeyboardInterrupt|timed out|No space left|Disk quota|Read-only file system|Too many open files"
     r"|No such file|Cannot find (ptxas|cuobjdump|nvdisasm)|Failed to find C compiler|InvalidCxxCompiler"
     r"|(ptxas|nvcc|gcc|libcuda\S*)\W+(was |is )?(not found|cannot found|missing)|busy or unavailable"
+    # What cuDNN and cuBLAS say when their own allocations fail, outside PyTorch's allocator.
+    r"|CU(DNN|BLAS)_STATUS_(INTERNAL_ERROR|NOT_INITIALIZED)"
 )
 _NON_FINITE_INPUT = re.compile(r"on a caller's .*(non-finite entries|is finite at)")
 

@@ -21,6 +21,7 @@ from popcorn.plugin import Implementation
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
 
+_NEARLY_FULL_BYTES = 2**27
 _PROBE_WORK = {"cpu": 2**17, "cuda": 2**22}
 
 
@@ -139,7 +140,10 @@ def status_of(error: Exception, device: torch.device, blame: bool) -> str:
         return "oom"
     if not blame or is_the_machines(error):
         return "bench_error"
-    return "error" if is_alive(device) else "crash"
+    if not is_alive(device):
+        return "crash"
+    # With the device full, libraries fail in ways that don't name the cause.
+    return "oom" if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < _NEARLY_FULL_BYTES else "error"
 
 
 def is_alive(device: torch.device) -> bool:

@@ -11,14 +11,11 @@ from popcorn._models.projections import project
 # The calls in one training step of a model with two layers. Only the first norm has no add before it.
 USUAL = {"rms_norm": 1, "add_rms_norm": 4, "rope": 2, "attn": 2, "linear_cross_entropy": 1}
 RECURRENT = {"causal_conv1d": 1, "l2_norm": 2, "gated_delta_rule": 1, "rms_norm_gated": 1}
-CALLS = {
-    "llama": USUAL | {"swiglu": 2},
-    "mistral": USUAL | {"swiglu": 2},
-    "qwen2": USUAL | {"swiglu": 2},
+# A family that is not listed must make the same calls as Llama.
+CALLS = dict.fromkeys(FAMILIES, USUAL | {"swiglu": 2}) | {
     "qwen3": USUAL | {"swiglu": 2, "rms_norm": 5},
     "gemma2": USUAL | {"geglu": 2, "rms_norm": 5},
     "gemma3_text": USUAL | {"geglu": 2, "rms_norm": 9},
-    "phi3": USUAL | {"swiglu": 2},
     "mixtral": USUAL | {"moe": 2},
     "qwen3_moe": USUAL | {"moe": 1, "swiglu": 1, "rms_norm": 5},
     "qwen3_next": USUAL | RECURRENT | {"moe": 2, "swiglu": 2, "rms_norm": 3, "rope": 1, "attn": 1},

@@ -82,8 +82,8 @@ def first_step(job, without=None):
     starts = len(draw.lengths) * (job.recipe.layout == "packed")
     assert (inputs["labels"] != -100).sum() + starts == draw.tokens
     inputs.pop(without, None)
-    loss, sketch = step.first(inputs)
-    return row(job.variant, losses=[loss.item()], gradient=sketch.tolist())
+    loss, gradient = step.first(inputs)
+    return row(job.variant, losses=[loss.item()], gradient=gradient.tolist())
 
 
 def row(variant, **fields):

@@ -17,7 +17,7 @@ from recipes.job import Draw, Job
 Inputs = dict[str, Any]
 
 _IGNORED = -100
-_SKETCH = 251  # a prime, so that no row or column of a weight falls into one sum
+_BUCKETS = 251  # a prime, so that no row or column of a weight falls into one sum
 # transformers imports these if it finds them, which takes seconds in every process.
 _UNUSED = ("sklearn", "scipy", "torchvision", "torchaudio", "timm")
 
@@ -175,11 +175,11 @@ class Training(Step):
         """A step that also folds all the gradients into a few sums, by which variants are compared."""
         loss = self.backward(inputs)
         flat = [weight.grad.flatten() for weight in self._weights if weight.grad is not None]
-        sums = [x[: len(x) // _SKETCH * _SKETCH].view(-1, _SKETCH).sum(0, dtype=torch.float32) for x in flat]
-        sketch = torch.stack(sums).sum(0) / self._scaler.get_scale()
+        sums = [x[: len(x) // _BUCKETS * _BUCKETS].view(-1, _BUCKETS).sum(0, dtype=torch.float32) for x in flat]
+        gradient = torch.stack(sums).sum(0) / self._scaler.get_scale()
         del flat
         self._update()
-        return loss, sketch
+        return loss, gradient
 
     def loss(self, inputs: Inputs, result: torch.Tensor) -> float:
         return result.item()

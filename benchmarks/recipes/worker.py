@@ -100,14 +100,14 @@ class Run:
         torch.manual_seed(job.options.seed)
         start = self._now()
         with popcorn.config(bench=job.options.measure or None):
-            result, sketch = step.first(batches[0])
+            result, gradient = step.first(batches[0])
         first_step_s = self._now() - start
         results = [result, *map(step, batches[1:])]
         return {
             "first_step_s": first_step_s,
             "warmup_s": self._now() - start,
             "losses": [step.loss(batches[index], results[index]) for index in range(len(job.warmup))],
-            "gradient": None if sketch is None else [float(f"{x:.4g}") for x in sketch.tolist()],
+            "gradient": None if gradient is None else [float(f"{x:.4g}") for x in gradient.tolist()],
         }
 
     def measure(self) -> Row:

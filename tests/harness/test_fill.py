@@ -14,7 +14,7 @@ from popcorn.bench._cases.text import parse_case
 from popcorn.bench._fill import Request, fill
 from popcorn.bench._timing import timer
 from popcorn.bench._workers.run import Settings
-from popcorn.bench._workers.schedule import is_beyond
+from popcorn.bench._workers.schedule import is_too_slow
 from popcorn.spec._case import Case
 from support.records import record
 from support.toy import Spy, make_op
@@ -124,4 +124,4 @@ def test_a_slow_reference_is_not_timed_on_larger_cases(machine):
 )
 def test_fewer_longer_sequences_count_as_larger(batch, seq, beyond):
     slow = replace(record("torch", 8, ms=100.0), case=Case.of({"batch": 4, "seq": 512}, {}, {}, False))
-    assert is_beyond(slow.case.resized(batch=batch, seq=seq), [slow]) == beyond
+    assert is_too_slow(slow.case.resized(batch=batch, seq=seq), [slow]) == beyond

@@ -21,5 +21,5 @@ class Context(SimpleNamespace):
 
 
 def recompiling() -> Any:
-    """After eight dtypes and shapes, FLA's compiled helpers would raise, or go on uncompiled and round differently."""
+    """Raises Dynamo's recompile limit. Past it, FLA's compiled helpers raise, or run eagerly and round differently."""
     return _compat.config.patch(recompile_limit=256)

@@ -82,7 +82,7 @@ def _recurrent_fwd(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, **call: Any) -
 def _recurrent_bwd(*saved: Tensor, initial_state: Tensor | None, **call: Any) -> Any:
     from fla.ops.delta_rule.fused_recurrent import fused_recurrent_delta_rule_bwd
 
-    # FLA looks at the saved state to see if it wants a gradient, and a copy never does.
+    # FLA returns the state's gradient only if the state requires one, which a saved copy doesn't.
     state = initial_state if initial_state is None else initial_state.detach().requires_grad_()
     return fused_recurrent_delta_rule_bwd(*saved, initial_state=state, **call)
 

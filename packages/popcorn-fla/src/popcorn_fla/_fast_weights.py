@@ -45,7 +45,8 @@ def _ttt_fwd(needs: Needs, *arguments: Any) -> Any:
     if fused:
         y, *layer = fused_chunk_ttt_linear_fwd(*inputs, *common, offsets, BT=size)
     else:
-        # It rounds the two terms of (q̃ · k + 1) u apart. Where they cancel, 16 bits can flip a first token's sign.
+        # Widened, as the kernel rounds the two terms of (q̃ · k + 1) u separately. Where they cancel, 16 bits can flip
+        # the sign of a first token's output.
         wide = (x.float() for x in inputs)
         y, *layer = chunk_ttt_linear_fwd(*wide, *common, chunk_size=size, **packing(offsets, size))
     return (y, _together(*layer, axis=2)) if final else y, (*inputs, state)
@@ -82,7 +83,7 @@ def _ttt(fused: bool) -> Function:
         cu_seqlens: Tensor | None,
     ) -> Result:
         options = (float(eps), mini_batch_size, output_final_state, fused)
-        rates = eta[..., None].to(k.dtype)  # they are a factor of a matrix product
+        rates = eta[..., None].to(k.dtype)  # the kernel multiplies them with k in a matrix product
         result = _ttt_layer(q, k, v, w, b, rates, initial_state, cu_seqlens, *options)
         y = result[0] if output_final_state else result
         o = (y + group_norm(y.flatten(2), w.flatten(), b.flatten(), len(w), eps, 0).view(y.shape)).to(q.dtype)

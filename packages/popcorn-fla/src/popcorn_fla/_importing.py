@@ -38,11 +38,12 @@ def _import_and_restore() -> None:
         _import_kernels()
     finally:
         Autotuner.run = run
-        # FLA calls torch.compile as it is imported, which switches these checks off.
+        # Importing FLA calls torch.compile, which switches off the argument checks of torch.distributions.
         Distribution.set_default_validate_args(validating)
         if not isinstance(allocator, _compat.NullAllocator):  # without one of the user's, FLA needs its own
             _compat.set_allocator(allocator)
-    # FLA locks every autotuner because two devices' backward threads can tune one kernel. Its own keep the lock.
+    # FLA puts a lock on every Triton autotuner, as two devices' backward threads can tune one kernel at once. Only
+    # FLA's own autotuners keep it.
     lock = importlib.import_module("fla.utils.env").AUTOTUNE_LOCK
     for tuner in {kernel for kernel in _kernels() if isinstance(kernel, Autotuner)}:
         tuner.run = _holding(lock, tuner.run)

@@ -45,4 +45,4 @@ _log_linear = launcher(_forward, _backward)
 def log_linear_attn(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, level_scales: Tensor, cu_seqlens: Tensor | None
 ) -> Tensor:
-    return _log_linear(q, k, v, g, level_scales.to(q.dtype), cu_seqlens)  # they are a factor of a matrix product
+    return _log_linear(q, k, v, g, level_scales.to(q.dtype), cu_seqlens)  # the scales enter a matrix product

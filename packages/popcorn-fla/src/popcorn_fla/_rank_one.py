@@ -30,7 +30,7 @@ def _iplr_recurrent_fwd(*tokens: Tensor, **call: Any) -> Any:
 def _iplr_recurrent_bwd(*saved: Tensor, initial_state: Tensor, do: Tensor, dht: Tensor, **call: Any) -> Any:
     from fla.ops.generalized_delta_rule.iplr.fused_recurrent import FusedRecurrentIPLRDeltaRuleFunction
 
-    # FLA looks at the saved state to see if it wants a gradient, and a copy never does.
+    # FLA returns the state's gradient only if the state requires one, which a saved copy doesn't.
     context = Context(saved_tensors=(*saved, initial_state.detach().requires_grad_()), **call)
     grads = FusedRecurrentIPLRDeltaRuleFunction.backward(context, do, dht)
     return *grads[:5], grads[6]

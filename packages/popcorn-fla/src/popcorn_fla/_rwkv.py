@@ -15,7 +15,8 @@ _ROW_IN_ONE_PROGRAM = at_most(16384, "hidden")
 def _rwkv4_fwd(needs: Needs, w: Tensor, u: Tensor, k: Tensor, v: Tensor, state: Tensor) -> Any:
     from fla.ops.rwkv4.fused_recurrent import fused_recurrent_rwkv4_forward
 
-    # Every step's state is kept in the dtype of k. The backward divides by it, which a rounded exponent ruins.
+    # k is widened for training: the kernel saves each step's state in its dtype, and the backward divides by that
+    # state, which a rounded exponent ruins.
     inputs = (-w.float().exp(), u, k.float() if any(needs) else k, v)
     o, states = fused_recurrent_rwkv4_forward(*inputs, state)
     return (o.to(k.dtype), states[:, :, -1:].to(k.dtype, copy=True)), (*inputs, states)

@@ -13,7 +13,7 @@ from popcorn_flash._common import BATCH, DTYPES, LIMITS, RECORDS, SEQUENCES, ali
 
 _ONE_HEAD_SIZE = Rule("needs value_dim equal to head_dim", lambda head_dim, value_dim: head_dim == value_dim)
 _HOW_TO_BUILD = "needs FlashAttention 3; build the hopper folder of https://github.com/Dao-AILab/flash-attention"
-# It is not on PyPI, so where it is missing nothing may suggest installing it by name.
+# FlashAttention 3 is not on PyPI, so no message may suggest `pip install` for it.
 _HAS_3 = importlib.util.find_spec("flash_attn_3") is not None
 
 FLASH2 = Backend(
@@ -92,7 +92,8 @@ def _add(backend: Backend, module: str, dense_limits: list[Rule], packed_limits:
         window: int | None,
         softcap: float | None,
     ) -> Tensor:
-        # The totals bound the lengths with no wait for the device. A bound of 1 would promise a query in each sequence.
+        # The token totals serve as maximum lengths, which avoids a wait for the device. max_q is at least 2, as with 1
+        # the kernel assumes that no sequence is empty.
         packing = *boundaries(cu_seqlens, cu_seqlens_k), max(2, len(q)), len(k)
         function = importlib.import_module(module).flash_attn_varlen_func
         return _call(function, (q, k, v), packing, causal, softmax_scale, window, softcap)

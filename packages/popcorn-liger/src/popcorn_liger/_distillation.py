@@ -22,7 +22,7 @@ def _operands(x: Tensor, teacher: Tensor, weight: Tensor, teacher_weight: Tensor
 
 
 def _trained(weight: Tensor, wanted: bool) -> Tensor:
-    """Liger goes by `requires_grad`, whatever the grad mode."""
+    """The weight, requiring a gradient only if one is `wanted`. Liger goes by that flag and ignores the grad mode."""
     return dense(weight).detach().requires_grad_(wanted)
 
 

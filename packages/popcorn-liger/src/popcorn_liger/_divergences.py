@@ -77,5 +77,5 @@ _tvd = differentiable(_tvd_fwd, scale_saved)
 def tvd(p: Tensor, q: Tensor, reduction: str) -> Tensor:
     if reduction in ("none", "sum"):
         return _tvd(p, q.detach(), reduction)
-    # A float16 gradient that Liger has divided underflows before a loss scale can reach it.
+    # Divide here, not in Liger: its divided float16 gradient would underflow before a loss scale is applied.
     return _tvd(p, q.detach(), "sum") / (len(p) if reduction == "batchmean" else p.numel())

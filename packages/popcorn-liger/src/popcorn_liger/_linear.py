@@ -61,7 +61,7 @@ def int8_int2_matmul(a: Tensor, b: Tensor) -> Tensor:
     from liger_kernel.ops.experimental.mm_int8int2 import matmul, pack_weights
 
     with device_of(a):
-        return matmul(dense(a), pack_weights(scratch(b)))  # packing adds 1 to its argument
+        return matmul(dense(a), pack_weights(scratch(b)))  # a copy, as packing adds 1 to b in place
 
 
 def _mlp_fwd(needs: Sequence[bool], x: Tensor, *weights: Tensor) -> Any:

@@ -76,7 +76,7 @@ def cross_entropy(
     softcap: float | None,
     z_loss: float,
 ) -> Tensor:
-    # A float16 gradient that is divided by the token count underflows before a loss scale can reach it.
+    # Divide outside Liger: its divided float16 gradient would underflow before a loss scale is applied.
     inner = "sum" if reduction == "mean" and logits.dtype == torch.float16 else reduction
     loss = _loss(logits, labels, _options(ignore_index, label_smoothing, inner, softcap, z_loss))
     return _mean(loss, labels, ignore_index, divided=inner == "mean") if reduction == "mean" else loss

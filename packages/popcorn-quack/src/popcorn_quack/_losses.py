@@ -66,7 +66,7 @@ def _reduced(losses: Tensor, reduction: str) -> Tensor:
 
 
 def _scaled(grad: Tensor | None, upstream: Tensor) -> Tensor | None:
-    """In float32: as a scalar, the upstream gradient would first be rounded to the other's dtype."""
+    """grad · upstream in float32. A 0-d upstream gradient would first be rounded to the dtype of grad."""
     return grad if grad is None else grad * upstream.reshape(1)
 
 

@@ -18,7 +18,7 @@ def gemm(a: Tensor, b: Tensor, **options: Any) -> Tensor:
 
 
 def _either_major(weight: Tensor) -> Tensor:
-    """The transpose of a linear layer's weight is read where it lies."""
+    """The weight, dense by rows or by columns, so that a linear layer's transposed weight is not copied."""
     return dense(weight.mT).mT if weight.mT.is_contiguous() else dense(weight)
 
 

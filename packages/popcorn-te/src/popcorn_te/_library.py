@@ -18,7 +18,7 @@ from popcorn.plugin import dense
 
 @contextlib.contextmanager
 def _cudnn_of_torch() -> Iterator[None]:
-    """TE prefers the system's cuDNN. Beside the parts of another version that PyTorch has loaded, it fails to load."""
+    """Makes TE load PyTorch's cuDNN. It prefers the system's, which fails to load beside another version."""
     home = Path(torch.__file__).parents[1] / "nvidia" / "cudnn"
     parts = [] if "CUDNN_HOME" in os.environ else sorted(home.glob("lib/libcudnn*.so.*"))
     for part in parts:
@@ -49,7 +49,7 @@ def engine(module: str) -> Any:
 
 @functools.cache
 def extension() -> Any:
-    engine("constants")  # which loads it
+    engine("constants")  # importing this loads the extension
     return importlib.import_module("transformer_engine_torch")
 
 

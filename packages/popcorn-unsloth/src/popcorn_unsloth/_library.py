@@ -21,7 +21,7 @@ _IMPORTED_WHOLE = {"indexing", "triton_launch"}  # they only define things, part
 
 
 def _platform() -> dict[str, Any]:
-    """What `utils.py` chooses by the kind of accelerator, with the help of the rest of Unsloth."""
+    """Stand-ins for the accelerator-specific names of Unsloth's `utils.py`, which would import the rest of Unsloth."""
     import triton.language as tl
     from triton.language.extra import libdevice
 

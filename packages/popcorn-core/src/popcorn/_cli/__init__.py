@@ -23,10 +23,10 @@ _WHERE = "the module must be installed, in this folder or on PYTHONPATH"
 
 
 class _Parser(argparse.ArgumentParser):
-    """Says what could have been typed instead."""
+    """An argument parser whose errors list the valid options or commands."""
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """Left to argparse, a command's unknown option is refused by the top parser, which knows none of them."""
+        """Refuses unknown options here. argparse leaves that to the top parser, which cannot list this command's."""
         options, rest = super().parse_known_args(args, namespace)
         if rest:
             near = difflib.get_close_matches(rest[0].partition("=")[0], self._option_string_actions, n=1, cutoff=0.75)

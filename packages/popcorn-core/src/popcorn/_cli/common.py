@@ -78,7 +78,7 @@ def import_options(modules: Sequence[str]) -> str:
 
 
 def discard(stream: TextIO) -> None:
-    """For a stream that cannot be written. Python would otherwise fail to flush it, and exit with 120."""
+    """Points a broken stream at /dev/null. Python would otherwise fail to flush it, and exit with status 120."""
     with contextlib.suppress(OSError, ValueError), open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 

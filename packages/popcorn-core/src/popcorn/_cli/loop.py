@@ -45,7 +45,7 @@ def add_to(commands: Any) -> None:
     parser = command(commands, "targets", targets)
     parser.add_argument("--hardware", metavar="NAME", help="part of a device's name, such as H100")
     parser.add_argument("--top", type=positive(int), default=15, metavar="N", help="how many ops to show")
-    parser.add_argument("--workload", type=Path, metavar="PLAN", help="weigh by where this saved plan's time goes")
+    parser.add_argument("--workload", type=Path, metavar="PLAN", help="rank by where this saved plan's time goes")
 
     parser = _candidate_command(commands, "try", attempt, _TRY_TIMEOUT)
     parser.add_argument("--tag", default="", metavar="T", help="a short name for this experiment")
@@ -150,7 +150,8 @@ def attempt(options: argparse.Namespace) -> int:
     try:
         print_json(log.as_json(entry)) if options.json else _print_entry(entry)
         sys.stdout.flush()
-    except (OSError, UnicodeError) as error:  # the verdict is logged, and a second try would be judged against it
+    # No error status: the verdict is logged, and a retry would be compared with it.
+    except (OSError, UnicodeError) as error:
         discard(sys.stdout)
         warn(f"popcorn: cannot print the result ({error}); it is in {path}")
     return int(entry.verdict != KEEP)
@@ -197,7 +198,7 @@ def status(options: argparse.Namespace) -> None:
     if path.is_dir():
         raise UsageError(f"{path} is a folder; give --log a file")
     entries = log.read(path, options.op)
-    if not entries:  # with entries, a user's own op needs no --import
+    if not entries:  # check the name only then, so that a user's own op with a log needs no --import
         find_ops([options.op])
     if options.plot:
         _plot(entries, options)
@@ -233,7 +234,7 @@ def profile(options: argparse.Namespace) -> int:
     case = _cases(op, job, [options.case] if options.case else [], _CASES, options.forward_only)[-1]
     try:
         found = diagnosis.profile(job, case)
-    except (process.Lost, Exception) as error:  # the candidate's own
+    except (process.Lost, Exception) as error:  # raised by the candidate's code
         reason = error.detail if isinstance(error, process.Lost) else one_line(error)
         output = map(_quoted, filter(None, getattr(error, "__notes__", ())))
         raise UsageError("\n".join([f"{job.op}: {job.path} failed on {case}: {reason}", *output])) from None
@@ -259,7 +260,7 @@ def promote(options: argparse.Namespace) -> int:
     _, job = _job(options)
     try:
         impl = promotion.register(job.op, job.path)
-    except Exception as error:  # the candidate's own
+    except Exception as error:  # raised by the candidate's code
         warn(f"popcorn: {job.op}: cannot load {job.path}: {one_line(error)}")
         return 1 if isinstance(error, ImportError) or status_of(error, job.device, blame=True) in FAILURES else 2
     try:

@@ -184,7 +184,7 @@ def report(records: Sequence[Record], target: Path, as_json: bool, modules: Sequ
 
 
 def _is_a_fault(record: Record) -> bool:
-    """Results that vary in their last bits are recorded, but break no promise."""
+    """Whether the record fails the command. Results that vary in their last bits are recorded, but don't."""
     return (record.status in FAILURES and DETERMINISTIC not in record.case.traits) or BUSY in record.detail
 
 

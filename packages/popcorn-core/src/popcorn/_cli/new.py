@@ -15,7 +15,7 @@ from popcorn.spec._contract import SPECS
 
 GROUP = "new"
 
-# It becomes part of a distribution's name, of a module's and of a backend's.
+# A backend's name must also be valid inside a distribution's name and a module's.
 _NAME = re.compile(r"[a-z][a-z0-9]*([_-][a-z0-9]+)*")
 _LONGEST_NAME = 40
 

@@ -99,7 +99,7 @@ def push(options: argparse.Namespace) -> None:
 
 
 def _target(options: argparse.Namespace) -> Source | None:
-    """A dry run needs none."""
+    """The dataset to push to. None for a dry run that has none to use."""
     try:
         return Source(only_one(configured(options.repo)).name)
     except ValueError as error:

@@ -124,7 +124,7 @@ def _local_gpus(wanted: int) -> dict[str, str]:
 
 
 def _free_indices() -> list[int]:
-    """Asked in another process, because asking leaves a CUDA context on each GPU."""
+    """The indices of the free GPUs. A subprocess asks, because asking leaves a CUDA context on each GPU."""
     with Worker() as worker, contextlib.suppress(Ended, Raised):
         worker.send(free_gpus)
         return [device.index for device in worker.receive(START_SECONDS)]
@@ -136,7 +136,7 @@ def _say(text: str) -> None:
 
 
 def _fill(options: dict[str, Any], target: Path, path: Sequence[str]) -> None:
-    """One shard, in its job."""
+    """What one cluster job runs: `fill` on its shard of the grid."""
     sys.path += [entry for entry in map(os.path.abspath, path) if entry not in sys.path]
     for module in options["modules"]:
         importlib.import_module(module)

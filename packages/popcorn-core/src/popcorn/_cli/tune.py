@@ -36,7 +36,7 @@ def tune(options: argparse.Namespace) -> int:
         raise UsageError(f"no kernel of Popcorn's own runs these ops on {device}; see `popcorn list`")
     arch = tuning.architecture(-1 if device.type == "cpu" else device.index)
     target, shipped = options.out or tuning.TABLES / f"{arch}.json", tuning.tables().get(arch, {})
-    tuning.write(target, shipped)  # fails now, not after the work
+    tuning.write(target, shipped)  # an unwritable table fails now, not after the tuning
     sweeps, lost = [], 0
     for found in tqdm(in_turns(series, tuner.prepare, device, options.workers), unit="sweep", disable=None):
         if isinstance(found, Lost):

@@ -30,7 +30,7 @@ _LIBRARY.define(f"call({_SHARED}) -> Tensor[]", tags=[torch.Tag.pt2_compliant_ta
 
 @dataclass(frozen=True)
 class Options:
-    """All of a call but its tensors."""
+    """A call's arguments and settings other than its tensors, which a graph holds as one string."""
 
     router: Router
     tensors: tuple[str, ...]  # the names of those that are present
@@ -73,7 +73,7 @@ def _decode(router: Router, text: str) -> Options:
 
 
 def _fresh(results: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
-    """A custom op's results must each start a storage of their own."""
+    """Copies results with an offset or shared memory: each result of a custom op must start its own storage."""
     taken, fresh = {address(x.untyped_storage()) for x in given}, []
     for y in results:
         fresh.append(y.clone() if y.storage_offset() or address(y.untyped_storage()) in taken else y)
@@ -83,20 +83,21 @@ def _fresh(results: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
 
 @contextlib.contextmanager
 def _autograd() -> Iterator[None]:
-    """A custom op's body runs with autograd switched off."""
+    """Switches autograd back on, as PyTorch runs a custom op's body without it."""
     with torch.inference_mode(False), SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False):
         yield
 
 
 @torch.library.impl(_LIBRARY, "call", "CompositeImplicitAutograd")
 def _call(op: str, options: str, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Reads the modes that the ops below can no longer see."""
+    """Picks the custom op for the grad mode and passes it the autocast dtype. Its body can see neither mode."""
     decoded, dtype = Options.decode(op, options), autocast_dtype(tensors[0].device)
     params = decoded.router.spec.tensors
     needs = [x.requires_grad and not params[n].type.constant for n, x in zip(decoded.tensors, tensors, strict=True)]
     if torch.is_grad_enabled() and any(needs):
         return _forward(op, options, tensors, dtype, needs)[:-1]
-    # Kernels read labels and offsets on the host, and measuring waits for the device. A CUDA graph can do neither.
+    # Calls that wait for the device cannot be captured in a CUDA graph: those with labels or offsets, which kernels
+    # read on the host, and those that are graded or timed.
     waits = any(not x.is_floating_point() and x.dtype != torch.bool for x in tensors)
     waits = waits or any(value for name, value in decoded.config if name in ("validate", "bench"))
     with torch.no_grad():
@@ -127,15 +128,15 @@ _infer.register_fake(_fake)
 _infer_uncaptured.register_fake(_fake)
 
 
-# A CUDA graph must know of all the memory that outlives it, and the compiler doesn't know of the tape's.
+# Not capturable: a CUDA graph must know of all the memory that outlives it, and the compiler cannot see the tape's.
 @_custom_op("forward", ", bool[] needs", capturable=False)
 def _forward(op: str, options: str, tensors: Sequence[Tensor], autocast: Any, needs: Sequence[bool]) -> list[Tensor]:
-    """The outputs, then a receipt for backward. The tape lives as long as the receipt's memory does."""
-    tape, receipt = Tape(), torch.zeros(1, dtype=torch.uint8, device="cpu")
+    """Returns the outputs, then a one-byte handle whose storage keeps the tape alive until backward."""
+    tape, handle = Tape(), torch.zeros(1, dtype=torch.uint8, device="cpu")
     with _autograd():
         outputs = tape.record(functools.partial(Options.decode(op, options).run, autocast), tensors, needs)
-    vars(receipt.untyped_storage())["popcorn_tape"] = tape
-    return [*outputs, receipt]
+    vars(handle.untyped_storage())["popcorn_tape"] = tape
+    return [*outputs, handle]
 
 
 @_forward.register_fake
@@ -153,8 +154,8 @@ def _backward(
     results: Sequence[Tensor],
     grads: Sequence[Tensor],
 ) -> list[Tensor]:
-    *outputs, receipt = results
-    tape = vars(receipt.untyped_storage()).pop("popcorn_tape", None)
+    *outputs, handle = results
+    tape = vars(handle.untyped_storage()).pop("popcorn_tape", None)
     with _autograd():
         if tape is None or not tape.fits([*tensors, *outputs]):  # as in a second backward, under retain_graph
             tape = Tape()

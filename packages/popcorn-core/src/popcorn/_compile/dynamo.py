@@ -21,7 +21,7 @@ _handover = threading.local()
 
 
 def restart_with_generated_calls() -> None:
-    """Compiled code that had gone through the op's first `__call__` would be thrown away when that is replaced."""
+    """Generates every op's `__call__` and restarts the trace. Generating one later would force a recompile."""
     comptime(_generate_and_restart)
 
 
@@ -35,7 +35,8 @@ def _generate_and_restart(context: ComptimeContext) -> None:
 
 def call(op: str, values: tuple[Any, ...], backend: Any, validate: Any, bench: Any) -> Any:
     if is_dynamo_compiling():  # not so after a graph break, if Dynamo leaves this frame alone
-        # Two steps, as `comptime` sees symbolic sizes but returns nothing, and a constant function is the reverse.
+        # Finding the route takes two steps: `comptime` sees symbolic sizes but cannot return a value, and a constant
+        # function can return one but cannot see them.
         comptime(_find_route)
         way, text, present = _found_route(_ambient.summary)
         if way == tracing.INLINE:

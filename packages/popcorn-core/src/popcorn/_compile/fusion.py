@@ -21,7 +21,7 @@ def kernel_wins(
     if kind == POINTWISE or winner == COMPILED:
         return False
     if winner == REFERENCE:
-        # The reference may only win at this size, and behind the boundary each size gets its own choice.
+        # The reference may win at this size only. With dynamic shapes, the custom op lets each size choose anew.
         return kind == MIXED and dynamic and bool(admitted)
     if compiled and compiled.level == FAILED:
         return True

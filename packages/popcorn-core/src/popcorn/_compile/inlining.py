@@ -24,13 +24,13 @@ def inline(spec: Spec, values: Sequence[Any], opaque: str) -> Any:
         if x is None or bounds is None:
             continue
         limits = Limits.of(bounds, lambda fact: _fact(spec, arguments, fact))
-        # An exported program of PyTorch's own ops loads without Popcorn.
+        # An export gets PyTorch's own assertion in place of our custom op, so that it loads without Popcorn.
         if x.device.type == "cpu" and not _is_exporting():
             arguments[name] = _checked(spec.name, name, x, [*limits])
         else:
             valid = valid_entries(x, limits)
             assert_async(valid.all(), requirement(spec, name))
-            arguments[name] = x.where(valid, 0)  # or the compiler's own assertion, which names nothing, may fire first
+            arguments[name] = x.where(valid, 0)  # else the compiler's own, vaguer bounds check may fire first
     return spec.reference(*arguments.values())
 
 
@@ -41,7 +41,7 @@ def _bounded(op: str) -> tuple[str, ...]:
 
 @torch.compiler.assume_constant_result
 def _is_exporting() -> bool:
-    """Dynamo in torch 2.11 answers True for any trace, so the question is asked outside it."""
+    """Evaluated outside the trace, because inside one torch 2.11 answers True even for `torch.compile`."""
     return torch.compiler.is_exporting()
 
 
@@ -64,7 +64,7 @@ def _fact(spec: Spec, arguments: Mapping[str, Any], name: str) -> Any:
 
 @torch.library.custom_op("popcorn::checked", mutates_args=())
 def _checked(op: str, name: str, x: Tensor, limits: list[int]) -> Tensor:
-    """A copy for the reference to read, which keeps the check in the graph and ahead of it."""
+    """Checks x's indices and returns a copy. The reference reads the copy, so the check is not dropped or delayed."""
     check_on_host(ROUTERS[op].spec, name, x, Limits(*limits))
     return x.clone()
 

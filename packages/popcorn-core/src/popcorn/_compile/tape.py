@@ -21,7 +21,7 @@ class _Residual:
 
 
 def _place(x: Tensor) -> tuple[Any, ...]:
-    """Equal for tensors that are the same elements in another arrangement."""
+    """Identifies a tensor's memory: equal for views that cover the same elements, whatever their shapes."""
     span = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     return x.data_ptr(), x.dtype, x.numel(), span
 
@@ -36,9 +36,9 @@ def _users(x: Tensor) -> int:
 
 class Tape:
     def __init__(self) -> None:
-        self._lent: list[tuple[_Residual, int, torch.Size, tuple[int, ...]]] = []
+        self._released: list[tuple[_Residual, int, torch.Size, tuple[int, ...]]] = []
         self._layouts: dict[int, tuple[Any, ...]] = {}
-        self._addresses: dict[int, int] = {}  # of the tensors that the kernel holds in ways that the tape cannot undo
+        self._addresses: dict[int, int] = {}  # of inputs and outputs that the kernel keeps without saving them
 
     def record(
         self, run: Callable[[Sequence[Tensor]], Sequence[Tensor]], inputs: Sequence[Tensor], needs: Sequence[bool]
@@ -55,10 +55,10 @@ class Tape:
             outputs = self._trace(run, inputs, needs)
         owned = [*inputs, *outputs]
         slots = {_place(x): i for i, x in enumerate(owned) if x.numel()}
-        while residuals:  # emptied, because the graph keeps `pack`
+        while residuals:  # empty the list, which the graph keeps alive through `pack`
             residual = residuals.pop()
             if residual.tensor is not None and (slot := slots.get(_place(residual.tensor))) is not None:
-                self._lent.append((residual, slot, residual.tensor.shape, residual.tensor.stride()))
+                self._released.append((residual, slot, residual.tensor.shape, residual.tensor.stride()))
                 self._layouts[slot], residual.tensor = _layout(owned[slot]), None
         before += [_users(torch.empty(1))] * len(outputs)
         self._addresses = {i: x.data_ptr() for i, x in enumerate(owned) if _users(x) > before[i]}
@@ -74,7 +74,7 @@ class Tape:
         self._outputs = {i: get_gradient_edge(y) for i, y in enumerate(outputs) if y.requires_grad}
         for leaf in leaves:
             if leaf.requires_grad:
-                leaf.data = leaf.new_empty(0)  # the graph holds its leaves
+                leaf.data = leaf.new_empty(0)  # the graph keeps its leaves alive, so release their memory
         return [y.detach() for y in outputs]
 
     def fits(self, owned: Sequence[Tensor]) -> bool:
@@ -83,9 +83,9 @@ class Tape:
         return same_layout and all(owned[i].data_ptr() == address for i, address in self._addresses.items())
 
     def gradients(self, owned: Sequence[Tensor], grads: Sequence[Tensor]) -> Sequence[Tensor | None]:
-        """One for each input that needed it. This uses the tape up."""
-        while self._lent:
-            residual, slot, shape, strides = self._lent.pop()
+        """The gradient of each input that needed one. A tape can be differentiated only once."""
+        while self._released:
+            residual, slot, shape, strides = self._released.pop()
             residual.tensor = owned[slot].detach().as_strided(shape, strides)
         if not self._outputs:
             return [None] * len(self._inputs)

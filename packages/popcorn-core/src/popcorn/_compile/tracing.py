@@ -52,7 +52,7 @@ def cross(op: str, options: str, present: Sequence[bool] | None, values: Sequenc
 
 
 def route(router: Router, values: tuple[Any, ...], backend: Any, validate: Any, bench: Any) -> Route:
-    """Every route gives the right result, so this looks at the sizes without guarding on them."""
+    """How the call enters the graph. Any route is correct, so the sizes are read without adding guards."""
     spec, scope = router.spec, traced_scope()
     policy, backend = router.settings(scope, backend, validate, bench)
     tensors = [x for x in values if isinstance(x, Tensor)]
@@ -74,7 +74,11 @@ def route(router: Router, values: tuple[Any, ...], backend: Any, validate: Any, 
 
 
 def _options(router: Router, values: tuple[Any, ...], scope: Scope, policy: Policy, backend: str | None) -> str:
-    """Switches go with the graph, which may run on autograd's threads. Paths and plans belong to the machine."""
+    """The call's `Options` as text.
+
+    Flags of `popcorn.config` are stored in the graph, as it may run on autograd's threads, which don't see the `with`
+    block. Paths and plans are left out, as they hold for one machine only.
+    """
     arguments = router.arguments(values)
     scalars = {name: _fixed(arguments[name]) for name in router.spec.scalars}
     config = {name: value for name, value in scope.overrides if isinstance(value, bool | str)}
@@ -89,7 +93,8 @@ def _kernel_wins(router: Router, example: Call, policy: Policy, trace: Reference
         (compiled,) = router.decider.survey.verdicts(plain, policy, fusion.COMPILED)
     grad, verdicts = example.case.grad, decision._verdicts
     wins = fusion.kernel_wins(trace.kind, verdicts, decision.winner, compiled, grad, dynamic, policy.objective)
-    # Behind the boundary the call can still be measured; inlined, it would keep its score matrix or logits for good.
+    # Prefer the custom op while a kernel may still prove faster, as the call can be measured there. An inlined
+    # reference would never be replaced, and keeps its whole score matrix or logits.
     wins = wins or (trace.kind == MIXED and bool(decision._rivals))
     if len(verdicts) > 1 and peers.are_present():
         question = BOUNDARY, peers.kind_of(router.spec, example.case), example.stack.kind, policy.objective
@@ -100,7 +105,7 @@ def _kernel_wins(router: Router, example: Call, policy: Policy, trace: Reference
 
 
 def _trace(spec: Spec, case: Case, device: torch.device, dtype: torch.dtype | None) -> ReferenceTrace:
-    """A reference may have to run for real, which it cannot on the meta device, or on a GPU that is only faked."""
+    """The reference's trace. It may need real tensors, so meta and faked GPU calls are traced on the CPU."""
     is_real = device.type != "meta" and (device.type != "cuda" or torch.cuda.is_available())
     return trace_of(spec, case, device if is_real else torch.device("cpu"), dtype)
 
@@ -168,7 +173,10 @@ def empty_results(router: Router, values: tuple[Any, ...], dtype: torch.dtype | 
 
 
 def _sizes(spec: Spec, arguments: dict[str, Any], pinned: bool) -> dict[str, Sequence[Any]]:
-    """The axes that each dimension stands for. The reference's trace holds for one model's, so those are guarded on."""
+    """The sizes of the axes that make up each dimension.
+
+    The model's dimensions get guards, as the reference's trace holds for those sizes only. With `pinned`, all do.
+    """
     sizes: dict[str, Sequence[Any]] = {}
     for name, param in spec.tensors.items():
         if (x := arguments[name]) is None:

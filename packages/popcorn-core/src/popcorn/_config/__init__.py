@@ -105,7 +105,7 @@ def traced_scope() -> Scope:
     return getattr(TracingContext.try_get(), "popcorn_scope", None) or SCOPE.get()
 
 
-# These keep the scope on the trace, so that nothing is left behind when the compiler gives up inside a block.
+# These two store the scope on the trace, not in `SCOPE`, so that a trace abandoned inside a block leaks no settings.
 @at_trace_time
 def _enter_traced(overrides: Pairs, forced: Pairs) -> None:
     TracingContext.get().popcorn_scope = child_of(traced_scope(), overrides, forced)

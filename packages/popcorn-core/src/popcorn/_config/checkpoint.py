@@ -42,7 +42,7 @@ def recompute_with(variable: ContextVar[Any], value: Any) -> None:
 
 
 def _running() -> Iterator[tuple[Any, str]]:
-    """Where each keeps the function that it will run again. PyTorch has no public way to ask."""
+    """For each running checkpoint, the object and attribute that hold its function. PyTorch has no API for this."""
     hooks = saved_tensor_hooks(True)
     if hooks and getattr(hooks[0], "__module__", None) == _MODULE:
         for name, cell in zip(hooks[0].__code__.co_freevars, hooks[0].__closure__ or (), strict=True):
@@ -56,5 +56,5 @@ def _running() -> Iterator[tuple[Any, str]]:
 
 
 def is_checkpoint_signal(error: Exception) -> bool:
-    """Recomputation ends early by raising through whatever saves the last tensor."""
+    """Whether this is the exception with which checkpointing ends a recomputation early, which must pass through."""
     return type(error).__module__ == _MODULE

@@ -40,14 +40,14 @@ def positive(name: str) -> Rule:
 
 
 def _mask_front(z: Tensor) -> Tensor:
-    """Whole blocks of −∞: each row keeps its last quarter, and the first only its last entry."""
+    """Logits with whole blocks of −∞. Each row keeps its last quarter, and the first row only its last entry."""
     z[..., : z.shape[-1] * 3 // 4] = -torch.inf
     z[(slice(1),) * (z.ndim - 1)][..., :-1] = -torch.inf
     return z
 
 
 def _decay_strongly(z: Tensor) -> Tensor:
-    """The first third of axis 1 stays ordinary, or the gate's whole gradient would be rounding error."""
+    """Log gates near −20. The first third of axis 1 stays mild, or the gate's gradient would be all rounding error."""
     gates = F.logsigmoid(2 * z + 3)
     gates[:, z.shape[1] // 3 :] -= 20
     return gates

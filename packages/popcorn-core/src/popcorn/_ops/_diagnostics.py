@@ -4,5 +4,5 @@ from torch import Tensor
 
 
 def without_gradient(value: Tensor, beside: Tensor) -> Tensor:
-    """`value`, which backward may start from whenever it may from `beside`, and which contributes zero."""
+    """`value`, detached, but requiring a gradient whenever `beside` does. Backward through it gives zeros."""
     return value.detach() + beside[..., :0].sum().to(value.dtype)

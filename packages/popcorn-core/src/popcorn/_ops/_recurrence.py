@@ -46,7 +46,7 @@ def scan(step: Step, state: Tensor, tokens: Sequence[Tensor], cu_seqlens: Tensor
     if cu_seqlens is not None:
         return each_sequence(lambda first, *own: scan(step, first, own, None), state, tokens, cu_seqlens)
     if tokens[0].shape[1] == 0:
-        # A step on zeros, then dropped, gives the empty output its shape and its place in the graph.
+        # For an empty sequence, one discarded step on zeros gives the output its shape and its place in the graph.
         return step(state, *(x.sum(1) for x in tokens))[1][:, None][:, :0], state.clone()
     outputs = []
     for token in zip(*(x.unbind(1) for x in tokens), strict=True):

@@ -160,9 +160,10 @@ def logsumexp(
 
 
 def _on_lattice(z: Tensor, step: float) -> Tensor:
-    """An entry is at sparsemax's threshold when the larger ones exceed it by a total of exactly 1.
+    """Draws in which no entry is at sparsemax's threshold, where the gradient jumps.
 
-    No sum of steps of 3 · 2ⁿ comes to 1. A trace of z is kept, so that float32 entries use all their bits.
+    An entry is there when the larger ones exceed it by a total of exactly 1, and no sum of steps of 3 · 2ⁿ comes to 1.
+    A trace of z is kept, so that float32 entries use all their bits.
     """
     steps = (z / step).round() * step
     return steps + (z - steps) / 1024

@@ -18,7 +18,7 @@ def _distribution(logits: Tensor, log: bool) -> Tensor:
 
 
 def _sparse(z: Tensor) -> Tensor:
-    """Exact zeros, as a teacher that keeps only its likeliest classes has."""
+    """Probabilities with exact zeros, like those of a teacher that keeps only its likeliest classes."""
     return z.masked_fill(z < z.mean(-1, keepdim=True), -torch.inf).softmax(-1)
 
 

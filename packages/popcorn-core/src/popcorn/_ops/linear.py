@@ -55,8 +55,8 @@ def addmm(
     return torch.addmm(wide(x), wide(a), wide(b), alpha=alpha, beta=beta).to(a.dtype)
 
 
-# Ahead of a kink, the operands lie on grids that make every entry of their product an odd multiple of one
-# small number. It is then never so near 0 that rounding decides its sign.
+# Draws for a product that feeds a kink, such as ReLU's. Every entry of the product is an odd multiple of one small
+# number, so it is never near enough to 0 for rounding to decide its sign.
 def _left(z: Tensor, activation: str) -> Tensor:
     if not activation.endswith("relu"):
         return z

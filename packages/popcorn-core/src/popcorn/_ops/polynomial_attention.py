@@ -43,7 +43,7 @@ def taylor_features(x: Tensor) -> Tensor:
 
 
 def _moments(features: Map, z: Tensor, rng: torch.Generator, key_dim: int, normalize: bool) -> Tensor:
-    """The first column comes from real keys, so that it adds a positive amount to every denominator."""
+    """Draws a state. Its first column, the normalizer, is built from real keys so that denominators stay positive."""
     if normalize:
         keys = torch.randn(*z.shape[:2], 8, key_dim, generator=rng, device=z.device)
         z[..., 0] = features(keys).sum(2)

@@ -65,7 +65,7 @@ def _near_levels(centred: bool) -> Values:
 
 
 def _off_half_the_mean(z: Tensor) -> Tensor:
-    """Opens a gap around the magnitude that parts 0 from ±1. The mean moves too little to leave it."""
+    """Weights that avoid half the mean magnitude, the boundary at which they round to 0 or to ±1."""
     z = z / z.abs().mean()
     return WEIGHT.draw(z + 0.1 * z.sign() * (z.abs() - 0.5).sign())
 

@@ -88,7 +88,7 @@ def mean_pooling(x: Heads, chunk_size: ChunkSize) -> Tensor:
 SMALL = Values(
     "is small enough that the inverse, which can grow exponentially with block_dim, stays in range",
     lambda z: 0.05 * z,
-    # A key that repeats gives the delta rule entries near 1. The inverse is tame, but the powers of L are huge.
+    # Repeated keys give the delta rule entries near 1. The inverse stays small, but the powers of L are huge.
     {"large": lambda z: 0.2 * z, "repeated key": lambda z: 0.9 + 0.01 * z},
 )
 Blocks = Float[Tensor, "batch seq heads block_dim", SMALL]

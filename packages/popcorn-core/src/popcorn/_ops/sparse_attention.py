@@ -155,7 +155,7 @@ LEANING_QUERIES = Values("", _leaning_queries, {"large": lambda z, kv_heads: 3 *
         {**shape, "block_count": 16, "block_size": 64}
         for shape in sequences(*_NSA_MODELS, lengths=[(1, 1), (1, 128), (2, 256), (2, 2048), (1, 4096)])
     ],
-    # The small blocks apply to the edge cases alone, which are too short to drop any of the usual ones.
+    # The edge cases get small blocks: at the usual size they are so short that every block would be selected.
     options=[{"window_size": 512, "block_count": 5, "block_size": 16}, {"block_count": 5, "block_size": 16}],
     flops=lambda batch, q_heads, seq, head_dim, block_count, block_size, window_size: (
         4 * batch * q_heads * seq * head_dim * (seq / block_size + min(seq, block_count * block_size + window_size))

@@ -54,7 +54,7 @@ class Plan:
         return list(dict.fromkeys(found for c in self._contents.choices for found in _differences(c, _stack_like(c))))
 
     def _pin(self, op: str, case: Case, stack: Stack) -> str | None:
-        """The backend for a call. That is a preference: whether it may run is for the evidence to say."""
+        """The backend that the plan prefers for a call. Dispatch still runs it only if the evidence allows."""
         if stack not in self._reviewed:
             self._reviewed.add(stack)
             self._review(stack)
@@ -95,7 +95,7 @@ class Plan:
 
 
 def _gain(choices: tuple[Choice, ...], field: str, label: str, by_memory: bool) -> Iterator[str]:
-    """Over the calls that were measured both ways."""
+    """A line that compares the plan with the alternative in `field`, over the calls that were measured both ways."""
     costs = [(c.calls, c.pinned, other) for c in choices if (other := getattr(c, field))]
     found = [(a.peak_bytes, b.peak_bytes) if by_memory else (a.ms and n * a.ms, b.ms and n * b.ms) for n, a, b in costs]
     if pairs := [(a, b) for a, b in found if a is not None and b]:
@@ -107,7 +107,7 @@ def _gain(choices: tuple[Choice, ...], field: str, label: str, by_memory: bool) 
 
 
 def _normal(choice: Choice) -> Case:
-    """Calls leave out the options that have their default, and a file may spell them out."""
+    """The choice's case without options at their defaults, which a file may spell out but calls never have."""
     if choice.op not in ROUTERS:
         return choice.case
     scalars = ROUTERS[choice.op].spec.scalars
@@ -157,7 +157,7 @@ def _differences(choice: Choice, here: Stack | None) -> Iterator[str]:
 
 
 def _unknown_names(spec: Spec, case: Case) -> Iterator[str]:
-    """With one of these, a choice would match no call."""
+    """A message for each name in the case that the op lacks. A choice with such a name would match no call."""
     yield from (unknown("dimension", name, spec.dims) for name, _ in case.dims if name not in spec.dims)
     yield from (unknown("option", name, spec.scalars) for name, _ in case.scalars if name not in spec.scalars)
     yield from (unknown("trait", name, TRAITS) for name in case.traits if name not in TRAITS)
@@ -173,7 +173,7 @@ def _unknown_names(spec: Spec, case: Case) -> Iterator[str]:
 
 
 def _impossible_options(spec: Spec, case: Case) -> Iterator[str]:
-    """Those that no call can have, such as a number in quotes."""
+    """A message for each option value that no call can have, such as a number in quotes."""
     for name, value in ((name, value) for name, value in case.scalars if name in spec.scalars):
         if spec.scalars[name].size and value is not None:
             yield f'{spec.name}: {name} is a size, so it belongs in "dims"'

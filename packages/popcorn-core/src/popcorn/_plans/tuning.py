@@ -26,7 +26,7 @@ def tune(workload: Workload) -> Plan:
     if not (calls := workload._distinct()):
         raise ValueError("popcorn.tune: the workload has no calls; run a step inside `with popcorn.record():`")
     policy = replace(SCOPE.get().policy(), validate=False, bench=False, plan=None)
-    # All of these come first, as measuring one call changes what dispatch expects of the next.
+    # Find every untuned winner before measuring anything, as new records change the choices for other calls.
     untuned = [_decide(meta, policy).winner for meta, _ in calls]
     choices = [
         _choice(meta, count, _decide(meta, replace(policy, bench=True)), before)

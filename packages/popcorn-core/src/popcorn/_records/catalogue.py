@@ -18,7 +18,7 @@ Index = dict[str, Any]
 
 
 def family_of(case: Case) -> str:
-    """Both integer widths are one family, as the hazards try each."""
+    """The index key of a case: its dtypes and gradient mode. int32 counts as int64, as the hazards try both."""
     words = [f"{name}={'int64' if dtype == 'int32' else dtype}" for name, dtype in case.dtypes]
     return " ".join(words + ["grad"] * case.grad)
 
@@ -29,14 +29,14 @@ class Shelf:
     stack: Stack
     failures: int
     passes: int
-    read: Callable[[int], Sequence[Record]]  # that many of its first records
+    read: Callable[[int], Sequence[Record]]  # reads the first n records of the shelf
 
 
 @dataclass(frozen=True)
 class Catalogue:
     index: Index
     rows: Callable[[int, int], Sequence[Record]]  # by first row and count
-    updated: Callable[[str, Code], Code] = lambda impl, code: code  # what an implementation's stored code is now called
+    updated: Callable[[str, Code], Code] = lambda impl, code: code  # maps a stored fingerprint to its successor
 
     @staticmethod
     def of(records: Iterable[Record]) -> "Catalogue":
@@ -78,7 +78,10 @@ def arrange(records: Iterable[Record]) -> tuple[list[Record], Index]:
 
 
 def _spread(passes: Sequence[Record]) -> list[Record]:
-    """One from each cell of options and powers of two, then a second from each, and so on."""
+    """Orders passes so that any prefix is a spread sample.
+
+    Passes are bucketed by their options and the powers of two of their sizes, and the buckets take turns.
+    """
     cells: defaultdict[Hashable, list[Record]] = defaultdict(list)
     for record in passes:
         cells[record.case.scalars, *(size.bit_length() for _, size in record.case.dims)].append(record)

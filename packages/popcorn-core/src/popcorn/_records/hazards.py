@@ -1,7 +1,7 @@
-"""The hazards that the harness has gained since its first rules, and the calls that each bears on.
+"""The hazards that were added to the harness after its first version, and the calls that each applies to.
 
-A record holds the version of the rules that it was graded under. An older pass still vouches for every call that no
-newer hazard bears on, and a failure stays one. For a new hazard, raise `RULES` and add a row to `_HAZARDS`.
+A record holds the version of the rules that it was graded under. An older pass stays valid for every call that no newer
+hazard applies to, and a failure stays a failure. For a new hazard, raise `RULES` and add a row to `_HAZARDS`.
 """
 
 from collections.abc import Callable, Hashable
@@ -51,12 +51,13 @@ _PASSES_THROUGH: dict[str, tuple[str, ...]] = {
     "ttt": ("head_dim",),
     "wall_attn": ("seq", "window_size"),
 }
-# Their state is a copy of recent inputs, which 16 bits hold exactly.
+# Ops whose state is only a copy of recent inputs, so that keeping it in 16 bits loses nothing.
 _COPIED_STATE = ("causal_conv1d", "rwkv7_channel_mixing", "token_shift")
 
 
 def _passes_through(spec: Spec, case: Case) -> set[str]:
-    if SPECS.get(spec.name) is not spec:  # a user's op may do so at any size, and in another way at each size of 1
+    # A user's op: assume that it can at any size, and differently at each size of 1.
+    if SPECS.get(spec.name) is not spec:
         return {"", *(name for name, size in case.dims if size == 1)}
     if spec.name not in _PASSES_THROUGH:
         return set()
@@ -80,19 +81,19 @@ def _sums_in_16_bits(spec: Spec, case: Case) -> set[str]:
 @dataclass(frozen=True)
 class _Hazard:
     since: int  # the first version of the rules that tries it
-    conditions: Callable[[Spec, Case], set[str]]  # those that a case meets, under each of which a fault may show
+    conditions: Callable[[Spec, Case], set[str]]  # names the conditions for a fault that a case meets
 
 
 _HAZARDS = {ALIASING: _Hazard(2, _passes_through), LONG_MEMORY: _Hazard(2, _sums_in_16_bits)}
 
 
 def conditions_met(hazard: str, spec: Spec, case: Case) -> set[str]:
-    """Empty unless the hazard bears on the case."""
+    """The hazard's conditions that the case meets. Empty if the hazard doesn't apply to it."""
     return _HAZARDS[hazard].conditions(spec, case)
 
 
 def exposure(spec: Spec, case: Case) -> Hashable:
-    """Equal for the cases on which the same passes lack the same hazards."""
+    """A cache key for `lacking_hazards`: cases with equal keys get the same answer for any pass."""
     return tuple(frozenset(hazard.conditions(spec, case)) for hazard in _HAZARDS.values())
 
 

@@ -56,7 +56,7 @@ def write_file(path: Path, records: Sequence[Record]) -> None:
 
 
 def _seal(index: bytes, rows: int) -> bytes:
-    """Parquet's own checksums leave out the footer."""
+    """A checksum of the index and the row count. They are in the footer, which Parquet's checksums leave out."""
     return b"%d %d" % (zlib.crc32(index), rows)
 
 
@@ -114,7 +114,7 @@ class RecordFile:
         return records
 
     def rows(self, start: int, count: int) -> list[Record]:
-        """For a file that has an index."""
+        """`count` records from row `start`. Only a file with an index has the fixed row groups that this assumes."""
         records: list[Record] = []
         with _as_value_error():
             for number in range(start // _GROUP_ROWS, -(-(start + count) // _GROUP_ROWS)):

@@ -35,7 +35,7 @@ def replacing(cache_dir: Path, source: str) -> Iterator[Path]:
         staged.rename(home / str(int(earlier[-1].name) + 1 if earlier else 1))
     finally:
         shutil.rmtree(staged, ignore_errors=True)
-    # The last one stays, for a process that has just listed it.
+    # The previous pull is kept, as another process may have just listed its files.
     for folder in (*earlier[:-1], *filter(is_abandoned, home.glob(f".*{PARTIAL}"))):
         shutil.rmtree(folder, ignore_errors=True)
 

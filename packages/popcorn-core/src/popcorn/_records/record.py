@@ -25,7 +25,7 @@ PROBED = "probed"  # this case and every hazard
 JOB = "job"  # this case and the hazards that bear on calls with its traits, as a running job grades them
 CALL, SLICE = "call", "slice"  # in older stores: one caller's tensors, or a part of them
 
-# How far a time may move from one process to the next, however steady it is within one.
+# The relative change in a timing that is expected between processes, however steady it is within one.
 DEVICE_DRIFT, HOST_DRIFT = 0.01, 0.15
 
 
@@ -45,7 +45,7 @@ class Code:
     fingerprint: str
     library: str
     contract: str
-    rules: int = field(default=RULES, compare=False)  # new hazards bear on some cases only, so the code stays the same
+    rules: int = field(default=RULES, compare=False)  # not compared: new hazards outdate only some cases
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from popcorn._records.catalogue import Catalogue
 from popcorn._records.parquet import SCHEMA_VERSION, RecordFile, write_file
 from popcorn._records.record import FAILURES, INCONCLUSIVE, Record
 
-# Past this many files of one op and size class, a writer joins them. Larger ones would hold up a running job.
+# A writer joins an op's files once one size class has more than this many. Files above the largest class are left
+# alone, as joining them would stall a running job.
 _MOST_FILES = 16
 _SIZE_CLASSES = (2**16, 2**20)
 _ABANDONED_SECONDS = 24 * 3600
@@ -140,7 +141,7 @@ def distinct(records: Iterable[Record]) -> list[Record]:
     for record in sorted(records, key=lambda r: (r.timing is not None, r.date, r.timing and r.timing.fwd_ms)):
         best[record.subject, record.status, record.depth, record.code.rules] = record
     for (subject, status, depth, rules), record in list(best.items()):
-        for older in range(rules):  # which stays only for its timing
+        for older in range(rules):  # a pass under older rules is kept only if it alone has a timing
             if (old := best.get((subject, status, depth, older))) and (record.timing or not old.timing):
                 del best[subject, status, depth, older]
     settled = {r.subject for r in best.values() if r.timing or r.status in FAILURES}

@@ -111,7 +111,11 @@ def _implementations(op: Op[Any], fn: Callable[..., Any], device: torch.device) 
 
 
 def _declines(spec: Spec, impl: Implementation, case: Case, outcome: Outcome) -> bool:
-    """A bare function cannot declare limits, so it may also raise where twin dimensions differ."""
+    """Whether the outcome is a refusal, not a fault.
+
+    A bare function cannot declare limits, so it may raise NotImplementedError, or anything where twin dimensions
+    differ.
+    """
     if outcome.status == "unsupported":
         return True
     if outcome.status != "error" or impl in KERNELS[impl.op]._router.implementations().values():

@@ -44,9 +44,9 @@ def _without_saved_tensor_hooks() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _random_state_kept(device: torch.device) -> Iterator[None]:
-    """The harness draws from generators of its own, but a kernel or its library may use the global one.
+    """Restores the global random state, which a kernel or its library may draw from.
 
-    Rewinding that would give other threads the same numbers twice, so it is only done when there are none.
+    This is skipped while other threads run, as rewinding would give them the same numbers twice.
     """
 
     def is_alone() -> bool:

@@ -22,7 +22,7 @@ def known_records(ops: Iterable[str], extra: Sequence[Path] = ()) -> list[Record
 
 
 def updated(record: Record) -> Record:
-    """The record under the present fingerprints, if it would vouch for nothing there that it did not test."""
+    """The record with today's fingerprints, if the code has only been renumbered or gained options it never used."""
     if record.op not in KERNELS:
         return record
     router = KERNELS[record.op]._router
@@ -84,7 +84,7 @@ def ship(sources: Sequence[Path]) -> int:
 
 
 def _worth_shipping(records: Sequence[Record]) -> list[Record]:
-    """A stale result still ranks its implementation, so it stays until that is timed or fails on the same device."""
+    """The current records, and the stale ones that still help to rank: those not yet redone on their device."""
     current, stale = [], []
     for record in records:
         if is_stale(record):
@@ -97,7 +97,7 @@ def _worth_shipping(records: Sequence[Record]) -> list[Record]:
 
 
 def _is_lifted(refusal: Record) -> bool:
-    """Whether its limit has since changed, or was about the other machine's packages."""
+    """Whether an "unsupported" record no longer holds: its limit changed, or concerned another machine's packages."""
     router = KERNELS[refusal.op]._router
     spec, impl = router.spec, router.implementations().get(refusal.impl)
     if impl is None or load_failure(spec, impl):

@@ -67,12 +67,12 @@ def _compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
     from popcorn._compat import functorch_config as config
 
     def compile_pass(*args: Any, **kwargs: Any) -> Any:
-        # With donation switched off this stays None, which the check in the backward takes for "some".
+        # With buffer donation off this list stays None, which the backward's check takes to mean that some are donated.
         if metadata := getattr(_compat.TracingContext.try_get(), "fw_metadata", None):
             metadata.bw_donated_idxs = []
         return compile_fx_inner(*args, **kwargs)
 
-    # Otherwise the fused backward of a norm is guarded by three ranges of row counts, and compiled for each.
+    # Without this option, a norm's fused backward is compiled again for each of three ranges of row counts.
     options = {"triton.mix_order_reduction_non_strict_mode": True}
     options = {name: value for name, value in options.items() if name in _compat.list_options()}
     with config.patch(donated_buffer=False):  # a backward that reuses its saved tensors refuses retain_graph
@@ -161,7 +161,7 @@ class _Compiled:
 
     @staticmethod
     def _kind(x: Any, axes: list[str | None] | None) -> Hashable:
-        """What a compiled function is specific to. The compiler treats a size of 1 as a case apart."""
+        """An argument's part of the key for compiled functions. The compiler specializes on sizes of 1."""
         if not isinstance(x, Tensor):
             return x
         sizes = [size == 1 if name else size for name, size in zip(axes or (), x.shape, strict=True)]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-# Properties of a call that dispatch can see. A failure that needs one bars only the calls that have it.
+# Traits: properties of a call that dispatch can see. A failure that needs a trait bars only the calls that have it.
 STRIDED = "strided"  # some input is not contiguous, or does not start on a 16-byte boundary
 FROZEN = "frozen"  # only some of the differentiable inputs want a gradient
 AUTOCAST = "autocast"

@@ -154,7 +154,7 @@ class Spec:
         return [math.prod(self.shape(name, facts)) for name in self.tensors if facts[name]]
 
     def indexed(self, facts: Facts) -> list[int]:
-        """`elements`, and then the result's, which can be the first to outgrow a 32-bit index."""
+        """The element counts of the inputs and then the result, which can be the first to outgrow a 32-bit index."""
         return [*self.elements(facts), math.prod(self._shape_of(self.result, facts)) if self.result else 0]
 
     def work(self, facts: Facts) -> float:

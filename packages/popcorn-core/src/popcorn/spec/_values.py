@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-# The name of the draws under which a recurrence forgets and writes little. They are tried on a long sequence.
+# Names the hazard in which a recurrence decays slowly and writes little. It is tried on a long sequence.
 LONG_MEMORY = "long memory"
 
 
@@ -105,7 +105,7 @@ def _with_zeros(z: Tensor) -> Tensor:
 REAL = Values(
     "",
     lambda z: z,
-    # The shift is as far as each dtype still tells the entries apart.
+    # "shifted" adds the largest offset at which the dtype still tells the entries apart.
     {
         "large": lambda z: 100 * z,
         "tiny": lambda z: 1e-3 * z,

@@ -17,7 +17,7 @@ _NARROW_WEIGHT = Rule("takes no float64 weight", lambda weight: weight.itemsize 
 
 
 def _gain(weight: Tensor, offset: float) -> Tensor:
-    """Liger would add the offset in the weight's own dtype."""
+    """weight + offset in float32. Liger would add them in the weight's own dtype."""
     return weight.float() + offset if offset else weight
 
 

@@ -11,8 +11,8 @@ from popcorn.bench._workers.schedule import series_of
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
 
-_NEAR_ENOUGH = 3  # as a ratio of work
-_WORTH_IT = 1.1  # what the wrong choice must cost, on both sides
+_RESOLUTION = 3  # a crossover is located well enough once its neighbours' work is within this ratio
+_LEAST_SLOWDOWN = 1.1  # the slowdown that the wrong choice must cause, at both neighbours
 
 
 def crossovers(spec: Spec, records: Iterable[Record], stack: Stack) -> list[Case]:
@@ -25,7 +25,7 @@ def crossovers(spec: Spec, records: Iterable[Record], stack: Stack) -> list[Case
     for costs in series.values():
         work = {case: spec.work(spec.facts(case)) for case in costs}
         for small, large in itertools.pairwise(sorted(costs, key=lambda case: (work[case], case.dims))):
-            if work[large] > _NEAR_ENOUGH * work[small] and _winners_differ(costs[small], costs[large]):
+            if work[large] > _RESOLUTION * work[small] and _winners_differ(costs[small], costs[large]):
                 ends = zip(small.dims, large.dims, strict=True)
                 middle = {name: round(math.sqrt(a * b)) for (name, a), (_, b) in ends if name in spec.varying}
                 case = settle(spec, small, middle)
@@ -38,4 +38,4 @@ def _winners_differ(here: Mapping[str, float], there: Mapping[str, float]) -> bo
     if not (both := sorted(here.keys() & there.keys())):
         return False
     a, b = min(both, key=here.__getitem__), min(both, key=there.__getitem__)
-    return here[b] > _WORTH_IT * here[a] and there[a] > _WORTH_IT * there[b]
+    return here[b] > _LEAST_SLOWDOWN * here[a] and there[a] > _LEAST_SLOWDOWN * there[b]

@@ -86,7 +86,7 @@ def _filler(like: Tensor, *shape: int) -> Tensor:
 def as_given(x: Tensor) -> Tensor:
     """A copy with the same strides and alignment."""
     span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    if x.numel() == 0 or span > 8 * x.numel() + 2**20:  # a sliver of something huge
+    if x.numel() == 0 or span > 8 * x.numel() + 2**20:  # a thin view of a huge storage: too costly to reproduce
         return x.clone()
     offset = x.data_ptr() % 16 // x.element_size()
     storage = _filler(x, offset + span)

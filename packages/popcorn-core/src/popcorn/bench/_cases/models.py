@@ -90,7 +90,8 @@ def _layer_calls(model: Model, precision: Precision, step: Step) -> Iterator[Cal
         dtypes = {"x": narrow, "routing_weights": narrow, "gate_up_weight": weights, "down_weight": weights}
         yield "moe", {"tokens": tokens, "hidden": model.hidden, "expert_indices": torch.int64, **sizes, **dtypes}
     if step.grad:
-        # A trainer that accumulates gradients asks for the sum. Float64 logits for all the tokens would not fit.
+        # A trainer that accumulates gradients asks for the summed loss. The tokens are capped, as the float64 logits of
+        # all of them would not fit in memory.
         head = {"tokens": tokens // 4, "hidden": model.hidden, "vocab": model.vocab, "softcap": model.softcaps[1]}
         for reduction in ("mean", "sum"):
             dtypes = {"x": narrow, "weight": weights, "labels": torch.int64}
@@ -131,14 +132,14 @@ def _recurrence_calls(model: Model, precision: Precision, step: Step) -> Iterato
     layouts: list[dict[str, Any]] = [{"batch": step.batch, "seq": step.seq}]
     if step.grad:
         layouts.append({"batch": 1, "seq": tokens, "boundaries": 2 * step.batch + 1, "cu_seqlens": torch.int32})
-    # Training convolves queries, keys and values apart.
+    # In training, queries, keys and values each get their own convolution call.
     channels = width * (v_heads if step.grad else 2 * heads + v_heads)
     convolution = {"hidden": channels, "kernel_size": 4, "x": narrow, "weight": weights, "activation": "silu"}
     rule = {"heads": heads, "v_heads": v_heads, "key_dim": width, "value_dim": width, "g": torch.float32}
     rule |= {**dict.fromkeys(("q", "k", "v", "beta"), narrow), "output_final_state": not step.grad}
     for layout in layouts:
         yield "causal_conv1d", {**layout, **convolution, "initial_state": narrow if step.cached else None}
-        # The reference keeps a float64 state for every token.
+        # Long sequences are shortened, as the reference keeps a float64 state for every token.
         shorter = {"seq": layout["seq"] // 8} if step.seq > 256 else {}
         yield "gated_delta_rule", {**layout, **shorter, **rule, "initial_state": torch.float32 if step.cached else None}
 

@@ -21,7 +21,7 @@ _EDGES: dict[str, dict[str, tuple[int, ...]]] = {
     "wide": {"batch": (1,), "seq": (17,), "rows": (3,), "heads": (3, 1), "dim": (128,), "width": (33001, 8)},
 }
 EDGES = tuple(_EDGES)
-# For `check` alone: a grid has real models' shapes and the limits in their place.
+# These edges are for `check` only. Grids cover the same ground with real models' shapes and the index limits.
 _EDGES["small"] = {"batch": (2,), "seq": (19,), "rows": (7,), "heads": (4, 2), "dim": (16, 8), "width": (72, 40)}
 _EDGES["crowded"] = {"batch": (10923,), "seq": (2,), "rows": (65539,), "heads": (6,), "dim": (4,), "width": (4,)}
 _EDGES["longest"] = {"batch": (1,), "seq": (1029,), "rows": (8209,), "heads": (1,), "dim": (8,), "width": (8,)}
@@ -130,7 +130,7 @@ def training_case(spec: Spec, case: Case, work: float) -> Case:
 
 
 def racing_case(spec: Spec, case: Case, accepts: Accepts | None) -> Case:
-    """`case` with enough rows or tokens for many blocks of any kernel."""
+    """`case` with enough rows or tokens to span many blocks of any kernel, so that data races can show."""
     return _with_lengths(spec, case, _RACING, 2**25, accepts)
 
 
@@ -148,7 +148,7 @@ def shrink(spec: Spec, case: Case, work: float, accepts: Accepts | None = None) 
 
 
 def _halve(spec: Spec, dims: Mapping[str, int], name: str) -> dict[str, int]:
-    """Twins that are equal stay equal."""
+    """The halved size of `name`, and of any twin dimension that equals it."""
     linked = [other for pair in spec.twins.items() if name in pair for other in pair]
     return {other: -(-dims[name] // 2) for other in (name, *linked) if dims.get(other) == dims[name]}
 

@@ -24,7 +24,7 @@ from popcorn.spec._values import LONG_MEMORY
 
 KINDS = ("values", "scalars", "autograd", "usage", "shapes", "layouts", "state", "repetition")
 VALUES, STATE = ("values",), ("state",)
-OWN_MEMORY = ("own_memory",)  # not among the kinds, as each of those looks for shared memory too
+OWN_MEMORY = ("own_memory",)  # not in KINDS, as every other probe also checks for aliased results
 _WORTH_KEEPING_SECONDS = 0.05
 
 Solved = dict[tuple[Case, str], Problem]  # by the prober's case and the probe's name
@@ -47,7 +47,7 @@ class _Prober:
         self.names = [name for name in spec.tensors if name in dict(case.dtypes)]
 
     def _solve(self, name: str, make: Callable[[], Arguments], spec: Spec | None = None, **how: Any) -> Problem:
-        """A reference that loops takes far longer than any kernel, so implementations share its answers."""
+        """The probe's `Problem`, shared between implementations, as a looping reference is far slower than they are."""
         if self._solved and (self.case, name) in self._solved:
             return self._solved[self.case, name]
         start = time.monotonic()
@@ -77,7 +77,7 @@ class _Prober:
                 yield self._drawn(f"{hazard} values", self.case, hazard=hazard)
 
     def own_memory(self) -> Iterator[Probe]:
-        """Values are not graded: at sizes of 1 many gradients are nothing but cancellation."""
+        """Checks only that results alias no input. At sizes of 1, many gradients are pure rounding error."""
 
         def run(fn: Function) -> float:
             forward = self.plain.forward(fn, self.plain.copies())

@@ -18,7 +18,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SETTINGS: dict[str, tuple[Any, Any]] = {
     "default dtype": (torch.get_default_dtype, torch.set_default_dtype),
     "float32 matmul precision": (
-        lambda: torch.backends.cuda.matmul.fp32_precision.replace("none", "ieee"),  # two names for the default
+        lambda: torch.backends.cuda.matmul.fp32_precision.replace("none", "ieee"),  # both names mean the default
         lambda value: setattr(torch.backends.cuda.matmul, "fp32_precision", value),
     ),
 }
@@ -119,7 +119,8 @@ class Problem(Solution):
             self.check_form(name, gradient, self.answers[name].shape)
             self._check_own_memory(name, gradient, run.arguments)
             for i, seed in upstream.items():
-                # PyTorch's own derivatives hand a gradient on as it is, as that of `clone` does.
+                # Returning the upstream gradient itself is a fault in a custom backward only: PyTorch's own
+                # derivatives, such as that of `clone`, do it too.
                 if name not in self.passed_on and shares_memory(gradient, seed) and _has_own_backward(run.outputs):
                     raise Wrong(f"{self.label(name)} shares its memory with upstream gradient {i}")
         return dict(found.items())
@@ -150,7 +151,7 @@ class Problem(Solution):
             raise Wrong(f"{self.label(key)} is {dtype_name(result.dtype)} {tuple(result.shape)}, not {wanted}")
 
     def _check_own_memory(self, key: Key, result: Tensor, arguments: Arguments) -> None:
-        """A caller who edits one in place would otherwise change the other."""
+        """Raises Wrong if the result aliases an input, as editing one in place would then change the other."""
         for name in self.tensors if key not in self.passed_on else ():
             if shares_memory(result, arguments[name]):
                 if not same_bits(arguments[name], self.arguments[name]):
@@ -177,7 +178,7 @@ class Problem(Solution):
     def _refine_or_give_up(self) -> bool:
         try:
             return self.refine()
-        except Exception as error:  # the reference's, so it must not count against the function
+        except Exception as error:  # the reference failed, which must not count against the function
             raise Ungradable(one_line(error)) from error
 
     def label(self, key: Key) -> str:

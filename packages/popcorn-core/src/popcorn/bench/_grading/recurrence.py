@@ -40,7 +40,7 @@ def _seq_axes(spec: Spec) -> dict[str, int]:
 
 
 def long_memory(spec: Spec, case: Case, device: torch.device) -> Arguments:
-    """One token over and over, and then another. Varied tokens would let a state's rounding errors cancel."""
+    """Inputs that repeat one token for each half. With varied tokens, a state's rounding errors would cancel."""
     arguments = draw(spec, case, device, hazard=LONG_MEMORY)
     for name, axis in _seq_axes(spec).items():
         if (x := arguments[name]) is not None:

@@ -27,7 +27,7 @@ def _row_peak(x: Tensor) -> Tensor:
 
 
 def _scale(x: Tensor) -> Tensor:
-    """Each row's RMS plus the tensor's, so that a row which happens to be tiny isn't held to nothing."""
+    """Each row's error scale: its RMS plus the tensor's, so that a tiny row doesn't get a tolerance near zero."""
     rms = _row_rms(x)
     return rms + rms.square().mean().sqrt()
 
@@ -71,8 +71,8 @@ class Answer:
         if not self.is_exact:
             self._grade_only(~self.ungraded & _rows(narrow).isfinite())
 
-    def allow_trace(self, terms: Tensor, unit: float) -> None:
-        """Terms of this size that cancel in theory, leaving the whole answer zero, leave a trace in practice."""
+    def allow_cancellation(self, terms: Tensor, unit: float) -> None:
+        """Allows for rounding when the true answer is all zero only because terms of size `terms` cancel."""
         if not self.is_exact:
             self._allow_everywhere(4 * unit * terms * (self.truth.abs().max() <= 1e-10 * terms))
 
@@ -80,21 +80,22 @@ class Answer:
         return (_rows(result) - self.truth).masked_fill_(self.ungraded, 0)
 
     def allow(self, result: Tensor, random: bool = False) -> None:
-        """Grant four times the error of `result`. A `random` error could as well have been all bias."""
+        """Adds four times the error of `result` to the allowances. A `random` error also counts in full as bias."""
         if self.is_exact:
             return
         noise = self._deviation(result).nan_to_num_(0, 0, 0)
         self.row_allowance = self.row_allowance + 4 * _scale(noise)
         self.peak_allowance = self.peak_allowance + 4 * _row_peak(noise)
         if self.is_gradient:
-            # A gradient's terms cancel in a few rows, where one sample of the noise can be small by luck.
+            # Every row also gets the worst row's noise. Where a gradient's terms cancel, one sample of a row's noise
+            # can be small by luck.
             self.row_allowance = self.row_allowance + _row_rms(noise).max()
             self.peak_allowance = self.peak_allowance + _row_peak(noise).max()
         bias = (_dot(noise, noise) / self.energy).sqrt() if random else 4 * _dot(noise, self.truth).abs() / self.energy
         self.bias_allowance = self.bias_allowance + bias
 
     def jumps(self, moved: Tensor, nudged: Tensor, ratio: float) -> bool:
-        """Whether some row of `moved` is far from where `nudged`, a step `ratio` times shorter, points."""
+        """Whether the result is discontinuous: `moved` is far off the line through `nudged`, a `ratio`th as far."""
         if self.is_exact:
             return bool((moved != self.truth).any())
         expected = ratio * self._deviation(nudged)

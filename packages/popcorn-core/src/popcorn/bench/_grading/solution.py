@@ -39,8 +39,8 @@ def shares_memory(a: Tensor, b: Tensor) -> bool:
 
 
 def _residuals_rounded_to(dtype: torch.dtype) -> Any:
-    """Kernels keep rounded values for the backward pass, which shows wherever a gradient's terms cancel."""
-    step = int(2 * roundoff(dtype) * 2**23)  # in units of float32's last place; its range is kept
+    """Rounds saved float32 tensors to `dtype`'s precision, as kernels do. That shows where gradient terms cancel."""
+    step = int(2 * roundoff(dtype) * 2**23)  # in float32 ulps: only the mantissa is rounded, so nothing overflows
     if not step:
         return contextlib.nullcontext()
 
@@ -86,7 +86,7 @@ class Solution:
         self.output_count = len(self._dtypes)
         self.upstream = dict(upstream or {})
         self.answers: dict[Key, Answer] = {}
-        self.passed_on: set[Key] = set()  # results that the reference itself leaves in memory that it was given
+        self.passed_on: set[Key] = set()  # results that alias an input or upstream gradient in the reference too
         self._solve(uniform, trained)
 
     def call(self, fn: Function, arguments: Arguments, autocast: torch.dtype | None) -> tuple[Any, ...]:
@@ -95,7 +95,7 @@ class Solution:
             return as_tuple(fn(*arguments.values()))
 
     def _output_dtypes(self) -> list[torch.dtype | None]:
-        """They don't depend on the values, and a reference may be slow, so each kind of call is run once."""
+        """The reference's output dtypes, cached for each kind of call, as a reference may be slow."""
         kinds = [(x.dtype, not x.numel()) if isinstance(x, Tensor) else repr(x) for x in self.arguments.values()]
         key = self.spec, self.device.type, self.autocast, *kinds
         if key not in _OUTPUT_DTYPES:
@@ -127,7 +127,7 @@ class Solution:
             if dtype and outputs[i].requires_grad and i not in self.upstream and (trained is None or i in trained):
                 shape = outputs[i].shape
                 seed = torch.randn(() if uniform else shape, generator=self._rng, device=self.device, dtype=dtype)
-                # Never near 0 or 1, so that a kernel which ignores a scalar upstream gradient is caught.
+                # A scalar upstream gradient is kept away from 0 and 1, so that a kernel which ignores it is caught.
                 self.upstream[i] = (1.5 + seed.abs().clamp_max(1) if seed.ndim == 0 else seed).expand(shape)
         truth = self._results(outputs, arguments, Tensor.double)
         del outputs, arguments
@@ -165,15 +165,16 @@ class Solution:
         inputs = [x for name in self.tensors if (x := self.arguments[name]).is_floating_point() and x.numel()]
         peak = torch.stack([zero, *(x.nan_to_num(0, 0, 0).abs().max().double() for x in inputs)]).max()
         upstream = sum((seed.double().square().mean().sqrt() for seed in self.upstream.values() if seed.numel()), zero)
-        # Every estimate exists before any is granted, so that running out of memory grants nothing twice.
+        # Compute both estimates before allowing either, so that a retry after running out of memory adds none twice.
         narrow, moved = self._narrow(), self._moved(min(_JITTER, self._unit / 64))
         self._refined = True
         for key, answer in self.answers.items():
             answer.excuse_overflow(narrow[key])
             answer.allow(narrow.pop(key))
             answer.allow(moved.pop(key), random=True)
-            answer.allow_trace(*(upstream, answer.unit) if isinstance(key, str) else (peak, min(_JITTER, answer.unit)))
-        # In a result of few elements, the reference's error and the result itself can both be small by luck.
+            terms, unit = (upstream, answer.unit) if isinstance(key, str) else (peak, min(_JITTER, answer.unit))
+            answer.allow_cancellation(terms, unit)
+        # Results with few elements get more samples of the noise, as a single one can be small by luck.
         few = [key for key, answer in self.answers.items() if answer.shape.numel() < _FEW_ELEMENTS]
         if few and sum(self.arguments[name].numel() for name in self.tensors) <= _SMALL_PROBLEM:
             for seed in (1, 2, 3):

@@ -24,7 +24,8 @@ from popcorn.spec._contract import Spec
 
 _GRID_AXIS = 65535  # the most programs along a CUDA grid's second or third axis
 _MOST_WORK, _MOST_ELEMENTS = 2**36, 2**33
-# A sum over millions of equal terms rounds the same way each time, which no sum over real data does.
+# Extra error that is allowed for sums over the copies: millions of equal terms all round the same way, unlike real
+# data.
 _LONG_SUM_ERROR = 2.0**-11
 _CPU = torch.device("cpu")
 
@@ -48,7 +49,11 @@ def offsets_of(spec: Spec) -> list[str]:
 
 
 def _split(spec: Spec, case: Case) -> Split:
-    """Packed tokens are copied with their sequences, and experts that outweigh the tokens with tokens of their own."""
+    """The dimensions that grow with the copies.
+
+    These are the packed tokens and their sequences; or else the outermost dimension, with the experts if their weights
+    are the largest tensor.
+    """
     offsets = [spec.tensors[name] for name in offsets_of(spec) if name in dict(case.dtypes)]
     if offsets:
         names = [name for p in offsets for name in (getattr(p.type.values.bounds, "limit", ""), *p.axes[-1].names)]
@@ -71,7 +76,7 @@ def _with_counts(spec: Spec, case: Case, counts: Mapping[str, int], copies: int 
 
 
 def _period(case: Case, split: Split) -> int:
-    """The fewest that a tile should have: enough experts for a token to choose from."""
+    """The fewest rows in the repeated tile: an odd number, and with experts at least `top_k`."""
     return max(3, dict(case.dims)["top_k"]) | 1 if "experts" in split else 3
 
 

@@ -14,12 +14,12 @@ from popcorn.spec._values import LONG_MEMORY
 
 Trial = tuple[Case, Sequence[str]]  # with the kinds of hazard to try there, or none for plain values alone
 
-_ONCE = KINDS[:-2]  # all but those that take many tokens or calls
+_QUICK_KINDS = KINDS[:-2]  # the kinds of hazard but those that need many tokens or many calls
 _MOST_WORK, _MOST_WIDE_SEQUENCE_WORK = 2**22, 2**19
 
 
 def check_trials(spec: Spec, dtypes: Sequence[torch.dtype], kind: str) -> Iterator[Trial]:
-    """Broad trials come first, as most faults show there."""
+    """The cases and hazards that `check` tries. Broad trials come first, as most faults show there."""
     # The last of these has every option at once, or as many as go together.
     options = [*spec.options, *other_options(spec)]
     main = [dtype for dtype in dtypes if dtype != torch.float16] or list(dtypes)
@@ -27,7 +27,7 @@ def check_trials(spec: Spec, dtypes: Sequence[torch.dtype], kind: str) -> Iterat
 
     def add(base: Case, edges: Sequence[str], kinds: Sequence[str] = (), mode: int = 0) -> None:
         for name in edges:
-            # A wide recurrence's states are far larger than its inputs.
+            # Wide sequence cases get less work, as a recurrence's states are far larger than its inputs.
             work = _MOST_WIDE_SEQUENCE_WORK if "seq" in spec.dims and name.startswith("wide") else _MOST_WORK
             for case in edge_cases(spec, modes(spec, base)[mode], [name]):
                 trials.setdefault(shrink(spec, case, work), {}).update(dict.fromkeys(kinds))
@@ -39,9 +39,9 @@ def check_trials(spec: Spec, dtypes: Sequence[torch.dtype], kind: str) -> Iterat
         common = given in spec.options
         for dtype in dtypes:
             base = template(spec, given, dtype)
-            add(base, ["odd"], _ONCE if base == first else VALUES if common and dtype in main else ())
+            add(base, ["odd"], _QUICK_KINDS if base == first else VALUES if common and dtype in main else ())
             add(base, [roomy], mode=-1)
-            add(base, [roomy], _ONCE if dtype == main[0] or (common and dtype in main) else VALUES)
+            add(base, [roomy], _QUICK_KINDS if dtype == main[0] or (common and dtype in main) else VALUES)
             if dtype.itemsize == 2 and (common or given == options[-1]) and conditions_met(LONG_MEMORY, spec, base):
                 add(base, ["small"], STATE)
                 add(base, ["small"], STATE, mode=-1)

@@ -21,7 +21,7 @@ from popcorn.spec._contract import Spec
 
 _CALLS = 34  # autotuners and caches change their behaviour after some calls
 _REPEATS, _FEWEST_REPEATS, _REPEAT_SECONDS = 30, 2, 0.1
-_REORDERING = 16  # roundings of a result's largest entry
+_REORDERING = 16  # the error that a different order of summation may cause, in roundings of the largest entry
 
 
 def second_backward(problem: Problem, fn: Function) -> float:
@@ -29,7 +29,7 @@ def second_backward(problem: Problem, fn: Function) -> float:
     try:
         worst = problem.grade_backward(run, retain=True)
         return max(worst, problem.grade_backward(run))
-    except RuntimeError:  # saying that it cannot is within the contract; the other probes cover the first
+    except RuntimeError:  # refusing a second backward is allowed, and other probes grade the first
         return 0.0
 
 
@@ -50,7 +50,7 @@ def same_addresses(first: Problem, second: Problem, fn: Function) -> float:
 
 
 def many_calls(problem: Problem, fn: Function) -> float:
-    """Every call counts, but only a result that differs from the last one needs grading."""
+    """Calls `fn` many times, to outlast autotuners and caches. Only results that changed are graded again."""
     arguments, worst = problem.copies(), 0.0
     last: Results = {}
     for _ in range(_CALLS):
@@ -74,7 +74,7 @@ def replayed(first: Problem, second: Problem, fn: Function) -> float:
 
 
 def without_autograd(problem: Problem, fn: Function) -> float:
-    """A model's weights still ask for gradients when it is evaluated."""
+    """Calls `fn` with autograd off but with inputs that require gradients, as in a model under evaluation."""
     floats = [name for name in problem.tensors if problem.arguments[name].is_floating_point()]
     worst = problem.attempt(fn, problem.copies(trainable=floats))
 
@@ -136,7 +136,7 @@ class Repeats:
         return 0.0
 
     def are_identical(self, fn: Function) -> float:
-        # The switch holds for every thread of a running job, so it is only turned on for a function that needs it.
+        # Deterministic mode affects every thread of a running job, so it is only tried if the results varied.
         if self._varies:
             with _determinism_asked_for():
                 if repeat := self._first_to_differ(fn):
@@ -144,7 +144,7 @@ class Repeats:
         return 0.0
 
     def _first_to_differ(self, fn: Function) -> int | None:
-        """Raises Wrong if one differs by more than the order of a sum explains."""
+        """The first repeat whose bits differ, or None. Raises Wrong if summation order cannot explain a difference."""
         step = Step(self._spec, fn, draw(self._spec, self._case, self._device), self._case.grad)
         unit = roundoff(*(getattr(torch, dtype) for _, dtype in self._case.dtypes))
 

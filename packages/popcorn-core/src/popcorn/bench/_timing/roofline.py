@@ -118,7 +118,7 @@ def _traffic(spec: Spec, case: Case) -> tuple[int, int]:
 
 
 def _outputs(spec: Spec, case: Case) -> list[Output]:
-    """Those that cannot be sized are left out, so that a floor stays one."""
+    """The outputs whose sizes can be found. Leaving out the others keeps the roofline a lower bound."""
     facts, declared = spec.facts(case), spec.reference.__annotations__.get("return")
     types = typing.get_args(declared) if typing.get_origin(declared) is tuple else (declared,)
     if all(isinstance(kind, TensorType) and kind.tied and not kind.optional for kind in types):

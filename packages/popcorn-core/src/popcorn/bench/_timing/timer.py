@@ -26,7 +26,8 @@ _CYCLES_PER_MS = 2_000_000
 _LONGEST_HEAD_START_MS = 4.0  # a pass that takes longer to issue is bound by the host, and is timed as such
 _PATIENCE_SECONDS = 10.0
 _SHARED_FROM_MS = 0.3  # an idle GPU answers in tens of microseconds, and a process's turn on it lasts milliseconds
-# Of the timings on a quiet H100, 0.4% have a wider spread than this. On a busy host, such ones were up to 46 times off.
+# A timing whose spread exceeds these is repeated. On a quiet H100 that is 0.4% of timings; on a busy host, such timings
+# were up to 46 times off.
 _STEADY_SHARE, _STEADY_MS = 0.15, 0.001
 _MOST_ATTEMPTS = 4
 _PAUSE_SECONDS = 0.05
@@ -74,7 +75,7 @@ class Step:
 
 def measure(step: Step, peak: bool = True) -> Timing:
     """Finding the `peak` memory resets PyTorch's own statistic of it, which a running job may be reading."""
-    # On this thread, because in a model the hand-over to autograd's thread is paid once, not by each op.
+    # Backward runs on this thread: a model pays the hand-over to autograd's thread once, not for each op.
     with torch.set_grad_enabled(step.grad), torch.autograd.set_multithreading_enabled(False):
         step.prepare()
         step()
@@ -171,7 +172,8 @@ def _on_gpu(step: Step, with_peak: bool) -> Timing:
     torch.cuda.synchronize(device)
     repeats = _repeats(time.perf_counter() - start)
     peak = torch.cuda.max_memory_allocated(device) - before if with_peak else None
-    # Host time is taken back to back, as in a model, and apart from the waits below, which a sync would count.
+    # Host time comes from back-to-back calls, as in a model. In the runs below, a kernel that synchronizes would be
+    # charged for the device's artificial wait.
     issued += [_issue_ms(step) for _ in range(repeats * (repeats > _FEWEST_REPEATS))]
     host = statistics.median(issued)
     # The device waits while the host queues the whole pass, so that the events time the device alone.

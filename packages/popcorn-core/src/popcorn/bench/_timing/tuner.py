@@ -45,7 +45,7 @@ class Sweep:
 
 
 def series_for(ops: Sequence[Op[Any]], backends: Sequence[str], stack: Stack) -> list[Series]:
-    """Settings hold for every length, and matter most at the largest."""
+    """What to tune: each model's largest case, as one setting serves all lengths and matters most there."""
     found = []
     for op in ops:
         spec = op._spec
@@ -74,7 +74,7 @@ def _with_one_changed(knob: Knob, setting: Any) -> contextlib.AbstractContextMan
 
 
 def _knobs_of(make_step: Callable[[], Step]) -> dict[Knob, set[bool]]:
-    """What a step consults, and whether in the backward pass, the forward or both."""
+    """The tunable settings that a step looks up, each with the passes that do: True for backward."""
     knobs: dict[Knob, set[bool]] = defaultdict(set)
 
     def note(which: tunable[Any], key: Key) -> Any:
@@ -122,7 +122,7 @@ def prepare(series: Series, device: torch.device) -> Callable[[], Iterable[Sweep
 
 
 def _runs(make_step: Callable[[], Step], knob: Knob, setting: Any) -> bool:
-    """A setting may need more shared memory or registers than this device has."""
+    """Whether the step runs with this setting, which may need more shared memory or registers than the GPU has."""
     try:
         with _with_one_changed(knob, setting):
             make_step()()
@@ -149,7 +149,7 @@ def best_of(sweeps: Iterable[Sweep]) -> list[Sweep]:
 
 
 def updated(table: Table, best: Iterable[Sweep]) -> Table:
-    """Other entries stay, so that tuning one op stales the records of no unrelated one."""
+    """The table with the best settings. Other entries stay, so that tuning one op stales no other op's records."""
     entries = {name: {tuple(key): setting for key, setting in pairs} for name, pairs in table.items()}
     for sweep in best:
         entries.setdefault(sweep.name, {})[sweep.key] = list(next(iter(sweep.ratios)))

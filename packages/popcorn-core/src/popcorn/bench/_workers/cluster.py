@@ -40,7 +40,7 @@ class _Job:
         try:
             self.work()
         except _Terminated:
-            # The work is saved. Either Slurm requeues the job itself, or it sends the signal on which submitit does.
+            # Progress is saved by now. Wait for Slurm to requeue the job, or to signal submitit to do so.
             time.sleep(_LAST_SIGNAL_SECONDS)
             raise SystemExit(128 + signal.SIGTERM) from None
 
@@ -120,7 +120,7 @@ def _problem(job: Any) -> str | None:
 
     outcome, trace = "", "it was cancelled, killed or not requeued"
     with contextlib.suppress(FileNotFoundError):
-        next(job.paths.folder.iterdir(), None)  # makes a network file system look again
+        next(job.paths.folder.iterdir(), None)  # refreshes a network file system's cached listing
         outcome, trace = pickle_load(job.paths.result_pickle)
     if outcome == "success":
         return None

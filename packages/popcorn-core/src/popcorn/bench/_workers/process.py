@@ -49,7 +49,7 @@ class Ended(Exception):
 
     @property
     def status(self) -> str:
-        """For the record of the kernel that was running. An unasked SIGKILL is the out-of-memory killer's."""
+        """The record status for the kernel that was running. A SIGKILL from outside is taken for the OOM killer's."""
         if self.cause == "killed" and self.code == -signal.SIGKILL:
             return "oom"
         return {"crash": "crash", "exit": "crash", "timeout": "hang"}.get(self.cause, "bench_error")

@@ -50,10 +50,10 @@ def is_slow_reference(record: Record) -> bool:
     return record.impl == REFERENCE and bool(record.timing and record.timing.cost_ms > _SLOW_REFERENCE_MS)
 
 
-def is_beyond(case: Case, slow: Iterable[Record]) -> bool:
-    """Whether the reference was slow on a smaller case. A loop over tokens would take most of a run's time.
+def is_too_slow(case: Case, slow: Iterable[Record]) -> bool:
+    """Whether to skip timing the reference, as it was already slow on a smaller case.
 
-    Fewer, longer sequences count as larger.
+    A loop over tokens would otherwise take most of a run's time. Fewer, longer sequences count as larger.
     """
     sizes = dict(case.dims)
     alike = (r.case for r in slow if replace(r.case, dims=case.dims) == case)
@@ -81,7 +81,7 @@ def runnable(op: Op[object], kind: str, backends: Sequence[str]) -> list[Impleme
 def plan(
     cases: Mapping[Op[object], Mapping[Case, int]], stack: Stack, backends: Sequence[str], known: Iterable[Record]
 ) -> Schedule:
-    """What `known` doesn't settle. Ops take turns, so that a run which is cut short has something for each."""
+    """Schedules the cases that `known` doesn't settle. Ops take turns, so that a run cut short covers each of them."""
     settled = defaultdict(list)
     for record in known:
         if record.stack == stack and (record.status != "pass" or record.depth == PROBED):
@@ -98,7 +98,7 @@ def plan(
             facts = limit_facts(spec.facts(case), stack)
             for impl in impls:
                 too_slow = impl.backend.slow_start and tier >= _SLOW_START_TIERS and not backends
-                if too_slow or (impl.name == REFERENCE and (not item.timed or is_beyond(case, own_slow))):
+                if too_slow or (impl.name == REFERENCE and (not item.timed or is_too_slow(case, own_slow))):
                     continue
                 blank = Record(spec.name, impl.name, code_of(spec, impl), stack, case, "unsupported")
                 earlier = settled.get(blank.subject, [])
@@ -121,7 +121,7 @@ def plan(
 
 
 def regrading(ops: Sequence[Op[object]], stack: Stack, backends: Sequence[str], known: Iterable[Record]) -> Schedule:
-    """For the passes of this code and stack that lack a newer hazard, whether or not a grid has their cases."""
+    """Schedules the newer hazards for the current passes that lack them, even for cases outside the grids."""
     subjects = defaultdict(list)
     for record in known:
         if record.stack == stack and (record.status in FAILURES or (record.status, record.depth) == ("pass", PROBED)):
@@ -140,6 +140,6 @@ def regrading(ops: Sequence[Op[object]], stack: Stack, backends: Sequence[str], 
             Item(op, case, series_of(spec, case), False, [record.impl for record in passes], earlier=tuple(passes))
             for case, passes in earlier.items()
         ]
-    # A run that is cut short has then done the series with the most passes, which are those of real models.
+    # Series with the most passes go first, in case the run is cut short: they are those of real models.
     sizes = Counter(item.series for item in items for _ in item.earlier)
     return Schedule(sorted(items, key=lambda item: (-sizes[item.series], item.series)), [])

@@ -52,7 +52,7 @@ def in_turns(
         def start() -> Worker:
             worker = Worker(_set_up, script, pickle.dumps(prepare), device, environment=environment(), capture=False)
             held[stack.enter_context(worker)] = []
-            worker.send(bool)  # its answer asks for the first job
+            worker.send(bool)  # a no-op, whose answer shows that the worker is ready for a job
             return worker
 
         busy = [start() for _ in range(min(workers or default_workers(), len(jobs)))]

@@ -24,7 +24,7 @@ from popcorn.bench._grading.probes import Solved
 from popcorn.bench._grading.regrading import Regrader
 from popcorn.bench._grading.solution import Function
 from popcorn.bench._timing.timer import Step, measure_steadily
-from popcorn.bench._workers.schedule import is_beyond, is_slow_reference
+from popcorn.bench._workers.schedule import is_slow_reference, is_too_slow
 from popcorn.kernels._op import KERNELS
 from popcorn.spec._case import Case
 
@@ -60,7 +60,7 @@ _regrader = functools.cache(Regrader)
 
 
 def _prime(grader: Grader, case: Case) -> list[Outcome]:
-    """Libraries tune themselves on their first call, which should be of a real size and not a probe's."""
+    """Calls each kernel once at a training size, so that a library doesn't autotune itself on a tiny probe."""
     return _call_once(grader, training_case(grader.spec, case, _PRIMING_WORK))
 
 
@@ -115,7 +115,7 @@ def _perform(task: Task, device: torch.device) -> Iterator[tuple[str, Any]]:
     for index, name in enumerate(task.impls):
         yield BEGIN, name
         grader = _grader(task.op, name, device)
-        if task.passes and name == REFERENCE and is_beyond(task.case, _SLOW[task.op]):
+        if task.passes and name == REFERENCE and is_too_slow(task.case, _SLOW[task.op]):
             records = [task.passes[index]]
         elif task.passes:
             records = [timed_record(grader, task.passes[index], step, measure_steadily)]

@@ -25,7 +25,7 @@ _MOE_SLOTS = Rule("needs fewer than 2³¹ slots", lambda tokens, top_k: tokens *
 
 
 def _rows(x: Tensor) -> Tensor:
-    """The kernel checks the stride of every axis, even that of a single row."""
+    """x with canonical strides. The kernel checks every axis's stride, even if there is a single row."""
     return dense(x).view(-1).view(x.shape)
 
 
@@ -36,7 +36,7 @@ def _grouped_fwd(needs: Sequence[bool], x: Tensor, weight: Tensor, ends: Tensor)
 
 
 def _grouped_bwd(needs: Sequence[bool], grads: Sequence[Tensor], saved: Sequence[Tensor], *_: Any) -> Any:
-    """PyTorch's own refuses an upstream gradient that is expanded or misaligned."""
+    """Replaces PyTorch's backward, which refuses an upstream gradient that is expanded or misaligned."""
     (x, weight, ends), dy = saved, _rows(grads[0])
     with without_autocast():
         dx = _compat.grouped_mm(dy, weight.mT, ends) if needs[0] else None
@@ -94,7 +94,7 @@ def moe(
         a, b = _grouped(rows, gate_up_weight.to(x.dtype).mT, ends).chunk(2, -1)
         return _grouped(swiglu(a, b), down_weight.to(x.dtype).mT, ends)
 
-    # Rows after the last group would be left unwritten, so a slot without an expert gets the last with no share.
+    # Slots without an expert go to the last one with zero weight, as the kernel leaves rows in no group unwritten.
     experts = len(down_weight)
     indices = expert_indices.clamp(0, experts - 1)
     routed = indices == expert_indices

@@ -117,14 +117,14 @@ def _packed(
     most_queries = most_keys = _longest(cu_seqlens, len(q), "cu_seqlens", wait)
     if cu_seqlens_k is not None:
         keys, most_keys = cu_seqlens_k.int().contiguous(), _longest(cu_seqlens_k, len(k), "cu_seqlens_k", wait)
-    # Told of one query, the kernel assumes that no sequence is empty. It also drops a window that is as long as the
-    # keys, though a query before them all may lie further away.
+    # Both maximum lengths are raised. With max_q = 1 the kernel assumes that no sequence is empty. It also ignores a
+    # window of max_k or more, which is wrong where there are more queries than keys.
     most_queries, most_keys = max(most_queries, 2), max(most_queries, most_keys)
     return _attend(q, k, v, sinks, queries, keys, most_queries, most_keys, causal, softmax_scale, window)
 
 
 packed = functools.partial(_packed, True)
-# This one never waits for the device. Blocks past the end of a sequence return at once.
+# Bounds the lengths by the totals, so it never waits for the device. Blocks past a sequence's end return at once.
 packed_without_waiting = functools.partial(_packed, False)
 
 _FEW = Rule(

@@ -48,8 +48,8 @@ def packed_flash(
     window: int | None,
 ) -> Tensor:
     queries, keys, most_queries, most_keys = _packing(q, k, cu_seqlens, cu_seqlens_k)
-    # Both may be upper bounds. Told of one query, the kernel assumes that no sequence is empty, and it drops a
-    # window that is as long as the keys, though a query before them all may lie further away.
+    # Both maximum lengths are raised. With max_q = 1 the kernel assumes that no sequence is empty. It also ignores a
+    # window of max_k or more, which is wrong where there are more queries than keys.
     most_queries, most_keys = max(most_queries, 2), max(most_queries, most_keys)
     reach = None if window is None or window >= most_keys else window - 1
     with without_autocast():

@@ -15,11 +15,11 @@ from popcorn.impls.chunked._products import add_product, multiply, operand_dtype
 Objective = Callable[[Tensor, slice, bool], tuple[Tensor, Tensor | None]]
 
 # Probabilities over a large vocabulary are subnormal in float16 unless they are scaled up before rounding.
-_LIFT = 256.0
+_SCALE = 256.0
 
 
 def _tokens_per_chunk(vocab: int, device: torch.device) -> int:
-    """Every chunk reads the weight and rewrites its gradient, which takes this many tokens to pay for."""
+    """Never few tokens: every chunk reads the whole weight and rewrites its gradient, which must be amortized."""
     logits, fewest = (2**22, 256) if device.type == "cpu" else (2**27, 1024)
     return max(1, round(logits / vocab / fewest)) * fewest
 
@@ -33,13 +33,13 @@ def _sweep(
     objective: Objective,
     dtype: torch.dtype,
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """Each token's loss, and the gradients of _LIFT · Σ emphasis · loss in float32 or wider."""
+    """Each token's loss, and the gradients of _SCALE · Σ emphasis · loss in float32 or wider."""
     tokens, vocab, wanted = len(x), len(weight), any(needs[:3])
     x, weight = x.to(dtype), weight.to(dtype)
     if dtype.itemsize == 2 and vocab % 8 and tokens >= 128:  # cuBLAS takes slower kernels for unaligned rows
         weight = F.pad(weight, (0, 0, 0, -vocab % 64))
     losses = x.new_empty(tokens, dtype=torch.promote_types(dtype, torch.float32))
-    lift = losses.new_full((tokens, 1), _LIFT) if emphasis is None else _LIFT * emphasis.to(losses.dtype)[:, None]
+    factors = losses.new_full((tokens, 1), _SCALE) if emphasis is None else _SCALE * emphasis.to(losses.dtype)[:, None]
     dx = losses.new_empty(x.shape) if needs[0] else None
     dbias = losses.new_zeros(vocab) if needs[2] else None
     dweight = None
@@ -48,12 +48,12 @@ def _sweep(
         z = multiply(x[rows], weight.T)[:, :vocab]
         return z if bias is None else z.add_(bias)
 
-    def lifted(slopes: Tensor, rows: slice) -> Tensor:
+    def rescaled(slopes: Tensor, rows: slice) -> Tensor:
         if slopes.dtype == dtype:
-            return slopes.mul_(lift[rows])
+            return slopes.mul_(factors[rows])
         rounded = x.new_empty(len(slopes), len(weight))
         rounded[:, vocab:] = 0
-        torch.mul(slopes, lift[rows], out=rounded[:, :vocab])
+        torch.mul(slopes, factors[rows], out=rounded[:, :vocab])
         return rounded
 
     step = _tokens_per_chunk(vocab, x.device)
@@ -63,7 +63,7 @@ def _sweep(
             losses[rows], slopes = objective(logits(rows), rows, wanted)
             if slopes is None:
                 continue
-            slopes = lifted(slopes, rows)
+            slopes = rescaled(slopes, rows)
             if dx is not None:
                 dx[rows] = multiply(slopes, weight)
             if needs[1]:
@@ -75,7 +75,7 @@ def _sweep(
 
 
 def _scaled(found: Sequence[Tensor | None], inputs: Sequence[Any], scale: Tensor) -> list[Tensor | None]:
-    """New tensors in the inputs' dtypes, so that a second backward finds the sums as they were."""
+    """The saved gradients times `scale`, as new tensors, so that a second backward finds them unchanged."""
     return [
         None if grad is None else torch.mul(grad, scale, out=x.new_empty(x.shape))
         for grad, x in zip(found, inputs, strict=True)
@@ -83,13 +83,13 @@ def _scaled(found: Sequence[Tensor | None], inputs: Sequence[Any], scale: Tensor
 
 
 def _total_fwd(needs: Sequence[bool], *args: Any) -> tuple[Tensor, list[Tensor | None]]:
-    """With one number upstream the gradients can be found now, which saves computing the logits again."""
+    """The loss is a scalar, so its gradients are found here and only scaled later. No logits are recomputed."""
     losses, found = _sweep(needs, *args)
     return losses.sum(), [*args[:3], *found]
 
 
 def _total_bwd(needs: Sequence[bool], grads: Sequence[Tensor], saved: Sequence[Any], *_: Any) -> list[Tensor | None]:
-    return _scaled(saved[3:], saved[:3], grads[0] / _LIFT)
+    return _scaled(saved[3:], saved[:3], grads[0] / _SCALE)
 
 
 def _each_fwd(needs: Sequence[bool], *args: Any) -> tuple[Tensor, Sequence[Tensor | None]]:
@@ -99,7 +99,7 @@ def _each_fwd(needs: Sequence[bool], *args: Any) -> tuple[Tensor, Sequence[Tenso
 def _each_bwd(needs: Sequence[bool], grads: Sequence[Tensor], saved: Sequence[Any], *args: Any) -> list[Tensor | None]:
     peak = F.pad(grads[0].abs(), (0, 1), value=1e-30).amax()  # keeps any loss scale out of the 16-bit products
     x, weight, bias = saved
-    return _scaled(_sweep(needs, x, weight, bias, grads[0] / peak, *args[4:])[1], saved, peak / _LIFT)
+    return _scaled(_sweep(needs, x, weight, bias, grads[0] / peak, *args[4:])[1], saved, peak / _SCALE)
 
 
 _total = differentiable(_total_fwd, _total_bwd)

@@ -13,7 +13,7 @@ from popcorn.impls.chunked._products import operand_dtype, product
 from popcorn.impls.chunked._softmax import attend, hide
 
 
-def _deal(x: Tensor, strands: int, length: int, margin: int = 0) -> Tensor:
+def _deinterleave(x: Tensor, strands: int, length: int, margin: int = 0) -> Tensor:
     """[..., seq, dim] as [..., strands, margin + length + margin, dim], each strand with every strands-th token."""
     filled = F.pad(x, (0, 0, margin * strands, (length + margin) * strands - x.shape[-2]))
     return filled.unflatten(-2, (length + 2 * margin, strands)).transpose(-2, -3)
@@ -32,7 +32,7 @@ def neighborhood_attn(
     margin = reach + -reach % 4  # cuBLAS takes slower kernels unless widths are multiples of 8
     tile = min(longest, 128, max(32, 2 * margin))
     length, width, lanes = longest + -longest % tile, tile + 2 * margin, batch * heads
-    absent = ~_deal(q.new_ones(seq, 1, dtype=torch.bool), strands, length, margin)[..., 0]
+    absent = ~_deinterleave(q.new_ones(seq, 1, dtype=torch.bool), strands, length, margin)[..., 0]
     far = (torch.arange(width, device=q.device) - margin - torch.arange(tile, device=q.device)[:, None]).abs() > reach
 
     def compute(keys: slice, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ def neighborhood_attn(
     for start in range(0, length, step):
         keys, own = slice(start, start + step + 2 * margin), (..., slice(start, start + step), slice(None))
         blocks.append(Block(partial(compute, keys), own, (own, *[(..., keys, slice(None))] * 2)))
-    queries = _deal(q.flatten(0, 1), strands, length)
-    others = (_deal(x.flatten(0, 1).to(dtype), strands, length, margin) for x in (k, v))
+    queries = _deinterleave(q.flatten(0, 1), strands, length)
+    others = (_deinterleave(x.flatten(0, 1).to(dtype), strands, length, margin) for x in (k, v))
     y = blockwise(blocks, queries.shape, q.dtype, queries, *others)
     return y.transpose(1, 2).flatten(1, 2)[:, :seq].unflatten(0, (batch, heads)).contiguous()

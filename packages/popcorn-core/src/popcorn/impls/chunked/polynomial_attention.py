@@ -23,7 +23,7 @@ def _products(factors: Tensor, width: int) -> Map:
     i, j = torch.triu_indices(width, width, device=factors.device)
     if not is_launch_bound(factors):
         return lambda x: (factors[:, None] * x.index_select(-2, i)) * x.index_select(-2, j)
-    # The backward pass of an index would add in no fixed order there.
+    # Select with matrix products here, as the backward of `index_select` is not deterministic on a GPU.
     identity = torch.eye(width, dtype=factors.dtype, device=factors.device)
     left, right = factors[:, None] * identity[i], identity[j]
     return lambda x: (left @ x) * (right @ x)

@@ -21,7 +21,7 @@ def _mix_slots(
     decay = SplitDecay.of(g)
     writes, fall = s * decay.rise, decay.fall if gain is None else decay.fall * gain
     written = decay.to_end(writes).mT
-    # Carried one by one, so that neither has to be cut out of every chunk's state.
+    # Keys and values are carried separately, so that neither has to be sliced out of every chunk's state.
     (keys, last_keys), (values, last_values) = (
         carry_decayed(chunks, part, decay.across, written @ x)
         for part, x in zip(state.split([k.shape[-1], v.shape[-1]], -1), (k, v), strict=True)

@@ -69,7 +69,7 @@ def _formula(form: Form) -> Callable[..., Any]:
 
 
 def _varying(name: str, x: Tensor) -> list[int]:
-    """The compiler treats a size of 1 as a case apart."""
+    """The axes to mark as dynamic. Those of size 1 cannot be, as the compiler specializes on them."""
     return [axis for axis in _VARYING.get(name, range(x.ndim)) if x.shape[axis] > 1]
 
 

@@ -44,8 +44,8 @@ def _reach(first: Tensor, last: Tensor, keys: int, device: torch.device, gaps: b
     return Reach(first.to(device), last.to(device), tables)
 
 
-def _remembered(build: Callable[_Arguments, Reach]) -> Callable[_Arguments, Reach]:
-    """The layers of a model share their masks."""
+def _cached(build: Callable[_Arguments, Reach]) -> Callable[_Arguments, Reach]:
+    """Caches a mask builder's results, as the layers of a model ask for the same masks."""
     cached = functools.lru_cache(maxsize=16)(torch.inference_mode(False)(build))
 
     @functools.wraps(build)
@@ -58,7 +58,7 @@ def _remembered(build: Callable[_Arguments, Reach]) -> Callable[_Arguments, Reac
     return find
 
 
-@_remembered
+@_cached
 def bands(
     queries: tuple[int, ...], keys: tuple[int, ...], causal: bool, window: int | None, device: torch.device
 ) -> Reach:
@@ -71,13 +71,13 @@ def bands(
     return _reach(first, last.minimum(position + 1) if causal else last, keys[-1], device)
 
 
-@_remembered
+@_cached
 def neighbourhoods(seq: int, radius: int, gaps: bool, device: torch.device) -> Reach:
     position = torch.arange(seq, device="cpu")
     return _reach(position - radius, position + radius + 1, seq, device, gaps)
 
 
-@_remembered
+@_cached
 def finished_blocks(seq: int, blocks: int, block_size: int, device: torch.device) -> Reach:
     last = torch.arange(1, seq + 1, device="cpu") // block_size
     return _reach(torch.zeros_like(last), last, blocks, device)

@@ -97,7 +97,7 @@ class _Hash:
         return [token for token in spelt if token]
 
     def _spell(self, name: Name) -> str:
-        """What stands for a name, once it is known how all the code uses it."""
+        """The text that a name adds to the hash. Its spelling counts only where other code relies on it."""
         role, text, detail = name
 
         def used_as(*roles: str) -> bool:

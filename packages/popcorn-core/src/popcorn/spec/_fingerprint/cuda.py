@@ -22,7 +22,8 @@ def normal_form(path: Path) -> tuple[list[str], dict[str, str]]:
     items = [(item, *_declared(item)) for item in _top_level(_TOKEN.findall(f"{text}\n"))]
     shared = {name for _, visible, _ in items for name in visible}
     in_macros = {word for item, _, _ in items if item[0][0] == "#" for word in item}
-    # By shape, so that an item may move. Directives keep their order, which is part of their meaning.
+    # Declarations are sorted by their tokens without names, so that moving one changes nothing. Directives keep their
+    # order, which is part of their meaning.
     items.sort(key=lambda it: [] if it[0][0][0] == "#" else ["" if w in shared or w in it[2] else w for w in it[0]])
     tokens: list[str] = []
     numbers: dict[str, str] = {}
@@ -76,7 +77,7 @@ def _declared(item: list[str]) -> tuple[set[str], set[str]]:
 
 
 def _ends_type(first: str, before: str, after: str) -> bool:
-    """Whether the two tokens before a name make it a declaration. Operators leave doubt only where a call follows."""
+    """Whether a name is being declared, given the two tokens before it and the one after. `*` may also multiply."""
     if before in ("*", "&", ">", ">>", "*>", ","):
         return after == "=" or (before in "*&" and (first in _TYPES or (first.istitle() and after != "(")))
     if before == "__restrict__" or before in _TYPES:

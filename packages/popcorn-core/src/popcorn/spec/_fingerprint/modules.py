@@ -113,7 +113,7 @@ def bound_name(alias: ast.alias) -> str:
 
 
 def is_plumbing(module: str) -> bool:
-    """Of Popcorn's own modules, only the references and implementations compute results."""
+    """Whether this is a module of Popcorn that computes no results, as references and implementations do."""
     return module.partition(".")[0] == "popcorn" and not module.startswith(_COMPUTING)
 
 
@@ -159,7 +159,7 @@ class Module:
         return Library(name)
 
     def _bears_on_results(self, name: str, statements: list[ast.stmt]) -> bool:
-        """In plumbing: the public helpers, the runtime's functions, and what classes list as `fingerprinted`."""
+        """Whether a plumbing name is hashed: public helpers, runtime functions and classes with `fingerprinted`."""
         if statements and isinstance(statements[0], ast.ClassDef):
             return listed_by(statements[0]) is not None
         return bool(statements) and (name in _PUBLIC_HELPERS or self.name.startswith("popcorn._runtime"))

@@ -16,7 +16,7 @@ Function = ast.FunctionDef | ast.Lambda
 # Decorators that leave a function's parameters as they are: for `f(...)`, and for `kernel[grid](...)`.
 _CALLED_AS_WRITTEN = {"jit", "cache", "lru_cache", "no_grad", "contextmanager", *REGISTRATIONS}
 _LAUNCHED_AS_WRITTEN = {"jit", "autotune", "heuristics"}
-_FORWARD_KEYWORDS = {"dict", "partial", "checkpoint"}  # to the author's own functions
+_FORWARD_KEYWORDS = {"dict", "partial", "checkpoint"}  # calls that may pass their keywords on to the author's functions
 _IGNORED_FIELDS = {"ctx", "kind", "type_comment"}
 
 
@@ -59,7 +59,7 @@ class Normaliser:
         self._guessed_wrong = False
 
     def run(self, convert: Callable[..., Tree], *arguments: Any) -> Tree:
-        """A name is taken for a constant or a global until live code assigns to it. Then the pass is made again."""
+        """Calls `convert` until its guesses hold: names count as constants or globals until live code assigns them."""
         while True:
             self._guessed_wrong = False
             result = convert(*arguments)
@@ -121,7 +121,7 @@ class Normaliser:
         return tuple(tree.without_temporaries(self._live(statements)))
 
     def _live(self, statements: Iterable[ast.stmt]) -> list[Tree]:
-        """A statement's method returns a list if it becomes none or several."""
+        """Normalised statements, up to the first that leaves the block. A visitor may return a list of them."""
         live: list[Tree] = []
         for statement in statements:
             result = self.visit(statement)
@@ -174,7 +174,7 @@ class Normaliser:
     def _registers(self, decorator: ast.expr) -> bool:
         if (name := _last_name(decorator)) != "kernel":
             return name in REGISTRATIONS
-        found = self.visit(getattr(decorator, "func", decorator))  # other libraries have a `kernel` that compiles
+        found = self.visit(getattr(decorator, "func", decorator))  # by origin, as other libraries have a `kernel` too
         return isinstance(found, Library) and found.path in ("popcorn.kernel", "kernel")
 
     def _annotation(self, node: ast.expr | None, always: bool = False) -> Tree:
@@ -244,7 +244,7 @@ class Normaliser:
         return [] if isinstance(test, Constant) and test.value else ("Assert", test)
 
     def Raise(self, node: ast.Raise) -> Tree:
-        """Without its message."""
+        """Keeps the exception's type and drops its message, so that rewording an error stales nothing."""
         return "Raise", self.visit(getattr(node.exc, "func", node.exc))
 
     def ExceptHandler(self, node: ast.ExceptHandler) -> Tree:

@@ -103,7 +103,7 @@ def _replaced(tree: Tree, old: Variable, new: Tree) -> Tree:
 
 
 def without_temporaries(block: list[Tree]) -> list[Tree]:
-    """`y = f(x); return y` as `return f(x)`. The first is what an option that is off leaves of the code around it."""
+    """Rewrites `y = f(x); return y` as `return f(x)`. Dropping a disabled option's branch leaves the first form."""
     while len(block) > 1 and is_a(block[-1], "Return") and is_a(block[-2], "Assign"):
         _, target, value = block[-2]
         parts = [*_in_order(block[-1])] if isinstance(target, Variable) else []

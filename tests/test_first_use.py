@@ -400,3 +400,83 @@ def test_whatever_happens_only_passed_kernels_run_and_no_right_one_stays_barred(
 
 def scaled(factor, *args):
     return factor * faulty(*args)
+
+
+def lean(x, gain, bias=None, slope=1.0):
+    """Saves other tensors than the reference, so a checkpoint notices which of the two recomputes."""
+    return faulty(x * torch.ones(1), gain, bias, slope)
+
+
+def test_a_checkpoint_recomputes_with_a_kernel_that_has_since_raised_at_another_size(spy):
+    def limited(x, *args):
+        if len(x) == 77:
+            raise RuntimeError("cannot launch")
+        return lean(x, *args)
+
+    spy.add("lean", limited, portable=True)
+    x, gain = inputs(40, requires_grad=True)
+    assert settled(spy, x, gain) == "lean"
+    y = checkpoint(spy.op, x, gain, use_reentrant=False)
+    assert ran(spy, *inputs(77, requires_grad=True)) == "torch"
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x), torch.autograd.grad(formula(x, gain).sum(), x))
+
+
+def test_a_checkpoint_recomputes_without_a_kernel_that_has_since_been_checked(spy, monkeypatch):
+    monkeypatch.setattr(measuring, "neighbours", lambda *args: [])
+    monkeypatch.setattr(budget, "_FIRST_RETRY_SECONDS", 0.0)
+    spy.add("lean", lean, portable=True)
+    assert settled(spy, *inputs(40, requires_grad=True)) == "lean"
+    x, gain = inputs(50, requires_grad=True)
+    with monkeypatch.context() as tight:
+        tight.setattr(real_size, "usable_bytes", lambda device: 0)
+        y = checkpoint(spy.op, x, gain, use_reentrant=False)
+    time.sleep(max(0, max(retry.at for retry in retries(spy)) - time.monotonic()))
+    assert ran(spy, *inputs(60, requires_grad=True)) == "lean"
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x), torch.autograd.grad(formula(x, gain).sum(), x))
+
+
+def test_growing_lengths_are_not_each_checked_when_no_larger_one_fits(spy, monkeypatch):
+    spy.add("mine", portable=True)
+    x, gain = inputs(170)
+    monkeypatch.setattr(real_size, "_fits", lambda meta, case, tile: dict(case.dims)["rows"] < 190)
+    monkeypatch.setattr(budget, "_FIRST_RETRY_SECONDS", 1000.0)
+    assert settled(spy, x[:130], gain) == "mine"
+    for rows in range(131, 170):
+        spy.op(x[:rows], gain)
+    assert len({r.case for r in stored() if r.impl == "mine" and dict(r.case.dims)["rows"] > 130}) < 15
+    assert ran(spy, x[:130], gain) == "mine"
+
+
+def test_a_kernel_that_needs_the_jobs_own_state_is_not_blamed_for_another_process(spy):
+    with torch.library._scoped_library("popcorn_test", "DEF") as library:
+        library.define("same(Tensor x) -> Tensor")
+        library.impl("same", torch.clone, "CompositeImplicitAutograd")
+        spy.add("mine", lambda x, *args: formula(torch.ops.popcorn_test.same(x), *args))
+        spy.add("broken", lambda x, *args: torch.ops.popcorn_test.missing(x))
+        assert settled(spy, *inputs()) == "mine"
+    assert {(r.impl, r.status) for r in stored() if r.status != "pass"} == {("broken", "error")}
+
+
+def test_a_scripts_kernel_may_use_torchs_special_modules(spy):
+    spy.add("mine", lambda x, *args: formula(torch.ops.aten.mul(x, 1 + 0 * torch.backends.cudnn.enabled), *args))
+    assert settled(spy, *inputs()) == "mine"
+
+
+def test_an_interrupt_of_a_first_run_is_not_a_crash(spy, monkeypatch):
+    spy.add("mine", faulty)
+    monkeypatch.setenv(FAULT, "interrupt")
+    assert settled(spy, *inputs()) == "torch"
+    assert {record.status for record in stored() if record.impl == "mine"} == {"bench_error"}
+
+
+def test_explain_promises_no_measuring_for_a_settled_choice(spy, monkeypatch):
+    monkeypatch.setattr(budget, "_FIRST_RETRY_SECONDS", 0.0)
+    spy.add("mine", portable=True)
+    x, gain = inputs(requires_grad=True)
+    with monkeypatch.context() as tight:
+        tight.setattr(real_size, "usable_bytes", lambda device: 0)
+        tight.setattr(budget, "_FIRST_RETRY_SECONDS", 1000.0)
+        checkpoint(spy.op, x, gain, use_reentrant=False)
+    spy.op._router.decider._measurer._retries.clear()
+    assert settled(spy, x, gain) == "torch"
+    assert "is measured once" not in str(spy.op.explain(x, gain))

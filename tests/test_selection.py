@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 import torch
 
+from popcorn._selection.contenders import contenders
 from popcorn._selection.evidence import Candidate, Evidence
 from popcorn._selection.ranking import rank
 from popcorn._selection.space import Point
@@ -209,3 +210,11 @@ def test_a_decoding_step_of_a_new_model_goes_by_other_decoding_steps():
     loop = rank(Evidence(spec, records), call, Point.of(spec, call, spec.facts(call)), H100, candidates, "time")[0]
     assert loop.name == "loop"
     assert loop.estimate.host_ms < 1.3
+
+
+@pytest.mark.parametrize(("slower", "is_tried"), [(1.2, True), (1.5, True), (2.0, False)])
+def test_two_guesses_may_each_be_off(slower, is_tried):
+    verdicts = ranked([record("leader", 65536, ms=1.0), record("rival", 65536, ms=slower)], 8192)
+    assert [(v.name, v.is_guess) for v in verdicts] == [("leader", True), ("rival", True)]
+    candidates = {v.name: Candidate(v.name, CODE) for v in verdicts}
+    assert contenders(verdicts, verdicts[0], candidates, 2**23, False, "cuda", "time") == verdicts[1:] * is_tried

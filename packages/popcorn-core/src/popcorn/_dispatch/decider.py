@@ -22,7 +22,7 @@ from popcorn._selection.evidence import FAILED, SUSPECT
 from popcorn._selection.ranking import NEEDS_CHECK, TRUSTED, UNAVAILABLE, UNSUPPORTED, Verdict
 from popcorn._selection.space import EXTRAPOLATED
 from popcorn.plugin import Implementation
-from popcorn.spec._case import DETERMINISTIC, EMPTY
+from popcorn.spec._case import DETERMINISTIC, EMPTY, Case
 from popcorn.spec._contract import Spec
 
 _MOST_KINDS = 2**14
@@ -50,16 +50,20 @@ class Decider:
         self.survey = Survey(spec, records)
         self._measurer = Measurer(self.survey, choices.clear)
         self._budgets: dict[Hashable, Budget] = {}
-        # The winners for each kind of call. They stay whatever is timed later, so a checkpoint recomputes as it ran.
+        # The winners for each kind of call, which stay whatever is timed later. Its lengths may need several.
         self._settled: dict[Hashable, list[Implementation]] = {}
+        # For each case and then kind, the one that ran, so that a checkpoint recomputes with it.
+        self._ran: dict[Case, dict[Hashable, Implementation]] = {}
 
     def forget(self) -> None:
         self._settled.clear()
+        self._ran.clear()
         self._choices.clear()
 
     def bar(self, impl: Implementation, call: Call, reason: str | None, for_now: bool = False) -> None:
         """Keep an implementation from calls like this one in this process, or with no reason, stop doing so."""
         self.survey.bar(impl, call, reason, for_now)
+        self._ran.pop(call.case, None)
         if not call.opaque:
             self._choices.clear()
 
@@ -71,7 +75,12 @@ class Decider:
             if is_asked and not call.opaque:
                 self._measure_on_request(question)
             decision = self._recalled(question) or self._chosen(question)
-            self.survey.note_run(self.survey.implementations()[decision.winner], call)
+            winner, kind = self.survey.implementations()[decision.winner], self._kind(question)
+            self.survey.note_run(winner, call)
+            if kind and not (decision._review or _is_capturing(question)):
+                self._ran[call.case] = self._ran.pop(call.case, {}) | {kind: winner}
+                if len(self._ran) > _MOST_KINDS:
+                    del self._ran[next(iter(self._ran))]  # the oldest
             return decision
 
     def predict(self, call: Call, policy: Policy, backend: str | None) -> Explanation:
@@ -79,8 +88,8 @@ class Decider:
         question = _Question(call, policy, backend, "assume" if policy.measure else "skip")
         with lock.deciding():
             decision, earlier = self._chosen(question, is_final=False), self._recalled(question)
-        if earlier and earlier.winner != decision.winner:
-            return replace(decision, winner=earlier.winner, _imposed_by=EARLIER, _review=None)
+        if earlier and (earlier.winner != decision.winner or decision._rivals):
+            return replace(decision, winner=earlier.winner, _imposed_by=EARLIER, _rivals=(), _review=None)
         return decision
 
     def _kind(self, question: _Question) -> Hashable | None:
@@ -102,8 +111,14 @@ class Decider:
         return Explanation(self.spec.name, call.case, call.stack, policy, "", tuple(verdicts))
 
     def _recalled(self, question: _Question) -> Explanation | None:
-        """The winner of this kind of call, if it can take this length too."""
-        for impl in self._settled.get(self._kind(question), ()):
+        """What ran for this very case, or else a winner of its kind that can take this length too."""
+        kind = self._kind(question)
+        if impl := self._ran.get(question.call.case, {}).get(kind):
+            # A checkpoint needs it even if it has since raised at another size.
+            verdict = self.survey.verdict(impl, question.call, question.policy, forced=bool(saved_tensor_hooks(True)))
+            if verdict.is_vouched:
+                return replace(self._draft(question, [verdict]), winner=impl.name)
+        for impl in self._settled.get(kind, ()):
             verdict = self.survey.verdict(impl, question.call, question.policy)
             if verdict.level == EXTRAPOLATED and self._can_measure(question, verdict) and question.checks == "run":
                 self._measure(question, [verdict])
@@ -268,7 +283,7 @@ class Decider:
         if wanted := list(filter(is_wanted, self.survey.verdicts(call, policy, question.backend))):
             question.tried.update((verdict.name, policy.bench) for verdict in wanted)
             self._measurer.measure(wanted, call, policy, policy.bench, bool(question.backend), thorough=True)
-            self._settled.clear()
+            self.forget()
 
 
 def _is_capturing(question: _Question) -> bool:

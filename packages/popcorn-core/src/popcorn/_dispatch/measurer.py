@@ -4,6 +4,7 @@ import contextlib
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 
@@ -21,8 +22,12 @@ from popcorn._records.record import INCONCLUSIVE, Record
 from popcorn._selection.evidence import SUSPECT
 from popcorn._selection.ranking import STOCK, Verdict
 
+_NO_VERDICT = (*INCONCLUSIVE, "hang")
 _QUIET_SECONDS = 2.0
-_MOST_RETRIES_KEPT = 4096
+_MOST_KEPT = 4096
+# Checks of one kind of call, after which further ones must wait. A check covers the next lengths only if a larger size
+# fits in memory. Otherwise lengths that keep growing, as in decoding, would each get one.
+_MOST_CHECKS = 8
 
 
 class Measurer:
@@ -31,13 +36,14 @@ class Measurer:
     def __init__(self, survey: Survey, learnt: Callable[[], None]) -> None:
         self._survey, self._spec, self._learnt = survey, survey.spec, learnt
         self._retries: dict[Hashable, Retry] = {}
+        self._checks: Counter[Hashable] = Counter()
 
     def _key(self, name: str, call: Call, policy: Policy) -> Hashable:
         impl = self._survey.implementations()[name]
         return impl, peers.kind_of(self._spec, call.case), call.stack, policy.cache_dir
 
     def postponed(self, verdict: Verdict, call: Call, policy: Policy) -> Retry | None:
-        """Set while an attempt that reached no verdict is too recent to repeat."""
+        """Set while it is too soon for another attempt, after one that reached no verdict or after too many."""
         if verdict.failure and is_resting(verdict.failure):
             return Retry(float("inf"), 0)
         retry = self._retries.get(self._key(verdict.name, call, policy)) if self._retries else None
@@ -64,8 +70,17 @@ class Measurer:
                 call = replace(call, arguments=CallMeta.of(self._spec, call).arguments(), opaque=None)
             peaks = policy.bench or policy.objective == "memory"
             _hooks.harness().measure_call(self._spec, call, requests, thorough, peaks, save)
+        if len(self._checks) >= _MOST_KEPT:
+            self._checks.clear()
+            self._retries.clear()
+        for verdict in verdicts:
+            key = self._key(verdict.name, call, policy)
+            self._checks[key] += not thorough
+            is_open = any(record.impl == verdict.name and record.status in _NO_VERDICT for record in found)
+            if is_open or (self._checks[key] >= _MOST_CHECKS and not thorough):
+                self._retries[key] = Retry.after(self._retries.get(key), time.monotonic() - start)
         for record in found:
-            self._report(record, call, policy, time.monotonic() - start)
+            self._warn(record, call)
 
     def _request(
         self, verdict: Verdict, call: Call, policy: Policy, timed: bool, thorough: bool, here: bool
@@ -79,15 +94,9 @@ class Measurer:
         first_run = may_be_fatal or (is_new and not is_plain_pytorch)
         return Request(impl, thorough or not verdict.probed, first_run, timed, failure)
 
-    def _report(self, record: Record, call: Call, policy: Policy, seconds: float) -> None:
-        is_open = record.status in (*INCONCLUSIVE, "hang")
-        if is_open:
-            if len(self._retries) >= _MOST_RETRIES_KEPT:
-                self._retries.clear()
-            key = self._key(record.impl, call, policy)
-            self._retries[key] = Retry.after(self._retries.get(key), seconds)
+    def _warn(self, record: Record, call: Call) -> None:
         if record.status != "pass" and set(record.case.traits) <= set(call.case.traits):
-            outcome = "could not be checked" if is_open else "failed its check"
+            outcome = "could not be checked" if record.status in _NO_VERDICT else "failed its check"
             message = f"{self._spec.name}: {record.impl} {outcome} on {record.case}: {record.detail}"
             warn_once((self._spec.name, record.impl, record.code, outcome), message)
 

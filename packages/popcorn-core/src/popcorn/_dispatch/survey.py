@@ -86,11 +86,11 @@ class Survey:
             + refused
         )
 
-    def verdict(self, impl: Implementation, call: Call, policy: Policy) -> Verdict:
-        """Without a cost, which takes most of the time."""
+    def verdict(self, impl: Implementation, call: Call, policy: Policy, forced: bool = False) -> Verdict:
+        """One implementation's, with no estimate of its cost, which is the slow part."""
         if impl is self._reference:
             return Verdict(REFERENCE, TRUSTED)
-        if refusal := self._refusal(impl, call, policy, forced=False):
+        if refusal := self._refusal(impl, call, policy, forced):
             return refusal
         found = judge(
             self.records.evidence(policy, call.case), call.case, call.point, call.stack, self.candidate(impl, call)

@@ -6,7 +6,7 @@ from popcorn._records.record import REFERENCE
 from popcorn._selection.evidence import FAILED, SUSPECT, UNMEASURED, Candidate
 from popcorn._selection.ranking import Verdict
 
-# A guess may be this far off, so one that is up to this much slower than the leader is still tried.
+# How far off a guess may be. A candidate is tried if that could close its gap to the leader; two guesses count twice.
 _GUESS_MARGIN = 1.3
 # For a leader that nobody has timed: the bytes that it moves for each unit of work, and an H100's and a CPU's rate.
 _BYTES_PER_WORK = 8
@@ -55,15 +55,14 @@ def contenders(
         is_wasteful = verdict.name == REFERENCE and _has_a_leaner_form(candidates)
         if is_wasteful and _rough_ms(work, grad, device_type, wasteful=True) > LARGE_MS:
             return False  # timing it could take minutes, and all the memory
+        margin = _GUESS_MARGIN ** (verdict.is_guess + leader.is_guess)
         if not verdict.is_guess and verdict.level not in (SUSPECT, UNMEASURED):
-            return bool(leader.is_guess and lead and estimate and estimate.cost_ms < _GUESS_MARGIN * lead.cost_ms)
+            return bool(leader.is_guess and lead and estimate and estimate.cost_ms < margin * lead.cost_ms)
         if not (lead and estimate):
             return True
         if objective == "memory" and device_type == "cuda":
-            return None in (lead.peak_bytes, estimate.peak_bytes) or (estimate.peak_bytes or 0) <= (
-                lead.peak_bytes or 0
-            )
-        return best_case_ms(verdict) < (_GUESS_MARGIN if verdict.is_guess else 1) * lead.cost_ms
+            return lead.peak_bytes is None or (estimate.peak_bytes or 0) <= lead.peak_bytes
+        return best_case_ms(verdict) < margin * lead.cost_ms
 
     rivals = [v for v in verdicts if v is not leader and v.name in candidates and v.level != FAILED and may_win(v)]
     return sorted(rivals, key=lambda v: (v.level == SUSPECT, not v.estimate, best_case_ms(v)))

@@ -136,9 +136,11 @@ class _Pickler(cloudpickle.Pickler):
             if name in sys.modules and not _is_importable(name):  # as when it was loaded from a path
                 cloudpickle.register_pickle_by_value(sys.modules[name])
                 self.cleanup.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+        if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:  # such as `torch.ops`
+            return importlib.import_module, (value.__name__,)
         if isinstance(value, Spec) and SPECS.get(value.name) is value:
             return _built_in, (value.name,)
-        if isinstance(value, Implementation) and value in value.backend._implementations:
+        if isinstance(value, Implementation) and is_installed(value):
             return _installed, (value.op, value.name)
         if isinstance(value, Implementation):
             backend = dataclasses.replace(value.backend)
@@ -151,6 +153,11 @@ class _Pickler(cloudpickle.Pickler):
                 return _jit_function, (value.fn.__module__, value.fn.__name__)
             return _jitted, (value.fn, value.do_not_specialize, value.do_not_specialize_on_alignment)
         return super().reducer_override(value)
+
+
+def is_installed(impl: Implementation) -> bool:
+    """Whether a plugin declares it, so that every process has it as this one does."""
+    return impl in impl.backend._implementations
 
 
 def _built_in(op: str) -> Spec:
@@ -246,12 +253,11 @@ def _run_one(job: bytes, place: tuple[Any, ...], parent: Connection) -> None:
             torch.use_deterministic_algorithms(True, warn_only=True)
         trials: Trials = pickle.loads(job)
         with isolated(trials.meta.device):
-            torch.zeros(
-                1, device=trials.meta.device
-            )  # a device that refuses a second process is not the kernel's fault
+            # A device may refuse a second process. That must show before the kernel can be blamed for it.
+            torch.zeros(1, device=trials.meta.device)
             for outcome in trials.run():
                 parent.send(outcome)
-    except Exception as error:  # `run` turns the kernel's own into outcomes
-        parent.send(Outcome("bench_error", f"its first run could not start: {one_line(error)}"))
+    except (Exception, KeyboardInterrupt) as error:  # `run` turns the kernel's own errors into outcomes
+        parent.send(Outcome("bench_error", f"its first run did not finish: {one_line(error)}"))
     parent.send(None)
     os._exit(0)

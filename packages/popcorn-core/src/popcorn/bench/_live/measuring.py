@@ -158,7 +158,7 @@ def _try_hazards(checks: Sequence[_Check]) -> None:
     apart = [check for check in checks if check.request.first_run]
     with contextlib.ExitStack() as cleanup:
         if apart:
-            from popcorn.bench._live.first_run import FirstRuns
+            from popcorn.bench._live.first_run import FirstRuns, is_installed
 
             jobs, at_once = _first_runs(apart)
             seconds = _TIMEOUT_SECONDS.get(apart[0].meta.device.type, _TIMEOUT_SECONDS["cuda"])
@@ -168,8 +168,11 @@ def _try_hazards(checks: Sequence[_Check]) -> None:
             if check not in apart:
                 check.outcomes += check.trials(KINDS).run()
         if apart:
-            for (check, _), outcomes in zip(jobs, runs.outcomes(), strict=True):
-                check.outcomes += outcomes
+            for (check, job), outcomes in zip(jobs, runs.outcomes(), strict=True):
+                # A user's kernel may raise there for want of what the program has set up, such as a loaded extension.
+                statuses = {outcome.status for outcome in outcomes} - {"pass"}
+                is_in_doubt = statuses == {"error"} and not is_installed(job.impl)
+                check.outcomes += replace(job, sizes=()).run() if is_in_doubt else outcomes
 
 
 def _first_runs(checks: Sequence[_Check]) -> tuple[list[tuple[_Check, Trials]], int]:

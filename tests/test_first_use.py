@@ -480,3 +480,30 @@ def test_explain_promises_no_measuring_for_a_settled_choice(spy, monkeypatch):
     spy.op._router.decider._measurer._retries.clear()
     assert settled(spy, x, gain) == "torch"
     assert "is measured once" not in str(spy.op.explain(x, gain))
+
+
+@pytest.mark.parametrize("trait", ["strided", "frozen"])
+def test_a_check_with_a_trait_does_not_vouch_for_the_real_size_without_it(spy, trait):
+    def fast_path(x, gain, *args):
+        is_taken = x.is_contiguous() and gain.requires_grad and len(x) > 4000
+        return formula(x, gain, *args) * (1.1 if is_taken else 1.0)
+
+    spy.add("mine", fast_path, portable=True)
+    x, gain = inputs(8192, 32, requires_grad=True)
+    first = (x.detach().T.contiguous().T.requires_grad_(), gain) if trait == "strided" else (x, gain.detach())
+    assert settled(spy, *first) == "mine"
+    torch.testing.assert_close(spy.op(x, gain), formula(x, gain))
+
+
+def test_kernels_from_one_factory_do_not_share_a_pass():
+    factory = lambda factor: lambda *args: factor * formula(*args)  # noqa: E731
+    for factor, winner in ((1.0, "mine"), (1.5, "torch")):
+        spy = Spy(make_op(seconds=0.004))
+        spy.add("mine", factory(factor), portable=True)
+        assert settled(spy, *inputs()) == winner
+
+
+def test_a_kernel_trains_where_saved_tensor_hooks_are_forbidden(spy):
+    spy.add("mine", portable=True)
+    with torch.autograd.graph.disable_saved_tensors_hooks("forbidden"):
+        assert settled(spy, *inputs(requires_grad=True)) == "mine"

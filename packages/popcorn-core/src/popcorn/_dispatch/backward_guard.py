@@ -5,6 +5,7 @@ freed. So the backward is tried before the first forward of each kind, where a f
 `second_order` covers a backward that fails all the same, and reports it here.
 """
 
+import contextlib
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from popcorn._autograd import as_tuple
 from popcorn._compat import queue_callback
+from popcorn._config.checkpoint import saved_tensor_hooks
 from popcorn._dispatch.call import Call, autocast_dtype
 from popcorn._dispatch.metadata import autocast, untraced
 from popcorn._errors import one_line, warn_once
@@ -67,7 +69,8 @@ class BackwardGuard:
 def _run_both_passes(kernel: Callable[..., Any], call: Call) -> None:
     """On the caller's tensors, but outside its graph, its dispatch modes and its hooks for saved tensors."""
     dtype = autocast_dtype(call.device)
-    with untraced(), torch.enable_grad(), saved_tensors_hooks(Tensor.detach, lambda x: x):
+    hooks = saved_tensors_hooks(Tensor.detach, lambda x: x) if saved_tensor_hooks(True) else contextlib.nullcontext()
+    with untraced(), torch.enable_grad(), hooks:
         # Views, because autocast would keep its copy of a leaf until the caller's block ends.
         values = [
             x.detach().requires_grad_().view_as(x) if isinstance(x, Tensor) and x.requires_grad else x

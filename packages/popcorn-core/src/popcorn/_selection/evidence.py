@@ -67,7 +67,9 @@ class _Source:
                 return Standing(FAILED, record)
         level = self.region.cover(at)
         if level not in (EXACT, BRACKETED) and (alike := self.by_model.get(self._spec.model_dims(case))):
-            return Standing(CHECKED if at.is_closely_bracketed([point for _, point in alike]) else EXTRAPOLATED)
+            # At its real size, a call with fewer traits may take other code, such as a path for contiguous tensors.
+            same = [point for record, point in alike if record.depth == PROBED or record.case.traits == case.traits]
+            return Standing(CHECKED if at.is_closely_bracketed(same) else EXTRAPOLATED)
         return Standing(level or UNMEASURED)
 
     def has_overruled(self, failure: Record, place: Point, case: Case, at: Point) -> bool:

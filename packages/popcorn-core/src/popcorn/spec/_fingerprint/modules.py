@@ -72,7 +72,7 @@ class _Source:
             first = getattr([*getattr(node, "decorator_list", ()), node][0], "lineno", line)
             if isinstance(node, kind) and first == line:
                 found.append(node)
-            elif first <= line <= getattr(node, "end_lineno", line):
+            if first <= line <= getattr(node, "end_lineno", line):
                 nodes += ast.iter_child_nodes(node)
         return found
 

@@ -36,7 +36,7 @@ class Budget:
 
 @dataclass(frozen=True)
 class Retry:
-    """Waits grow fourfold, and are long beside the attempt, so that a lasting problem costs a job little."""
+    """When to try again. The first wait is twice what the attempt took, and each later one four times the last."""
 
     at: float
     count: int

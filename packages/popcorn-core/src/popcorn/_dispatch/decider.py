@@ -1,6 +1,5 @@
 """Chooses among an op's implementations, and has them checked or measured where the choice needs it."""
 
-import itertools
 import math
 import time
 from collections.abc import Hashable, Sequence
@@ -26,7 +25,8 @@ from popcorn.spec._case import DETERMINISTIC, EMPTY, Case
 from popcorn.spec._contract import Spec
 
 _MOST_KINDS = 2**14
-# One call waits for this many times what it could gain, within these bounds. A later process measures what is left.
+# Measuring for one call stops after the time that this many calls could gain, within these bounds. A later process
+# measures what is left.
 _PAYBACK_CALLS, _LEAST_SECONDS, _MOST_SECONDS = 10_000, 30.0, 300.0
 
 
@@ -39,7 +39,12 @@ class _Question:
     backend: str | None
     checks: Literal["run", "skip", "assume"]  # "skip" passes over what needs one, and "assume" takes it as passed
     tried: set[tuple[str, bool]] = field(default_factory=set)  # implementations, and whether they were to be timed
-    review_at: float = math.inf
+    review_at: float = math.inf  # when the first of the postponed checks may be tried again
+
+    @property
+    def is_put_off(self) -> bool:
+        """Whether checks are on but cannot run now, as in a graph's capture. The choice then binds no later call."""
+        return self.checks == "skip" and self.policy.measure
 
 
 class Decider:
@@ -77,7 +82,7 @@ class Decider:
             decision = self._recalled(question) or self._chosen(question)
             winner, kind = self.survey.implementations()[decision.winner], self._kind(question)
             self.survey.note_run(winner, call)
-            if kind and not (decision._review or _is_capturing(question)):
+            if kind and not (decision._review or question.is_put_off):
                 self._ran[call.case] = self._ran.pop(call.case, {}) | {kind: winner}
                 if len(self._ran) > _MOST_KINDS:
                     del self._ran[next(iter(self._ran))]  # the oldest
@@ -93,7 +98,7 @@ class Decider:
         return decision
 
     def _kind(self, question: _Question) -> Hashable | None:
-        """None for the calls that are decided one by one."""
+        """What the calls that share a choice have in common. None for those that are decided one by one."""
         call, policy = question.call, question.policy
         if question.backend or policy.validate or policy.bench or self._pinned(question):
             return None
@@ -128,40 +133,41 @@ class Decider:
         return None
 
     def _chosen(self, question: _Question, is_final: bool = True) -> Explanation:
-        call, policy, draft = question.call, question.policy, self._draft(question)
+        """The choice of the plan, of another rank or of this one. A final one is published and kept for its kind."""
+        is_final = is_final and not question.is_put_off
+        draft = self._draft(question)
         if pinned := self._pinned(question):
             draft = self._adopt(question, draft, pinned, PLAN)
-        topic: object = None
-        if len(draft._verdicts) > 1 and peers.are_present():
-            pins = None if question.backend or call.opaque else policy.pins()
-            settings = policy.objective, policy.strict, policy.validate, policy.bench, pins and pins._digest
-            sizes = call.case.dims if pinned else None  # a plan may pin neighbouring sizes apart
-            topic = peers.kind_of(self.spec, call.case), sizes, call.stack.kind, call.opaque, question.backend, settings
-            # A rank that comes late has nothing to time.
-            if not draft.winner and (agreed := peers.agree((topic, 0), "", publish=False)):
-                draft = self._adopt(question, draft, agreed, PEER)
+        topic = self._topic(question) if len(draft._verdicts) > 1 and peers.are_present() else None
+        # Adopting another rank's choice first saves this one the timing.
+        if topic and not draft.winner and (agreed := peers.agree((topic, 0), "", publish=False)):
+            draft = self._adopt(question, draft, agreed, PEER)
         if not draft.winner:
             draft = self._forced(question, draft) if question.backend else self._best(question, draft)
+        # Ranks that cannot take an answer, such as for a limit that only this size breaks, agree on another.
         attempt = 0
-        # Ranks that cannot take one answer, such as for a limit that only this size breaks, ask again.
-        for attempt in itertools.count() if topic else ():
-            agreed = peers.agree((topic, attempt), draft.winner, publish=is_final and not _is_capturing(question))
-            if agreed != draft.winner:
-                draft = self._adopt(question, draft, agreed, PEER)
-            if agreed == draft.winner:
-                break
-        kind = self._kind(question)
-        if is_final and kind and not (draft._review or attempt or _is_capturing(question)):
+        while topic and (agreed := peers.agree((topic, attempt), draft.winner, is_final)) != draft.winner:
+            draft = self._adopt(question, draft, agreed, PEER)
+            attempt += agreed != draft.winner
+        if is_final and not (draft._review or attempt) and (kind := self._kind(question)):
             if len(self._settled) >= _MOST_KINDS:
                 self._settled.clear()
             winners = self._settled.setdefault(kind, [])
             winners += {self.survey.implementations()[draft.winner]} - {*winners}
         return draft
 
+    def _topic(self, question: _Question) -> Hashable:
+        """What the ranks agree on. It has the same repr on each."""
+        call, policy = question.call, question.policy
+        pins = None if question.backend or call.opaque else policy.pins()
+        settings = policy.objective, policy.strict, policy.validate, policy.bench, pins._digest if pins else None
+        sizes = call.case.dims if self._pinned(question) else None  # a plan may pin neighbouring sizes apart
+        return peers.kind_of(self.spec, call.case), sizes, call.stack.kind, call.opaque, question.backend, settings
+
     def _best(self, question: _Question, draft: Explanation) -> Explanation:
-        """The reference needs no evidence, so there is always a leader."""
+        """Checks the leader, and times its rivals when that is due. The reference can always lead."""
         call, start = question.call, time.monotonic()
-        is_fixed = DETERMINISTIC in call.case.traits  # so no fresh timing may bear on the choice
+        is_fixed = DETERMINISTIC in call.case.traits  # a fresh timing would make the choice differ between runs
         # A checkpoint's recomputation and the other ranks rely on a choice, so it cannot be revised later.
         is_final = is_fixed or bool(saved_tensor_hooks(True)) or peers.are_present()
         patience = 0.0
@@ -200,7 +206,7 @@ class Decider:
         facts = candidates, call.point.work, call.case.grad, call.device.type
         found = contenders(verdicts, leader, *facts, policy.objective)
         untimed = DETERMINISTIC in call.case.traits or call.opaque
-        if untimed:  # a check alone must be able to make them the leader
+        if untimed:  # with no new timing, only one that already ranks ahead can win
             found = [v for v in found if not v.is_vouched and verdicts.index(v) < verdicts.index(leader)]
         found = [v for v in found if self._can_measure(question, v, timed=not untimed)]
         return found, expected_ms(leader, *facts)
@@ -252,7 +258,7 @@ class Decider:
                 raise DispatchError(_complaint(self.spec.name, (*usable, *draft._verdicts)[0], question.call))
 
     def _adopt(self, question: _Question, draft: Explanation, name: str, source: str) -> Explanation:
-        """Make `name` the winner if evidence admits it. Others' word is no evidence, so it may be graded first."""
+        """Make a plan's or another rank's choice the winner. It needs a pass here, so it may be graded first."""
         verdict = next((v for v in draft._verdicts if v.name == name), None)
         if verdict and not verdict.refusal and verdict.level != FAILED:
             if question.checks == "run" and not verdict.is_vouched and self._can_measure(question, verdict):
@@ -262,7 +268,7 @@ class Decider:
             if question.checks == "assume" or verdict.is_vouched:
                 return replace(draft, winner=name, _imposed_by=source, _review=None)
         is_expected = verdict and verdict.level == UNSUPPORTED and source == PEER
-        if question.checks != "assume" and not (is_expected or _is_capturing(question)):
+        if question.checks != "assume" and not (is_expected or question.is_put_off):
             problem = _problem(verdict, question.call) if verdict else "is not installed"
             warn_once((self.spec.name, name, source), f"{self.spec.name}: {source} chose {name}, which here {problem}")
         return draft
@@ -284,11 +290,6 @@ class Decider:
             question.tried.update((verdict.name, policy.bench) for verdict in wanted)
             self._measurer.measure(wanted, call, policy, policy.bench, bool(question.backend), thorough=True)
             self.forget()
-
-
-def _is_capturing(question: _Question) -> bool:
-    """Checks are then put off, so the choice may not be the one that the call would otherwise get."""
-    return question.checks == "skip" and question.policy.measure
 
 
 def _problem(verdict: Verdict, call: Call) -> str:

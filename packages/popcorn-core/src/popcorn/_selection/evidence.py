@@ -81,7 +81,7 @@ class _Source:
 
 
 def _covers(record: Record, traits: tuple[str, ...]) -> bool:
-    """Passes of other depths rest on one caller's values, which may have been zeros."""
+    """Whether a pass bears on calls with these traits. Older stores' passes on one caller's values never do."""
     return record.depth == PROBED or (record.depth == JOB and set(traits) <= set(record.case.traits))
 
 

@@ -112,7 +112,7 @@ class _Check:
 
     @property
     def faults(self) -> list[Outcome]:
-        """Those that stand in the way of the caller's call."""
+        """The outcomes that keep the implementation from the caller's call."""
         traits = set(self.meta.case.traits)
         return [
             outcome
@@ -154,7 +154,7 @@ class _Check:
 
 
 def _try_hazards(checks: Sequence[_Check]) -> None:
-    """Those of a kernel's first run go to other processes. This one does the rest meanwhile."""
+    """Kernels on their first run are tried in other processes, while this one tries the rest."""
     apart = [check for check in checks if check.request.first_run]
     with contextlib.ExitStack() as cleanup:
         if apart:

@@ -236,3 +236,13 @@ def test_patching_again_sees_functions_that_have_changed(monkeypatch):
     got = step(model)
     popcorn.unpatch(model)
     assert_alike(got, step(model))
+
+
+def test_a_workload_holds_the_models_calls_and_none_of_the_probes():
+    model, ids = build(), torch.ones(1, 4, dtype=torch.long, device=DEVICE)
+    with popcorn.record() as with_patching:
+        popcorn.patch(model)
+        assert len(with_patching) == 0
+        with popcorn.record() as without:
+            model(ids)
+    assert len(with_patching) == len(without) > 0

@@ -100,6 +100,17 @@ def leave() -> None:
         SCOPE.set(scope.parent or scope)
 
 
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """Hides calls that Popcorn makes for itself from `popcorn.record`."""
+    scope = SCOPE.get()
+    token = SCOPE.set(replace(scope, listeners=()) if scope.listeners else scope)
+    try:
+        yield
+    finally:
+        SCOPE.reset(token)
+
+
 def traced_scope() -> Scope:
     """The scope of the code that is being compiled, with the blocks that it has entered itself."""
     return getattr(TracingContext.try_get(), "popcorn_scope", None) or SCOPE.get()

@@ -10,7 +10,7 @@ from torch.nn import Module
 
 from popcorn import _compat, kernels
 from popcorn._compat import COMPILED_CALL, GLOBAL_HOOKS, parameters_of
-from popcorn._config import config
+from popcorn._config import config, unrecorded
 from popcorn._models.observers import is_intercepted
 from popcorn._models.swap import Swap, Unfit, stock_class
 
@@ -39,6 +39,7 @@ def isolated(ops: tuple[str, ...]) -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(_compat.DisableAutocast())
+        stack.enter_context(unrecorded())
         stack.enter_context(config(validate=False, bench=False))
         for op in ops:
             stack.enter_context(getattr(kernels, op)["torch"])

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 import popcorn
 from backends.interpreter import small_case
 from backends.limits import refusal, spec_of
+from popcorn import _compat
 from popcorn._registry import IMPLEMENTATIONS, runner
 from popcorn.bench import check
 from popcorn.bench._cases.grid import modes, other_options, template
@@ -149,7 +150,7 @@ def test_stock_attention_says_where_it_plans_each_shape():
 def test_stock_experts_multiply_in_the_dtype_of_autocast(monkeypatch):
     spec, seen = spec_of("moe"), []
     monkeypatch.setattr(
-        torch, "_grouped_mm", lambda x, *rest, run=torch._grouped_mm: seen.append(x.dtype) or run(x, *rest)
+        _compat, "grouped_mm", lambda x, *rest, run=_compat.grouped_mm: seen.append(x.dtype) or run(x, *rest)
     )
     case = template(spec, {}, torch.float32).resized(tokens=9, experts=3, top_k=2, hidden=16, intermediate=8)
     (probe,) = (probe for probe in probes(spec, replace(case, grad=True), CPU, ["usage"]) if probe.name == "autocast")

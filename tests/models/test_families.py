@@ -22,7 +22,15 @@ CALLS = dict.fromkeys(FAMILIES, USUAL | {"swiglu": 2}) | {
     "qwen3_5_text": USUAL | RECURRENT | {"swiglu": 2, "rms_norm": 3, "rope": 1, "attn": 1},
     "qwen3_5_moe_text": USUAL | RECURRENT | {"moe": 2, "swiglu": 2, "rms_norm": 3, "rope": 1, "attn": 1},
     "gpt_oss": USUAL,
+    "glm4": {op: count for op, count in USUAL.items() if op != "rope"} | {"swiglu": 2, "rms_norm": 5},
+    "glm4_moe": USUAL | {"moe": 1, "swiglu": 2, "rms_norm": 5},
+    "hunyuan_v1_dense": USUAL | {"swiglu": 2, "rms_norm": 5},
+    "hunyuan_v1_moe": USUAL | {"moe": 2, "swiglu": 2, "rms_norm": 5},
+    "qwen2_moe": USUAL | {"moe": 2, "swiglu": 2},
+    "smollm3": USUAL | {"swiglu": 2, "rope": 1},
+    "gemma": USUAL | {"geglu": 2},
 }
+LEFT = {"gpt_oss": (".mlp", ".experts"), "glm4": ".self_attn"}  # clamped experts, and interleaved rotation
 every_family = pytest.mark.parametrize("family", FAMILIES)
 shared_pair = functools.cache(pair)
 
@@ -49,7 +57,7 @@ def test_a_step_matches_and_goes_through_the_ops(family):
     with calls() as seen:
         assert_alike(step(model), expected)
     assert counts(seen) == CALLS[family]
-    assert all(family == "gpt_oss" and ".mlp" in name for name in report.left)
+    assert all(name.endswith(LEFT.get(family, ())) for name in report.left)
     assert {op for ops in report.replaced.values() for op in ops} == {*CALLS[family], "attn_varlen", "cross_entropy"}
     assert all(call["mask"] is None for call in seen["attn"])
 

@@ -101,8 +101,9 @@ def test_random_masks_and_labels(family, seed):
     assert_alike(step(patched, **inputs), step(stock, **inputs))
 
 
-def test_dropped_positions_hold_zeros_and_every_output_has_the_batch_s_layout():
-    stock, patched = trained("mixtral")
+@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe"])
+def test_dropped_positions_hold_zeros_and_every_output_has_the_batch_s_layout(family):
+    stock, patched = trained(family)
     inputs = batch(*RIGHT) | {"output_hidden_states": True, "output_router_logits": True}
     real, got, expected = inputs["attention_mask"].bool(), patched(**inputs), stock(**inputs)
     for ours, theirs in zip(

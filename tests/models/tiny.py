@@ -36,6 +36,12 @@ _HYBRID = {
     "linear_value_head_dim": 6,
     "partial_rotary_factor": 0.5,
 }
+_SCALED_QUERIES = {  # from the third position on
+    "rope_type": "default",
+    "rope_theta": 1e4,
+    "llama_4_scaling_beta": 0.5,
+    "original_max_position_embeddings": 2,
+}
 FAMILIES = {
     "llama": {"tie_word_embeddings": True},
     "mistral": {"sliding_window": 4},
@@ -51,6 +57,13 @@ FAMILIES = {
     "qwen3_5_text": _HYBRID,
     "qwen3_5_moe_text": {"shared_expert_intermediate_size": 16, **_HYBRID, **_EXPERTS},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, **_ALTERNATING},
+    "cwm": _ALTERNATING,
+    "glm4_moe": {"n_routed_experts": 4, "use_qk_norm": True, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "hunyuan_v1_moe": {"num_experts": 4, "moe_topk": 2},
+    "ministral": _ALTERNATING,
+    "ministral3": {"rope_parameters": _SCALED_QUERIES},
+    "qwen2_moe": {"shared_expert_intermediate_size": 16, **_EXPERTS},
+    "smollm3": {"no_rope_layers": [1, 0]},
 }
 # A family that is only in the patch's table is tested with the sizes above.
 FAMILIES |= {name: {} for name in families.FAMILIES if not {name, f"{name}_text"} & set(FAMILIES)}

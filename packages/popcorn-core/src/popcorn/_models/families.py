@@ -30,19 +30,29 @@ _GEMMA = Family(
     "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm", capped_logits=True
 )
 FAMILIES = {
+    "cwm": Family(),
+    "gemma": Family(),
     "gemma2": _GEMMA,
     "gemma3": _GEMMA,
+    "glm4": Family(after_mixer="post_self_attn_layernorm", after_mlp="post_mlp_layernorm", partial_rotary=True),
+    "glm4_moe": Family(partial_rotary=True),
     "gpt_oss": Family(half_tables=True, sinks=True, scored_mlp=True),
+    "hunyuan_v1_dense": Family(),
+    "hunyuan_v1_moe": Family(),
     "llama": Family(),
+    "ministral": Family(),
+    "ministral3": Family(),
     "mistral": Family(),
     "mixtral": Family(),
     "phi3": Family(after_mixer="resid_attn_dropout", after_mlp="resid_mlp_dropout", partial_rotary=True),
     "qwen2": Family(),
+    "qwen2_moe": Family(),
     "qwen3": Family(),
     "qwen3_5": Family(partial_rotary=True),
     "qwen3_5_moe": Family(partial_rotary=True),
     "qwen3_moe": Family(),
     "qwen3_next": Family(partial_rotary=True),
+    "smollm3": Family(),
 }
 _OLDEST, _NEWEST = (5, 17), (5, 27)
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+from transformers.models.llama.modeling_llama import LlamaConfig, LlamaRotaryEmbedding, apply_rotary_pos_emb
 
 import popcorn
 from models.tiny import DEVICE, assert_alike, build, calls, counts
@@ -99,6 +99,43 @@ def test_rotary_embedding():
     check("rope", modules, lambda rotary, x: torch.cat(rotary(x, x[:, :, :2], 3), 2), llama, (2, 5, 4, 8))
 
 
+EXTENDED = {"factor": 8.0, "original_max_position_embeddings": 64}
+
+
+@pytest.mark.parametrize("shape", [(2, 5), (1, 5), (5,)], ids=str)
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "default"},
+        {"rope_type": "linear", "factor": 4.0},
+        {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **EXTENDED},
+        {"rope_type": "yarn", **EXTENDED},
+        {"type": "yarn", "beta_fast": 4.0, "beta_slow": 0.5, "truncate": False, "attention_factor": 1.5, **EXTENDED},
+        {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.7, **EXTENDED},
+    ],
+)
+def test_rotary_embedding_at_any_positions_with_a_config_s_scaling(scaling, shape):
+    config = LlamaConfig(head_dim=32, max_position_embeddings=512, rope_parameters={"rope_theta": 500.0, **scaling})
+    x, positions = torch.randn(2, 5, 4, 32), torch.randint(512, shape)
+    tables = LlamaRotaryEmbedding(config)(x, positions.view(-1, 5))
+    got = nn.RotaryEmbedding(32, 512, scaling=config.rope_parameters)(x, x[:, :, :2], positions=positions)
+    assert_alike(dict(enumerate(got)), dict(enumerate(apply_rotary_pos_emb(x, x[:, :, :2], *tables, unsqueeze_dim=2))))
+
+
+def test_positions_for_each_token_add_no_graph_break():
+    rotary, x, positions = nn.RotaryEmbedding(8, 16), torch.randn(2, 5, 4, 8), torch.randint(16, (2, 5))
+    compiled = torch.compile(rotary, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(x, x, positions=positions), rotary(x, x, positions=positions))
+
+
+@pytest.mark.parametrize(
+    ("positions", "message"), [([0, 8], "0 to 8.*raise max_positions"), ([-1, 0], "-1 to 0.*pads")]
+)
+def test_positions_outside_the_tables_are_refused(positions, message):
+    with torch.device("cpu"), pytest.raises(ValueError, match=message):
+        nn.RotaryEmbedding(2, 8)(*torch.ones(2, 1, 2, 1, 2), positions=torch.tensor(positions))
+
+
 @pytest.mark.parametrize(
     "prepare",
     [
@@ -123,6 +160,12 @@ def test_rotary_tables_outlast_a_start_on_the_meta_device(prepare):
         (lambda: nn.RotaryEmbedding(2, 8)(*torch.ones(2, 1, 3, 1, 2), -1), "start must be at least 0, got -1"),
         (lambda: nn.RotaryEmbedding(2, 8)(*torch.ones(2, 3, 2)), r"q must have shape \[batch seq heads 2\]"),
         (lambda: nn.RotaryEmbedding(2, 8)(*torch.ones(2, 1, 3, 1, 4)), r"heads 2\], got \(1, 3, 1, 4\)"),
+        (lambda: nn.RotaryEmbedding(2, 8)(*torch.ones(2, 1, 3, 1, 2), torch.arange(3)), "as positions="),
+        (lambda: nn.RotaryEmbedding(2, 8)(*torch.ones(2, 1, 3, 1, 2), 1, torch.arange(3)), "both start=1 and"),
+        (lambda: nn.RotaryEmbedding(2, 8)(*torch.ones(2, 1, 3, 1, 2), 0, torch.ones(3)), "got torch.float32"),
+        (lambda: nn.RotaryEmbedding(2, 8, scaling={"rope_type": "dynamic"}), "unknown rope_type 'dynamic'"),
+        (lambda: nn.RotaryEmbedding(2, 8, scaling={"factor": 2}), "default scaling: .*'factor'; it takes nothing else"),
+        (lambda: nn.RotaryEmbedding(2, 8, scaling={"type": "linear", "factor": 0}), "factor must be a positive number"),
         (lambda: nn.LinearCrossEntropy(4, 4)(torch.ones(2, 3, 4), torch.ones(3, 2).long()), r"\(2, 3\), got \(3, 2\)"),
     ],
 )

@@ -16,6 +16,7 @@ import popcorn
 from popcorn._config import current_policy
 from popcorn._dispatch.call import Call
 from popcorn._dispatch.metadata import CallMeta
+from popcorn._models.profiling import profile
 from popcorn._registry import runner
 from popcorn.bench._devices import isolated
 from popcorn.bench._live.trials import step_like
@@ -137,16 +138,7 @@ class Run:
     def profile(self) -> Row:
         """Each kernel's and each host operation's name, count and own milliseconds, longest first."""
         inputs = self._step.inputs(self._typical_draw())
-        with torch.profiler.profile() as profiler:
-            self._step(inputs)
-            self._now()
-        found: dict[str, list[tuple[str, int, float]]] = {"device": [], "host": []}
-        for event in profiler.key_averages():
-            if event.device_type == torch.autograd.DeviceType.CPU:
-                found["host"].append((event.key[:200], event.count, event.self_cpu_time_total / 1e3))
-            elif not event.is_user_annotation:
-                found["device"].append((event.key[:200], event.count, event.self_device_time_total / 1e3))
-        return {"profile": {side: sorted(rows, key=lambda row: -row[2]) for side, rows in found.items() if rows}}
+        return {"profile": profile(lambda: self._step(inputs))}
 
     def gaps(self) -> Row:
         """Times the candidates afresh on the calls that `record` noted."""

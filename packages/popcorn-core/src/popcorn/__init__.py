@@ -10,7 +10,7 @@ from popcorn.kernels._op import KERNELS, kernel
 
 if TYPE_CHECKING:
     from popcorn import bench, nn
-    from popcorn._models import patch, unpatch
+    from popcorn._models import compare, patch, unpatch
     from popcorn._plans import Plan, record, tune
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "Plan",
     "UnvalidatedWarning",
     "bench",
+    "compare",
     "config",
     "kernel",
     "kernels",
@@ -31,7 +32,10 @@ __all__ = [
 
 # Calling an op must import none of these.
 _LAZY_MODULES = ("bench", "nn")
-_LAZY_NAMES = {"patch": "_models", "unpatch": "_models", "Plan": "_plans", "record": "_plans", "tune": "_plans"}
+_LAZY_NAMES = {
+    **dict.fromkeys(("compare", "patch", "unpatch"), "_models"),
+    **dict.fromkeys(("Plan", "record", "tune"), "_plans"),
+}
 
 
 def __getattr__(name: str) -> Any:

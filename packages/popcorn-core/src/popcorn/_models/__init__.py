@@ -1,5 +1,6 @@
 """Runs the modules of one model through Popcorn's ops."""
 
+from popcorn._models.comparison import compare
 from popcorn._models.patching import patch, unpatch
 
-__all__ = ["patch", "unpatch"]
+__all__ = ["compare", "patch", "unpatch"]

@@ -47,7 +47,7 @@ def _maker(module: Module, skip: frozenset[str]) -> Callable[[Module, type[Modul
     return next((maker for pattern, maker in makers.items() if re.search(pattern, names)), None)
 
 
-def _modules(caller: str, model: Module) -> dict[str, Module]:
+def modules_of(caller: str, model: Module) -> dict[str, Module]:
     if not isinstance(model, Module):
         raise TypeError(f"popcorn.{caller}: model must be a torch.nn.Module, got {type(model).__name__}")
     return dict(model.named_modules())
@@ -73,7 +73,7 @@ def patch(model: Module, *, skip: Iterable[str] = ()) -> Report:
     A module is replaced only if it matches its op on a probe. Weights, hooks and the config stay as they are, and
     no other model is affected. Modules that would call an op named in `skip` are left. Patching again starts afresh.
     """
-    modules, skipped = _modules("patch", model), frozenset([skip] if isinstance(skip, str) else skip)
+    modules, skipped = modules_of("patch", model), frozenset([skip] if isinstance(skip, str) else skip)
     for name in skipped - {*_OPS}:
         raise ValueError(f"popcorn.patch: cannot skip the {unknown('op', name, _OPS)}")
     unpatch(model)
@@ -106,5 +106,5 @@ def patch(model: Module, *, skip: Iterable[str] = ()) -> Report:
 
 def unpatch(model: Module) -> None:
     """Undo `patch`. A model that is not patched stays as it is."""
-    for module in _modules("unpatch", model).values():
+    for module in modules_of("unpatch", model).values():
         remove(module)

@@ -5,7 +5,9 @@ method stored on the instance would be simpler, but DataParallel's replicas woul
 reference cycle would hold the weights until the next garbage collection.
 """
 
+import contextlib
 import functools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
 from types import MethodType
 from typing import Any, ClassVar
@@ -125,3 +127,14 @@ def remove(module: Module) -> None:
     module.__dict__.pop("_popcorn_swap", None)
     if "_popcorn_stock" in vars(type(module)):
         _become(module, stock_class(module))
+
+
+@contextlib.contextmanager
+def suspended(modules: Iterable[Module]) -> Iterator[None]:
+    """The modules run their own code in the block, under whatever has wrapped them since they were patched."""
+    swaps = [(module, vars(module).pop("_popcorn_swap")) for module in modules if "_popcorn_swap" in vars(module)]
+    try:
+        yield
+    finally:
+        for module, swap in swaps:
+            vars(module)["_popcorn_swap"] = swap

@@ -246,3 +246,9 @@ def test_a_workload_holds_the_models_calls_and_none_of_the_probes():
         with popcorn.record() as without:
             model(ids)
     assert len(with_patching) == len(without) > 0
+
+
+@pytest.mark.parametrize(("family", "changes"), [("mamba", {}), ("mamba2", {"num_heads": 8, "n_groups": 1})])
+def test_the_report_names_the_mixers_that_it_leaves(family, changes):
+    left = popcorn.patch(build(family, "eager", **changes)).left
+    assert "no replacement" in left["backbone.layers.1.mixer"]

@@ -26,6 +26,11 @@ _OPS = (
 )
 
 
+def _no_swap(module: Module, stock: type[Module]) -> Swap:
+    """For a costly kind of module, so that the report names it."""
+    raise Unfit("the patch has no replacement for this kind of layer")
+
+
 def _maker(module: Module, skip: frozenset[str]) -> Callable[[Module, type[Module]], Swap] | None:
     """Names only nominate a module. The probe decides."""
     names = " ".join(cls.__name__ for cls in type(module).__mro__)
@@ -41,6 +46,7 @@ def _maker(module: Module, skip: frozenset[str]) -> Callable[[Module, type[Modul
         r"Experts\b": swap_experts,
         r"Attention\b": partial(swap_attention, skip=skip),
         r"GatedDeltaNet\b": swap_gated_delta,
+        r"(Mixer|ShortConv|RecurrentBlock)\b": _no_swap,
         r"DecoderLayer\b": swap_layer,
         r"For(CausalLM|ConditionalGeneration)\b": swap_loss,
     }

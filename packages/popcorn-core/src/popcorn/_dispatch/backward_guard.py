@@ -18,8 +18,9 @@ from popcorn._autograd import as_tuple
 from popcorn._compat import queue_callback
 from popcorn._config.checkpoint import saved_tensor_hooks
 from popcorn._dispatch.call import Call, autocast_dtype
+from popcorn._dispatch.explanation import warn_of_skipping
 from popcorn._dispatch.metadata import autocast, untraced
-from popcorn._errors import one_line, warn_once
+from popcorn._errors import one_line
 from popcorn._records.blame import is_the_machines, lacks_memory
 from popcorn.plugin import Implementation
 from popcorn.spec._contract import Spec
@@ -61,7 +62,7 @@ class BackwardGuard:
             reason, for_now = f"raised {one_line(error)} in its backward", is_the_machines(error)
             # Not before the pass ends, as checkpoints still have to recompute with this kernel.
             queue_callback(lambda: self._bar(impl, call, reason, for_now))
-            warn_once(("faulty", impl.backend.name), f"{self._spec.name}: skipping {impl.name}, which {reason}")
+            warn_of_skipping(impl, reason)
 
         return give_up
 

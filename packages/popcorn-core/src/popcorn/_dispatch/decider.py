@@ -213,7 +213,7 @@ class Decider:
 
     def _budget(self, question: _Question) -> Budget:
         call = question.call
-        key = self.spec.variant(call.case), self.spec.model_dims(call.case), call.stack, question.policy.cache_dir
+        key = self.survey.model_of(call), call.stack, question.policy.cache_dir
         if key not in self._budgets:
             if len(self._budgets) >= _MOST_KINDS:
                 self._budgets.clear()

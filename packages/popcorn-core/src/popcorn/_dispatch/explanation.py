@@ -12,6 +12,7 @@ from popcorn._selection.evidence import FAILED, STALE, UNMEASURED
 from popcorn._selection.ranking import NEEDS_CHECK, STOCK, Verdict
 from popcorn._selection.space import EXTRAPOLATED
 from popcorn._text import duration, size, table
+from popcorn.plugin import Implementation
 from popcorn.spec._case import Case
 
 PLAN, PEER, EARLIER = "the plan", "another rank", "an earlier call of this kind"
@@ -129,3 +130,8 @@ def warn_about(decision: Explanation) -> None:
         command = f"popcorn bench run {op} --device {decision._stack.kind} --case {decision._case.having()}"
         problem = f"running the PyTorch reference, as no kernel has passed {decision._case} and measuring is off"
         warn_once((op, REFERENCE), f"{op}: {problem}. Pass bench=True or run `{command}`", UnvalidatedWarning)
+
+
+def warn_of_skipping(impl: Implementation, reason: str) -> None:
+    """Once for a backend, whichever of its kernels or passes raised."""
+    warn_once(("faulty", impl.backend.name), f"{impl.op}: skipping {impl.name}, which {reason}")

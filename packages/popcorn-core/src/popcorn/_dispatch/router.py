@@ -15,13 +15,13 @@ from popcorn._dispatch.backward_guard import BackwardGuard
 from popcorn._dispatch.budget import Review
 from popcorn._dispatch.call import Call
 from popcorn._dispatch.decider import Decider
-from popcorn._dispatch.explanation import Explanation, warn_about
+from popcorn._dispatch.explanation import Explanation, warn_about, warn_of_skipping
 from popcorn._dispatch.index_guard import IndexGuard
 from popcorn._dispatch.metadata import CallMeta
 from popcorn._dispatch.opaque import opaque_modes
 from popcorn._dispatch.record_cache import RecordCache
 from popcorn._dispatch.second_order import SecondOrder
-from popcorn._errors import one_line, warn_once
+from popcorn._errors import one_line
 from popcorn._records.blame import is_the_machines, lacks_memory
 from popcorn._records.record import REFERENCE
 from popcorn._registry import runner
@@ -159,7 +159,7 @@ class Router:
                 self.decider.bar(impl, call, raised[impl], for_now=is_the_machines(error))
         for impl, reason in raised.items():
             if not call.opaque:  # where a portable implementation is only ever worth a try
-                warn_once(("faulty", impl.backend.name), f"{self.spec.name}: skipping {impl.name}, which {reason}")
+                warn_of_skipping(impl, reason)
         return kernel, second_order, result
 
     def _until_reviewed(self, run: Run, review: Review, key: Hashable, *keywords: Any) -> Run:

@@ -51,22 +51,26 @@ class Survey:
 
     def bar(self, impl: Implementation, call: Call, reason: str | None, for_now: bool) -> None:
         """Keep an implementation from calls like this one in this process, or with no reason, stop doing so."""
-        key = impl, self.spec.variant(call.case), call.opaque
+        key = self._bar_key(impl, call)
         earlier = self._barred.pop(key, ("", None))[1]
         if reason:
             self._barred[key] = reason, Retry.after(earlier, 0.0) if for_now else None
 
+    def _bar_key(self, impl: Implementation, call: Call) -> Hashable:
+        return impl, self.spec.variant(call.case), call.opaque
+
     def next_unbarring(self, call: Call) -> float:
         """When an implementation that the machine kept from running gets another chance."""
-        keys = ((impl, self.spec.variant(call.case), call.opaque) for impl in self.implementations().values())
+        keys = (self._bar_key(impl, call) for impl in self.implementations().values())
         retries = (self._barred[key][1] for key in keys if key in self._barred) if self._barred else ()
         return min((retry.at for retry in retries if retry and retry.at > time.monotonic()), default=math.inf)
 
     def note_run(self, impl: Implementation, call: Call) -> None:
         if impl.plans_each_shape:
-            self._planned.setdefault(self._model(call), set()).add(call.case.dims)
+            self._planned.setdefault(self.model_of(call), set()).add(call.case.dims)
 
-    def _model(self, call: Call) -> Hashable:
+    def model_of(self, call: Call) -> Hashable:
+        """What one model's calls have in common, at any length."""
         return self.spec.variant(call.case), self.spec.model_dims(call.case)
 
     def verdicts(self, call: Call, policy: Policy, backend: str | None) -> list[Verdict]:
@@ -110,14 +114,14 @@ class Survey:
             return Verdict(impl.name, UNSUPPORTED, f"cannot run with {call.opaque}")
         reason = unavailable(impl.backend, call.stack.kind) or load_failure(self.spec, impl)
         if not reason and not forced and self._barred:
-            why, retry = self._barred.get((impl, self.spec.variant(call.case), call.opaque), ("", None))
+            why, retry = self._barred.get(self._bar_key(impl, call), ("", None))
             reason = None if retry and retry.is_due else why
         if reason:
             return Verdict(impl.name, UNAVAILABLE, reason)
         if EMPTY in call.case.traits and not forced:
             return Verdict(impl.name, UNSUPPORTED, "has nothing to gain on an empty input")
         if impl.plans_each_shape and not (forced or policy.bench or policy.plan):
-            planned = self._planned.get(self._model(call), ())
+            planned = self._planned.get(self.model_of(call), ())
             if len(planned) >= _MOST_PLANNED_SHAPES and call.case.dims not in planned:
                 return Verdict(impl.name, UNSUPPORTED, "is slow to plan for a new shape, and the shapes keep changing")
         reason = unsupported(self.spec, impl, call.facts)

@@ -25,7 +25,7 @@ def inline(spec: Spec, values: Sequence[Any], opaque: str) -> Any:
             continue
         limits = Limits.of(bounds, lambda fact: _fact(spec, arguments, fact))
         # An export gets PyTorch's own assertion in place of our custom op, so that it loads without Popcorn.
-        if x.device.type == "cpu" and not _is_exporting():
+        if x.device.type == "cpu" and not is_exporting():
             arguments[name] = _checked(spec.name, name, x, [*limits])
         else:
             valid = valid_entries(x, limits)
@@ -40,7 +40,7 @@ def _bounded(op: str) -> tuple[str, ...]:
 
 
 @torch.compiler.assume_constant_result
-def _is_exporting() -> bool:
+def is_exporting() -> bool:
     """Evaluated outside the trace, because inside one torch 2.11 answers True even for `torch.compile`."""
     return torch.compiler.is_exporting()
 

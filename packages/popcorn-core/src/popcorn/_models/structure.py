@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from popcorn._compat import assert_async, unbacked_size
-from popcorn._compile.inlining import _is_exporting
+from popcorn._compile.inlining import is_exporting
 from popcorn._models.linear import is_transformed
 from popcorn._runtime.offsets import known_offsets
 
@@ -214,7 +214,7 @@ def _(starts: Tensor) -> Tensor:
 
 def takes_traced_offsets() -> bool:
     """True under torch.compile. An exported program must load without the patch, and so without its op."""
-    return torch.compiler.is_compiling() and not _is_exporting()
+    return torch.compiler.is_compiling() and not is_exporting()
 
 
 def split_at_pads(real: Tensor, starts: Tensor | None, rows: Tensor) -> Tensor:

@@ -217,10 +217,18 @@ def test_a_second_derivative_raises():
 
 
 @pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
-@pytest.mark.parametrize(("family", "seq", "layers"), [("llama", 32, 2), ("qwen2", 37, 2), ("mixtral", 37, 1)])
-def test_the_kernels_give_the_references_step(family, seq, layers):
-    """A second layer's router would pick other experts for some tokens."""
-    model, inputs = build(family, num_hidden_layers=layers).bfloat16(), {"input_ids": tokens(2, seq)}
+@pytest.mark.parametrize(
+    ("family", "seq", "changes"),
+    [
+        ("llama", 32, {}),
+        ("qwen2", 37, {}),
+        # Rounding in the first layer makes a second layer's router pick other experts, unless it takes them all.
+        ("mixtral", 37, {"num_hidden_layers": 1}),
+        ("mixtral", 37, {"num_experts_per_tok": 4}),
+    ],
+)
+def test_the_kernels_give_the_references_step(family, seq, changes):
+    model, inputs = build(family, **{"num_hidden_layers": 2} | changes).bfloat16(), {"input_ids": tokens(2, seq)}
     popcorn.patch(model, precision="fp8_all")
     expected = step(model, **inputs)
     with contextlib.ExitStack() as forced, torch.autograd.set_multithreading_enabled(False):

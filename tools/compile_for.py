@@ -127,7 +127,7 @@ def pretend_to_be_on(arch: str, quick: bool = False) -> None:
     JITFunction.run, Kernel.__call__, launch._AMD = compile_triton, compile_cuda, is_amd
     # Host code takes its branches for this GPU.
     sizes = {"multi_processor_count": gpu.multiprocessors, "shared_memory_per_block_optin": gpu.shared}
-    torch.cuda.get_device_properties = lambda _: SimpleNamespace(major=major, minor=minor, gcnArchName=arch, **sizes)
+    torch.cuda.get_device_properties = lambda _: SimpleNamespace(major=major, minor=minor, **sizes)
     torch.cuda.get_device_capability = lambda _: (major, minor)
     torch.Tensor.is_cuda, torch.Tensor.get_device = property(lambda x: x.is_meta), lambda x: 0 if x.is_meta else -1
     torch.cuda.device = lambda _: launch.nullcontext()

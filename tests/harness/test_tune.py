@@ -1,7 +1,6 @@
 import importlib
 import itertools
 import json
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -99,10 +98,3 @@ def test_every_shipped_setting_is_a_choice_of_its_kernel():
 def test_tuning_without_a_gpu_says_so(capsys):
     assert main(["bench", "tune", "rms_norm", "--device", "cpu"]) == 2
     assert "no kernel of Popcorn's own" in capsys.readouterr().err
-
-
-def test_an_amd_gpu_is_not_taken_for_the_nvidia_one_of_its_capability(monkeypatch):
-    monkeypatch.setattr(torch.version, "hip", "6")
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(gcnArchName="gfx90a:xnack-"))
-    assert tuning.architecture(0) == "gfx90a"

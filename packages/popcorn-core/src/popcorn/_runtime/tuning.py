@@ -40,11 +40,7 @@ def tuned_settings(module: str, function: str) -> dict[str, list[list[list[Any]]
 
 
 def architecture(device: int) -> str:
-    if device < 0:
-        return "cpu"
-    if torch.version.hip:  # an MI250 reports a capability of 9.0, as an H100 does
-        return str(torch.cuda.get_device_properties(device).gcnArchName).partition(":")[0]
-    return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+    return "cpu" if device < 0 else "sm_{}{}".format(*torch.cuda.get_device_capability(device))
 
 
 def _best(choices: Sequence[Setting], entries: Sequence[Sequence[Any]], key: Key) -> Setting:

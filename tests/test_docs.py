@@ -62,7 +62,7 @@ def what_examples_take_as_given(page):
 
 def needs_an_absent_backend(statement):
     named = re.findall(r"(?:backend=|\[)'(\w+)[:']", ast.unparse(statement))
-    packaged = {"liger", "fla", "quack", "cudnn", "transformer_engine", "unsloth", "flash"}
+    packaged = {"liger", "fla", "qla", "quack", "cudnn", "transformer_engine", "unsloth", "flash"}
     return any(name not in BACKENDS or usable_here(BACKENDS[name]) for name in packaged.intersection(named))
 
 

@@ -14,8 +14,8 @@ from popcorn import _registry
 from popcorn.bench._cases.grid import modes, real_cases, template
 
 ROOT = Path(__file__).parents[2]
-PACKAGES = ["cudnn", "fla", "flash", "liger", "quack", "te", "unsloth"]
-OPTIONAL = ["quack", "cudnn", "transformer_engine", "unsloth", "flash", "flash2", "flash3"]
+PACKAGES = ["cudnn", "fla", "flash", "liger", "qla", "quack", "te", "unsloth"]
+OPTIONAL = ["qla", "quack", "cudnn", "transformer_engine", "unsloth", "flash", "flash2", "flash3"]
 
 
 def project(folder):
@@ -107,6 +107,8 @@ def test_declarations_fit_the_ops_and_admit_real_shapes(backend, backends):
         ("attn", "flash2", {"head_dim": 64, "value_dim": 64, "options": {"window": 3}}, {"seq": 2}),
         ("attn", "cudnn", {"head_dim": 64, "value_dim": 64, "seq": 2, "kv_seq": 2}, {"seq": 3}),
         ("gated_delta_rule", "cudnn", {"key_dim": 128, "value_dim": 128, "v_heads": 6}, {"batch": 10923}),
+        ("gated_delta_rule", "qla", {"key_dim": 128, "value_dim": 128}, {"value_dim": 64}),
+        ("delta_rule", "qla", {"key_dim": 128, "value_dim": 128}, {"dtype": torch.float32}),
         ("softmax", "transformer_engine", {"rows": 4, "hidden": 136}, {"hidden": 128}),
         ("add_rms_norm", "unsloth", {"grad": False}, {"grad": True}),
     ],

@@ -23,6 +23,7 @@ LIBRARIES = {
     "quack": "quack",
     "flash": "flash_attn",
     "cudnn": "cudnn",
+    "qla": "tilelang",  # FlashQLA imports it, and then stops for lack of a GPU
     "transformer_engine": "transformer_engine",
 }
 WATCHED = ("torch", "triton", "transformers", "accelerate")
@@ -36,7 +37,8 @@ def state():
     for config in (dynamo, inductor, torch.compiler.config):
         found |= {f"{config.__name__}.{name}": repr(value) for name, value in config.get_config_copy().items()}
     found |= {"excepthook": sys.excepthook, "filters": [*warnings.filters], "handlers": [*logging.root.handlers]}
-    found |= {"path": [*sys.path], "importers": [*sys.meta_path], "random": torch.get_rng_state().tolist()}
+    importers = [x for x in sys.meta_path if x.__module__ != "tvm.script"]  # TVM's answers only for its own modules
+    found |= {"path": [*sys.path], "importers": importers, "random": torch.get_rng_state().tolist()}
     found |= {"unsloth": [name for name in (*sys.modules, *torch.ops) if name.startswith("unsloth")]}
     for name, module in [*sys.modules.items()]:
         if name.partition(".")[0] in WATCHED and isinstance(module, types.ModuleType):

@@ -9,9 +9,7 @@ compiled for each shape, with its block mask built beforehand. Only the scores t
 """
 
 import argparse
-import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,30 +17,25 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
-from attention_workloads import DECODING, MASKED, PLAIN, Arguments, Workload, call_of, spans, workloads
+from attention_workloads import DECODING, MASKED, PLAIN, Workload, call_of, spans, workloads
+from comparison import OURS, Arguments, Job, Row, gpu, lead, load, means, parser_for, time_jobs
 from torch import Tensor
 
 import popcorn
 from popcorn._dispatch.call import Call
 from popcorn._errors import one_line
-from popcorn._records.record import stack_of
 from popcorn._registry import runner, unsupported
 from popcorn._text import duration, table
-from popcorn.bench._devices import resolve_device
 from popcorn.bench._timing.timer import Step, measure
 from popcorn.bench._workers.schedule import runnable
-from popcorn.bench._workers.turns import Lost, in_turns
 from popcorn.impls import FIRST_PARTY
 
-OURS, FLEX, FLASH = "ours", "flex", "flash"
+FLEX, FLASH = "flex", "flash"
 PEERS = (FLEX, FLASH, "aten", "cudnn", "transformer_engine", "fla")  # the slowest to compile come first
 LARGE_CACHE = 64e6
-Row = dict[str, Any]
-Job = tuple[str, tuple[Workload, ...]]
 
 
 def flex_for(work: Workload, arguments: Arguments) -> Callable[..., Tensor]:
@@ -174,23 +167,6 @@ def copy_bytes_per_ms(device: torch.device) -> float:
     return 2**30 / measure(Step(popcorn.KERNELS["sigmoid"]._spec, torch.clone, {"x": x}, grad=False)).fwd_ms
 
 
-def run(options: argparse.Namespace, works: list[Workload], device: torch.device) -> dict[str, Any]:
-    found: dict[str, Any] = {"device": stack_of(device).device, "seed": options.seed, "scale": options.scale}
-    found |= {"copy": copy_bytes_per_ms(device), "times": []}
-    found["first_calls"] = first_calls(options, works)
-    torch.cuda.empty_cache()
-    for row in in_turns(jobs_for(works, options.without), prepare, device, options.workers, options.timeout):
-        if isinstance(row, Lost):
-            print(f"{row.job[0]} on {row.job[1][0].name}: {row.reason}", file=sys.stderr)
-        elif "failure" in row:
-            print(row["failure"], file=sys.stderr)
-        else:
-            found["times"].append(row)
-            if options.json:
-                options.json.write_text(json.dumps(found))
-    return found
-
-
 def best_of(work: Workload, times: list[Row]) -> dict[str, Row]:
     """Each library's fastest row. One whose result differs from the median is named and left out."""
     rows = sorted((row for row in times if row["work"] == repr(work)), key=lambda row: -row["ms"])
@@ -204,12 +180,6 @@ def best_of(work: Workload, times: list[Row]) -> dict[str, Row]:
         else:
             print(f"{row['form']} on {work.name}, {row['layout']}: its result differs", file=sys.stderr)
     return best
-
-
-def lead(best: dict[str, Row], peers: tuple[str, ...]) -> float | None:
-    """The fastest of these peers' time over ours."""
-    times = [best[peer]["ms"] for peer in peers if peer in best]
-    return min(times) / best[OURS]["ms"] if times and OURS in best else None
 
 
 def report_section(results: dict[Workload, dict[str, Row]], copy: float) -> None:
@@ -238,7 +208,7 @@ def report(found: dict[str, Any]) -> None:
             sections[work.section][work] = best
     for results in sections.values():
         report_section(results, found["copy"])
-    lines = [("section", "ours against", "cases", "geometric mean", "at worst")]
+    leads = {}
     rivals = {"ATen, cuDNN and Flex": ("aten", "cudnn", FLEX), "FlashAttention 4": (FLASH,), "the best": PEERS}
     for section, results in sections.items():
         figures = {
@@ -249,38 +219,27 @@ def report(found: dict[str, Any]) -> None:
         if section == DECODING:
             large = [(w, best[OURS]) for w, best in results.items() if w.cache_bytes > LARGE_CACHE and OURS in best]
             figures["a copy, over 64 MB"] = [work.cache_bytes / row["ms"] / found["copy"] for work, row in large]
-        for label, ratios in figures.items():
-            if ratios:
-                mean = statistics.geometric_mean(ratios)
-                lines.append((section, label, str(len(ratios)), f"{mean:.2f}", f"{min(ratios):.2f}"))
-    print(f"\n{table(lines)}\n")
+        leads |= {(section, label): ratios for label, ratios in figures.items()}
+    print(f"\n{means(leads)}\n")
     for section, seconds in found["first_calls"].items():
         print(f"first call with nothing compiled, {section}: {seconds:.1f} s")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seed", type=int, default=0, help="picks the lengths")
-    parser.add_argument("--only", default="", metavar="TEXT", help="the workloads with this in their section or name")
+    parser = parser_for(__doc__, timeout=90)
     parser.add_argument("--without", action="append", default=[], choices=[*PEERS, OURS], help="leave a library out")
-    parser.add_argument("--scale", type=float, default=1.0, help="multiplies every length")
-    parser.add_argument("--device")
-    parser.add_argument("--workers", type=int, help="processes that compile")
-    parser.add_argument("--timeout", type=float, default=90, help="seconds for one job to compile")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every time here")
-    parser.add_argument("--load", type=Path, metavar="FILE", help="show what --json wrote, and time nothing")
     parser.add_argument("--first-call", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.load:
-        return report(json.loads(options.load.read_text()))
+        return report(load(parser, options.load))
     works = [work for work in workloads(options.seed, options.scale) if options.only in f"{work.section} {work.name}"]
     if not works:
         parser.error(f"no workload has {options.only!r} in its section or name; try {MASKED!r} or {DECODING!r}")
-    if (device := resolve_device(options.device)).type != "cuda":
-        parser.error("this needs a GPU; --load shows an earlier run")
+    device = gpu(parser, options)
     if options.first_call is not None:
         return print(first_call(works[options.first_call], device))
-    return report(run(options, works, device))
+    more = {"copy": copy_bytes_per_ms(device), "first_calls": first_calls(options, works)}
+    return report(time_jobs(jobs_for(works, options.without), prepare, device, options, **more))
 
 
 if __name__ == "__main__":

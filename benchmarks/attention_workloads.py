@@ -1,18 +1,17 @@
 """The seeded calls that benchmarks/attention.py times, and the ways in which a library can be given each."""
 
 import itertools
-import random
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from comparison import Arguments, Lengths
 from torch import Tensor
 
 import popcorn
 from popcorn._runtime.offsets import known_offsets
 
 MASKED, PLAIN, DECODING = "masked", "plain causal", "decoding"
-Arguments = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -60,22 +59,9 @@ class Workload:
 
 def workloads(seed: int, scale: float = 1.0) -> list[Workload]:
     """`scale` shrinks every length, for a rehearsal."""
-    rng = random.Random(seed)
+    lengths = Lengths(seed, scale)
+    about, sized, rows, documents = lengths.about, lengths.sized, lengths.rows, lengths.documents
     llama, small, gemma, oss = (32, 8, 128, 128), (32, 8, 64, 64), (8, 4, 256, 256), (64, 8, 64, 64)
-
-    def sized(tokens: float) -> int:
-        return max(1, int(tokens * scale))
-
-    def rows(count: int, longest: int, least: float) -> tuple[int, ...]:
-        return sized(longest), *(sized(longest * rng.uniform(least, 1)) for _ in range(count - 1))
-
-    def documents(total: int, mean: float, spread: float) -> tuple[int, ...]:
-        lengths = [rng.lognormvariate(0, spread) for _ in range(round(total / mean))]
-        return tuple(sized(total * n / sum(lengths)) for n in lengths)
-
-    def about(tokens: int) -> int:
-        return int(tokens * rng.uniform(0.85, 1.15))
-
     found = [
         Workload(MASKED, "padded on the right", llama, rows(8, about(2048), 0.3), "right"),
         Workload(MASKED, "padded on the left", small, rows(4, about(4096), 0.1), "left"),

@@ -36,6 +36,7 @@ class _Counter(torch.overrides.TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def compiled(spec: Spec) -> Callable[..., Any]:
+def compiled(spec: Spec, fn: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """`fn`, which is the reference by default."""
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
-    return torch.compile(spec.reference, dynamic=False)
+    return torch.compile((lambda *values: fn(*values)) if fn else spec.reference, dynamic=False)

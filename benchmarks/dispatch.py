@@ -1,10 +1,14 @@
 """Grades automatic dispatch, and times it beside each candidate and the reference, on cases that have no record.
 
-    python benchmarks/dispatch.py [OP ...] [--cases N] [--compile] [--seed N] [--device D] [--json FILE]
+    python benchmarks/dispatch.py [OP ...] [--cases N] [--compile] [--paths] [--without NAME] [--seed N] [--json FILE]
     python benchmarks/dispatch.py --load FILE
 
 Times are the harness's: a cold L2 cache, and device and host time combined as dispatch ranks them. Whatever comes
 within twice the best time is timed in three rounds, and its least time counts.
+
+`--paths` also calls each op through its `popcorn.nn` module, `torch.compile` and a CUDA graph, and lists the gaps to
+the fastest peer, worst first. A peer is any candidate but Popcorn's own kernels. Under a graph the peer is captured
+too, and under `torch.compile` it is the compiled reference, unless that loops over tokens.
 """
 
 import argparse
@@ -21,6 +25,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from call_paths import MODULES, ModuleStep, graphed
 from contenders import COMPILED, compiled, loops_over_tokens
 
 import popcorn
@@ -36,15 +41,18 @@ from popcorn.bench._stores import known_records
 from popcorn.bench._timing.timer import Step, measure
 from popcorn.bench._workers.run import TIMEOUT
 from popcorn.bench._workers.turns import Lost, in_turns
+from popcorn.impls import FIRST_PARTY
 from popcorn.spec._binding import differentiable
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
 
 AUTO = "auto"
+PLAIN, MODULE, GRAPH = "plain call", "popcorn.nn", "CUDA graph"
 WIDTHS = ("hidden", "vocab")
 MOST_WORK = 2**27  # the float64 reference has to fit, in the memory of one process among many
 MOST_LOOPED_TOKENS = 512
 ROUNDS, CLOSE = 3, 2.0  # one timing of the host has differed from the next by half
+NOTICEABLE = 1.03  # a smaller gap is within the noise
 BARRED = ("failed", "unavailable", "unsupported")
 Row = dict[str, Any]
 
@@ -79,7 +87,7 @@ def draw_cases(names: Sequence[str], kind: str, count: int, seed: int) -> list[t
     return sorted(itertools.islice(filter(None, turns), count), key=lambda job: job[0])
 
 
-def prepare(with_compile: bool, job: tuple[str, Case], device: torch.device) -> Callable[[], Iterator[Row]]:
+def prepare(options: argparse.Namespace, job: tuple[str, Case], device: torch.device) -> Callable[[], Iterator[Row]]:
     name, case = job
     op = popcorn.KERNELS[name]
     spec, row = op._spec, {"op": name, "case": str(case), "wrong": None, "ms": {}, "errors": {}}
@@ -93,28 +101,61 @@ def prepare(with_compile: bool, job: tuple[str, Case], device: torch.device) -> 
     explanation = op.explain(**arguments).as_dict()
     row["choice"] = explanation["winner"]
     names = [candidate["name"] for candidate in explanation["candidates"] if candidate["evidence"] not in BARRED]
+    names = [name for name in names if name == row["choice"] or not {name, name.partition(":")[0]} & {*options.without}]
     functions = {AUTO: op, **{backend: functools.partial(op, backend=backend) for backend in names}}
-    functions |= {COMPILED: compiled(spec)} if with_compile and not loops_over_tokens(spec) else {}
-    for fn in functions.values():
+    functions |= {COMPILED: compiled(spec)} if options.compile and not loops_over_tokens(spec) else {}
+    traced = compiled(spec, op) if options.paths else None
+    for fn in filter(None, [*functions.values(), traced]):
         with contextlib.suppress(Exception):  # reported below
             Step(spec, fn, arguments, case.grad)()
 
     def timed() -> Iterator[Row]:
         values = draw(spec, case, device)
-        ms, contending = row["ms"], list(functions)
+        ms, device_ms, contending = row["ms"], {}, list(functions)
         for _ in range(ROUNDS):
             for label in contending:
                 try:
-                    took = measure(Step(spec, functions[label], values, case.grad)).cost_ms
-                    ms[label] = min(took, ms.get(label, math.inf))
+                    timing = measure(Step(spec, functions[label], values, case.grad))
+                    ms[label], device_ms[label] = min(timing.cost_ms, ms.get(label, math.inf)), timing.device_ms
                 except Exception as error:
                     row["errors"][label] = one_line(error)
             contending = [
                 label for label in ms if label in (AUTO, row["choice"]) or ms[label] < CLOSE * min(ms.values())
             ]
+        if traced and AUTO in ms and (peers := [label for label in ms if is_peer(label)]):
+            time_paths(values, min(peers, key=ms.get), min(peers, key=device_ms.get))
         yield row
 
+    def time_paths(values: dict[str, Any], peer: str, peer_on_device: str) -> None:
+        """Gives the row, for each path, our time, its rival and the rival's time."""
+
+        def step(fn: Callable[..., Any]) -> Step:
+            return Step(spec, fn, values, case.grad)
+
+        def least(path: str, make: Callable[[], Step | None]) -> float | None:
+            try:
+                return (made := make()) and min(measure(made).cost_ms for _ in range(ROUNDS))
+            except Exception as error:
+                row["errors"][path] = one_line(error)
+                return None
+
+        def replayed(label: str) -> float | None:
+            return least(f"{GRAPH} of {label}", lambda: graphed(spec, step(functions[label]), values))
+
+        ms, rival = row["ms"], COMPILED if COMPILED in row["ms"] else peer
+        paths = {PLAIN: (ms[AUTO], peer, ms[peer])}
+        paths[COMPILED] = least(f"{COMPILED} of the op", lambda: step(traced)), rival, ms[rival]
+        if name in MODULES:
+            paths[MODULE] = least(MODULE, lambda: ModuleStep(spec, values, case.grad)), peer, ms[peer]
+        if device.type == "cuda":
+            paths[GRAPH] = replayed(AUTO), peer_on_device, replayed(peer_on_device)
+        row["paths"] = {path: found for path, found in paths.items() if all(found)}
+
     return timed
+
+
+def is_peer(label: str) -> bool:
+    return label not in (AUTO, COMPILED) and label.partition(":")[0] not in FIRST_PARTY
 
 
 def best_of(row: Row, backend: str | None = None) -> float | None:
@@ -148,10 +189,21 @@ def report(rows: list[Row]) -> None:
     print(f"\nAutomatic dispatch was wrong on {sum(bool(row['wrong']) for row in rows)} of {len(rows)} cases.")
 
 
+def report_paths(rows: list[Row]) -> None:
+    gaps = [(ms / theirs, path, rival, ms, row) for row in rows for path, (ms, rival, theirs) in row["paths"].items()]
+    lines = [("ours / peer", "path", "op", "case", "choice", "ours", "peer")]
+    for gap, path, rival, ms, row in sorted(gaps, key=lambda found: -found[0]):
+        if gap > NOTICEABLE:
+            lines.append((f"{gap:.2f}", path, row["op"], row["case"], row["choice"], duration(ms), rival))
+    paths = dict.fromkeys(path for _, path, *_ in gaps)
+    means = [summary(path, (gap for gap, own, *_ in gaps if own == path)) for path in paths]
+    print(f"\n{table(lines)}\n\n{table([('ours / peer', 'cases', 'geometric mean', 'least', 'most'), *means])}")
+
+
 def run(options: argparse.Namespace) -> Iterator[Row]:
     device = resolve_device(options.device)
     jobs = draw_cases(options.ops or list(popcorn.KERNELS), device.type, options.cases, options.seed)
-    for found in in_turns(jobs, functools.partial(prepare, options.compile), device, timeout=options.timeout):
+    for found in in_turns(jobs, functools.partial(prepare, options), device, options.workers, options.timeout):
         if isinstance(found, Lost):
             print(f"{found.job[0]} on {found.job[1]} was not timed: {found.reason}", file=sys.stderr)
         else:
@@ -163,18 +215,24 @@ def main() -> None:
     parser.add_argument("ops", nargs="*", metavar="OP")
     parser.add_argument("--cases", type=int, default=200)
     parser.add_argument("--compile", action="store_true", help="also time torch.compile of the reference")
+    parser.add_argument("--paths", action="store_true", help="also time the other ways to call; implies --compile")
+    parser.add_argument("--without", action="append", default=[], metavar="NAME", help="leave a candidate out")
+    parser.add_argument("--workers", type=int, help="processes that compile")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device")
     parser.add_argument("--timeout", type=float, default=TIMEOUT, help="seconds for one job to compile and tune")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every time here")
     parser.add_argument("--load", type=Path, metavar="FILE", help="show what --json wrote, and time nothing")
     options = parser.parse_args()
+    options.compile |= options.paths
     rows = json.loads(options.load.read_text()) if options.load else []
     for row in () if options.load else run(options):
         rows.append(row)
         if options.json:
             options.json.write_text(json.dumps(rows))
     report(sorted(rows, key=lambda row: row["op"]))
+    if with_paths := [row for row in rows if "paths" in row]:
+        report_paths(with_paths)
     if any(row["wrong"] for row in rows):
         raise SystemExit(1)
 

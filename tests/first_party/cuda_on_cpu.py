@@ -15,7 +15,12 @@ from popcorn._runtime import tensor_maps
 from popcorn._runtime.nvrtc_kernel import Kernel
 from popcorn.impls.cuda.common.teams import capacity
 
-STAND_INS = {"ptx.cuh": "cuda_on_cpu.h", "hopper_ptx.cuh": "hopper_on_cpu.h", "warp_ptx.cuh": "warps_on_cpu.h"}
+STAND_INS = {
+    "ptx.cuh": "cuda_on_cpu.h",
+    "hopper_ptx.cuh": "hopper_on_cpu.h",
+    "warp_ptx.cuh": "warps_on_cpu.h",
+    "fragment_ptx.cuh": "fragments_on_cpu.h",
+}
 GPUS = {
     "sm_80": SimpleNamespace(major=8, shared_memory_per_block_optin=163 * 1024),
     "sm_86": SimpleNamespace(major=8, shared_memory_per_block_optin=99 * 1024),
@@ -70,6 +75,7 @@ class Launch:
         table = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         stores = [tensor.untyped_storage() for tensor in tensors if tensor is not None and tensor.numel()]
         ends = [end for store in stores for end in (store.data_ptr(), store.data_ptr() + store.nbytes())]
+        ends = ends or [1, 2**63]  # pointers inside a structure come with no tensors to bound them
         together = blocks if self.early else self.cluster  # attention's blocks wait for each other
         sizes, extents = (blocks, self.threads, self.shared, together), (ctypes.c_void_p * (len(ends) + 2))(*ends)
         fault = _compiled(self.kernel, self.variant, self.arch)(*sizes, table, extents)

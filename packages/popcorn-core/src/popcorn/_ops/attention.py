@@ -19,6 +19,7 @@ from popcorn._ops._common import (
     share_heads,
     wide,
 )
+from popcorn._ops._needed import unpadded
 from popcorn._ops._padding import ends_in, padded, starts_in
 from popcorn._ops._shapes import Shape
 from popcorn.spec import Float, Int, Mask, MixedFloat, Rule, Size, Tries, Values, offsets_into
@@ -77,6 +78,17 @@ def log_denominator(scores: Tensor, sinks: Tensor | None) -> Tensor:
     return scores.masked_fill(blind, 0).logsumexp(-1).masked_fill(blind[..., 0], -torch.inf)
 
 
+def _keys_read(batch: int, seq: int, kv_seq: int, window: int | None, kv_starts: object, kv_ends: object) -> float:
+    return min(unpadded(batch, kv_starts, kv_ends), (seq + window - 1) / max(1, kv_seq) if window else 1)
+
+
+def _scores_left(
+    batch: int, causal: bool, q_starts: object, q_ends: object, kv_starts: object, kv_ends: object
+) -> float:
+    """Causal queries that outnumber their keys see none."""
+    return unpadded(batch, q_starts, q_ends) * unpadded(batch, kv_starts, kv_ends) ** (1 + causal)
+
+
 def _pads_after(ends: Tensor | None, size: int) -> Tensor | int:
     return 0 if ends is None else size - ends[:, None, None, None]
 
@@ -89,6 +101,12 @@ def _pads_after(ends: Tensor | None, size: int) -> Tensor | int:
     flops=lambda batch, q_heads, seq, kv_seq, head_dim, value_dim: (
         2 * batch * q_heads * seq * kv_seq * (head_dim + value_dim)
     ),
+    needed={
+        "q": lambda batch, q_starts, q_ends: unpadded(batch, q_starts, q_ends),
+        "k": _keys_read,
+        "v": _keys_read,
+        "flops": _scores_left,
+    },
 )
 def attn(
     q: Float[Tensor, "batch seq q_heads head_dim", padded(QUERIES, "q_starts", "q_ends")],

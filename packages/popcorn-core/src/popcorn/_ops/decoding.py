@@ -18,6 +18,7 @@ from popcorn._ops._common import (
     positive,
     wide,
 )
+from popcorn._ops._needed import each
 from popcorn._ops._projection import Projected, project, projection_flops
 from popcorn._ops._shapes import Shape
 from popcorn._ops.activations import geglu, swiglu
@@ -151,6 +152,7 @@ _ROTARY = {"cos": True, "sin": True}
     ],
     options=[_ROTARY, {**_ROTARY, "q_norm_weight": True, "k_norm_weight": True}, {}],
     updates=["k_cache", "v_cache"],
+    needed=each(lambda kv_seq: 1 / kv_seq, "k_cache", "v_cache"),
 )
 def rope_cache_update(
     q: Float[Tensor, "batch q_heads head_dim", constant],
@@ -244,6 +246,7 @@ _RATE = Values("lies in (0, 1), unless A_log is given", lambda z, A_log: 3 * z i
         {"state": torch.float32, "g": torch.float32, "normalize": True},
     ],
     updates=["state"],
+    needed={"state": lambda active: 1 if active else 2},  # read, and written back where a row is active
 )
 def gated_delta_rule_update(
     q: DeltaKeys,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from popcorn._ops._common import MODERATE, WEIGHT, packed_lengths, positive, wide
+from popcorn._ops._needed import busy_groups, each, rows_used
 from popcorn._ops._projection import INPUT_FIRST
 from popcorn._ops._shapes import Shape, sequences
 from popcorn._ops.activations import swiglu
@@ -42,6 +43,7 @@ def by_group(x: Tensor, weight: Tensor, sizes: list[int]) -> Tensor:
         {"groups": 8, "inner": 4096, "cols": 6400, "tokens": (2, 128, 2048, 16384)},
     ],
     flops=lambda tokens, inner, cols: 2 * tokens * inner * cols,
+    needed={"weight": busy_groups},
 )
 def grouped_matmul(
     x: Float[Tensor, "tokens inner", MODERATE],
@@ -82,6 +84,10 @@ def _choices(z: Tensor, rng: torch.Generator, experts: int, skew: float = 0.0) -
     return scores.topk(top_k).indices.clamp_max(experts)
 
 
+def _chosen_experts(tokens: int, top_k: int, experts: int) -> float:
+    return rows_used(experts, tokens, top_k)
+
+
 CHOICES = Values(
     "holds distinct experts for each token, or the number of experts in a slot that has none",
     lambda z, rng, experts: _choices(z, rng, experts),
@@ -99,6 +105,7 @@ CHOICES = Values(
     # Routers take their softmax in float32, and some leave it so.
     options=[{}, {"routing_weights": torch.float32}],
     flops=lambda tokens, top_k, hidden, intermediate: 6 * tokens * top_k * hidden * intermediate,
+    needed=each(_chosen_experts, "gate_up_weight", "down_weight"),
 )
 def moe(
     x: Tokens,
@@ -137,6 +144,7 @@ def _biased(x: Tensor, weight: Tensor, bias: Tensor, sizes: list[int]) -> Tensor
     shapes=[{**model, "tokens": (1, 64, 256, 4096)} for model in (*MODELS[:2], GPT_OSS)],
     options=[{}, {"routing_weights": torch.float32}],
     flops=lambda tokens, top_k, hidden, intermediate: 6 * tokens * top_k * hidden * intermediate,
+    needed=each(_chosen_experts, "gate_up_weight", "gate_up_bias", "down_weight", "down_bias"),
 )
 def clamped_moe(
     x: Tokens,
@@ -183,6 +191,12 @@ UNTIED = Values("", _spread, {"large": lambda z: 16 * _spread(z), "crowded": lam
     requires=[Rule("top_k must lie between 1 and experts", lambda top_k, experts: 1 <= top_k <= experts)],
     shapes=sequences(*MODELS, lengths=[(1, 1), (64, 1), (1, 256), (2, 2048)]),
     flops=lambda batch, seq, top_k, hidden, intermediate: 6 * batch * seq * top_k * hidden * intermediate,
+    needed=each(
+        lambda batch, seq, top_k, experts: rows_used(experts, batch * seq, top_k),
+        "gate_weight",
+        "up_weight",
+        "down_weight",
+    ),
 )
 def momoe(
     x: Float[Tensor, "batch seq hidden", MODERATE],

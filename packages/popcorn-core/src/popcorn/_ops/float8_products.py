@@ -15,6 +15,7 @@ from popcorn._ops._float8 import (
     scale_shape,
     without_autocast,
 )
+from popcorn._ops._needed import busy_groups
 from popcorn._ops._projection import LinearBias, LinearWeight, Projected, projection_flops
 from popcorn._ops.experts import by_group
 from popcorn._ops.linear import product_flops
@@ -88,6 +89,7 @@ def fp8_matmul(
     options=[{}, {"a": _E5M2}],
     flops=lambda tokens, inner, cols: 2 * tokens * inner * cols,
     float8="inputs",
+    needed={"b": busy_groups},
 )
 def fp8_grouped_matmul(
     a: Float8[Tensor, "tokens inner", BYTES],

@@ -29,6 +29,10 @@ def self_attention_flops(batch: int, seq: int, q_heads: int, head_dim: int) -> i
     return 4 * batch * q_heads * seq * seq * head_dim
 
 
+_CAUSAL = {"flops": lambda: 1 / 2}
+_REMEMBERED = 16  # keys; the gates that the harness draws leave about a twentieth of a weight after so many
+
+
 def gate_sums(g: Tensor) -> Tensor:
     """g_(j+1) + … + g_i at (i, j), for g of [..., seq]. A difference of running sums would lose small gates."""
     return g[..., None].expand(*g.shape, g.shape[-1]).tril(-1).cumsum(-2)
@@ -67,6 +71,7 @@ def _carried_scores(q: Tensor, k: Tensor, carry: Callable[..., Tensor], *control
     ),
     options=[{"g": torch.float32}],
     flops=self_attention_flops,
+    needed={"flops": lambda seq: min(1 / 2, _REMEMBERED / max(1, seq))},
 )
 def forgetting_attn(q: Queries, k: Keys, v: Contents, g: Gates, softmax_scale: Scale = None) -> Outputs:
     """Causal attention with a forget gate for each token and query head.
@@ -90,6 +95,7 @@ def forgetting_attn(q: Queries, k: Keys, v: Contents, g: Gates, softmax_scale: S
     ],
     options=[{"g": torch.float32}],
     flops=self_attention_flops,
+    needed=_CAUSAL,
 )
 def wall_attn(
     q: Queries,
@@ -132,6 +138,7 @@ REFLECTION = Values(
     ],
     options=[{"w": torch.float32, "beta": torch.float32}],
     flops=self_attention_flops,
+    needed=_CAUSAL,
 )
 def path_attn(
     q: Queries,
@@ -169,6 +176,7 @@ def path_attn(
     shapes=sequences({"heads": 8, "head_dim": 64}, {"heads": 16, "head_dim": 128}, lengths=_LENGTHS),
     options=[{"beta": True}],
     flops=lambda batch, seq, heads, head_dim: 2 * self_attention_flops(batch, seq, heads, head_dim),
+    needed={"flops": lambda: 3 / 8},  # causal, and its two steps share their scores
 )
 def deltaformer(
     q: Float[Tensor, "batch seq heads head_dim", QUERIES],

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from popcorn._ops._common import MODERATE, NORMAL, WEIGHT, positive, wide
+from popcorn._ops._needed import rows_used
 from popcorn._ops._projection import (
     INPUT_FIRST,
     MLPS,
@@ -113,6 +114,7 @@ def matmul(
         {"vocab": 128256, "hidden": 2048},
         lengths=[(1, 1), (64, 1), (2, 512), (4, 4096)],
     ),
+    needed={"weight": lambda batch, seq, vocab: rows_used(vocab, batch * seq)},
 )
 def embedding(
     weight: Float[Tensor, "vocab hidden", NORMAL], indices: Int[Tensor, "batch seq", indices_into("vocab")]

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from popcorn._ops._common import LOGITS, MODERATE, NORMAL, WEIGHT, Softcap, positive, wide
+from popcorn._ops._needed import each, tokens_kept
 from popcorn._ops._shapes import VOCABULARIES, rows_by
 from popcorn.spec import Float, Int, MixedFloat, Rule, Tries, indices_into
 from popcorn.spec._contract import declare
@@ -33,7 +34,11 @@ CROSS_ENTROPY_RULES = [
 ]
 
 
-@declare(requires=CROSS_ENTROPY_RULES, shapes=rows_by("vocab", VOCABULARIES, rows="tokens", most=2**29))
+@declare(
+    requires=CROSS_ENTROPY_RULES,
+    shapes=rows_by("vocab", VOCABULARIES, rows="tokens", most=2**29),
+    needed={"logits": tokens_kept},
+)
 def cross_entropy(
     logits: Float[Tensor, "tokens vocab", LOGITS],
     labels: Labels,
@@ -84,6 +89,7 @@ def reduce_tokens(losses: Tensor, counted: Tensor, reduction: str) -> Tensor:
         {"hidden": 2304, "vocab": 256000, "tokens": (256, 2048)},
     ],
     flops=lambda tokens, vocab, hidden: 2 * tokens * vocab * hidden,
+    needed=each(tokens_kept, "x", "flops"),
 )
 def linear_cross_entropy(
     x: Float[Tensor, "tokens hidden", MODERATE],

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from popcorn._ops._common import LOGITS, NORMAL, positive, wide
 from popcorn._ops._diagnostics import without_gradient
+from popcorn._ops._needed import tokens_kept
 from popcorn._ops._shapes import Shape
 from popcorn.spec import Bool, Float, Int, MixedFloat, Rule, Tries, Values, constant, indices_into
 from popcorn.spec._contract import declare
@@ -39,6 +40,11 @@ SHAPES: list[Shape] = [
 ]
 
 
+def _scored(batch: int, response: int, mask: object) -> float:
+    """The share of the logits that count: not the last position's, nor those of masked tokens."""
+    return response / (response + 1) * (tokens_kept(batch * response) if mask else 1)
+
+
 def _chosen_logp(logits: Tensor, ids: Tensor, temperature: float = 1.0) -> Tensor:
     log_p = (wide(logits[:, :-1]) / temperature).log_softmax(-1)
     return log_p.gather(-1, ids.long()[..., None])[..., 0]
@@ -53,7 +59,11 @@ def _masked(x: Tensor, mask: Tensor | None) -> Tensor:
     return x if mask is None else x * mask.detach().to(x.dtype)
 
 
-@declare(requires=[positive("vocab"), positive("temperature")], shapes=SHAPES)
+@declare(
+    requires=[positive("vocab"), positive("temperature")],
+    shapes=SHAPES,
+    needed={"logits": _scored},
+)
 def selective_log_softmax(
     logits: Float[Tensor, "batch response+1 vocab", LOGITS],
     input_ids: Ids,
@@ -73,7 +83,12 @@ def selective_log_softmax(
     return logp if mask is None else torch.where(mask, logp, 0)
 
 
-@declare(requires=[positive("vocab")], shapes=SHAPES, options=[{"ref_logp": torch.float32}])
+@declare(
+    requires=[positive("vocab")],
+    shapes=SHAPES,
+    options=[{"ref_logp": torch.float32}],
+    needed={"logits": lambda batch, response, completion_mask: _scored(batch, response, completion_mask)},
+)
 def grpo(
     logits: Policy,
     ref_logp: LogProbabilities,
@@ -105,6 +120,7 @@ def grpo(
     ],
     shapes=SHAPES,
     options=[{"old_logp": torch.float32, "ref_logp": torch.float32}],
+    needed={"logits": lambda batch, response, completion_mask: _scored(batch, response, completion_mask)},
 )
 def grpo_offpolicy(
     logits: Policy,

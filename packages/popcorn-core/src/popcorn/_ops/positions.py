@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from popcorn._ops._common import UNIT, wide
+from popcorn._ops._needed import each
 from popcorn._ops._shapes import sequences
 from popcorn.spec import Float, MixedFloat, Rule, Tries, Values, constant
 from popcorn.spec._contract import declare
@@ -81,6 +82,7 @@ SECTIONS = Rule(
         lengths=LENGTHS,
     ),
     backward_elements=_gradients_in_and_out,
+    needed=each(lambda: 1 / 3, "cos", "sin"),
 )
 def qwen2vl_mrope(
     q: Queries, k: Keys, cos: Tables, sin: Tables, mrope_section: Annotated[list[int], Tries(_usual_sections)]

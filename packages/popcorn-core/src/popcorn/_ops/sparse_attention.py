@@ -71,6 +71,7 @@ _NSA_MODELS: list[Shape] = [
     flops=lambda batch, q_heads, seq, kv_seq, head_dim, value_dim: (
         2 * batch * q_heads * seq * kv_seq * (head_dim + value_dim)
     ),
+    needed={"flops": lambda: 1 / 2},  # causal
 )
 def nsa_compression(
     q: Float[Tensor, "batch seq q_heads head_dim", MODERATE],
@@ -160,6 +161,7 @@ LEANING_QUERIES = Values("", _leaning_queries, {"large": lambda z, kv_heads: 3 *
     flops=lambda batch, q_heads, seq, head_dim, block_count, block_size, window_size: (
         4 * batch * q_heads * seq * head_dim * (seq / block_size + min(seq, block_count * block_size + window_size))
     ),
+    needed={"flops": lambda: 1 / 2},  # causal
 )
 def nsa(
     q: Float[Tensor, "batch seq q_heads head_dim", LEANING_QUERIES],

@@ -215,6 +215,7 @@ def kernel(reference: Callable[..., Any] | None = None, /, **declaration: Any) -
     options: the optional arguments to measure with, as dicts; True stands for a tensor that is present.
     flops: the forward pass's matrix FLOPs, as a function of the dimensions.
     backward_elements: how many the backward pass has to move, if it need not read the inputs again; likewise.
+    needed: by a tensor's name, or "flops", the share of it that a call needs, as of a table that it indexes; likewise.
     updates: the names of the tensors that it writes in place.
     float8: "inputs" or "results", for an op that rounds those to 8 bits.
     """

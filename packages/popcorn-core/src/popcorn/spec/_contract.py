@@ -37,6 +37,7 @@ class Spec:
         as True (present) or as a dtype.
     flops: matrix FLOPs of the forward pass, for ops that are not bound by memory.
     backward_elements: how many the backward pass has to move, for ops that need not read their inputs again.
+    needed: by a tensor's name, or "flops", the share of it that a call needs, where that is not all of it once.
     updates: the tensors that the op writes in place. Such an op has no gradient.
     float8: what an op rounds to 8 bits. Its "inputs" can be rounded exactly, and "results" only up to near ties.
     """
@@ -49,6 +50,7 @@ class Spec:
     options: Sequence[Mapping[str, Any]] = ({},)
     flops: Callable[..., float] | None = None
     backward_elements: Callable[..., float] | None = None
+    needed: Mapping[str, Callable[..., float]] = field(default_factory=dict)
     updates: Sequence[str] = ()
     absent: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     float8: Literal["inputs", "results"] | None = None
@@ -128,9 +130,10 @@ class Spec:
             if param.type.dtypes[-1].is_floating_point and not param.type.constant:
                 raise TypeError(f"{self.name}: an op that writes in place has no gradient; mark {name} as constant")
         known = {*self.dims, *self.derived, *self.tensors, *self.scalars, "dtype", "grad"}
-        used = {
-            name for fn in (*self.derived.values(), self.flops, self.backward_elements) if fn for name in wanted(fn)
-        }
+        formulas = *self.derived.values(), self.flops, self.backward_elements, *self.needed.values()
+        used = {name for fn in formulas if fn for name in wanted(fn)}
+        if unknown := set(self.needed) - {*self.tensors, "flops"}:
+            raise TypeError(f'{self.name}: needed takes the names of tensors and "flops", got {min(unknown)!r}')
         used |= {name for rule in self.requires for name in rule.facts}
         used |= {name for p in self.tensors.values() for axis in p.axes for name in axis.names}
         used |= {name for entry in (*self.shapes, *self.options, self.twins) for name in entry}

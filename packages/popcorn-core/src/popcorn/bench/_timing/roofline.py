@@ -39,9 +39,9 @@ LIMITS = {
 
 
 def least_bytes(spec: Spec, case: Case) -> int:
-    """Each input and output moved once; with `case.grad`, each one's gradient too.
+    """Each output, and what is needed of each input, moved once; with `case.grad`, each one's whole gradient too.
 
-    A kernel that gathers, or skips ignored labels, reads less. Most backward passes also read the inputs again.
+    Most backward passes also read the inputs again.
     """
     return sum(_traffic(spec, case))
 
@@ -65,7 +65,9 @@ def flops(spec: Spec, case: Case) -> float:
     trained = [name for name, dtype in case.dtypes if "float" not in dtype or not spec.tensors[name].type.constant]
     untrained = dict.fromkeys({*spec.dims_of([name for name, _ in case.dtypes])} - {*spec.dims_of(trained)}, 0)
     backward = 2 * ask(spec.flops, facts | untrained) if case.grad else 0
-    return (ask(spec.flops, facts) + backward) * _visible_share(facts, wanted(spec.flops))
+    return (
+        (ask(spec.flops, facts) + backward) * _visible_share(facts, wanted(spec.flops)) * _needed(spec, "flops", facts)
+    )
 
 
 def floor_ms(spec: Spec, case: Case, stack: Stack) -> float | None:
@@ -91,6 +93,10 @@ def impossible_below_ms(spec: Spec, case: Case, stack: Stack) -> float | None:
     return max(0.0, moved / limits.bytes_per_ms)
 
 
+def _needed(spec: Spec, name: str, facts: Facts) -> float:
+    return ask(spec.needed[name], facts) if name in spec.needed else 1
+
+
 def _visible_share(facts: Facts, names: Sequence[str]) -> float:
     """The part of an attention's scores that `causal` and `window` leave."""
     if "kv_seq" in names:
@@ -111,7 +117,7 @@ def _traffic(spec: Spec, case: Case) -> tuple[int, int]:
         param, shape = spec.tensors[name], spec.shape(name, facts)
         sizes = [1 if axis.broadcasts else n for axis, n in zip(param.axes, shape[param.leading :], strict=True)]
         size = math.prod([*shape[: param.leading], *sizes]) * facts[name].itemsize
-        inputs += size
+        inputs += round(size * _needed(spec, name, facts))
         gradients += size * (case.grad and facts[name].is_floating_point and not param.type.constant)
     outputs = [(math.prod(shape) * dtype.itemsize, dtype) for shape, dtype in _outputs(spec, case)]
     upstream = sum(size for size, dtype in outputs if case.grad and dtype.is_floating_point)

@@ -1,7 +1,9 @@
 """As a script, this grades inputs that the harness does not draw, in Triton's interpreter."""
 
 import re
+import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -35,6 +37,21 @@ def test_several_chunks_and_blocks_pass_in_the_interpreter():
     )
 
 
+def test_the_variants_pass_in_the_interpreter():
+    run(
+        "interpret",
+        f"rwkv7@batch=1,seq=40,{SHARED},key_dim=20,value_dim=16,r+w+k+v+a+b=fp16,{STATE},grad",
+        f"rwkv6@seq=40,heads=2,key_dim=8,value_dim=70,r+k+v+w+u=fp32,{PACKED},grad",
+        f"comba@batch=1,seq=40,{SHARED},key_dim=8,value_dim=8,q+k+v+p+g+beta=fp32,{STATE},grad",
+        f"gated_delta_product@seq=30,{SHARED},key_dim=8,value_dim=8,num_householder=3,q+k+v+g+beta=fp32,{PACKED},grad",
+        f"iplr_delta_rule@batch=1,seq=20,{SHARED},key_dim=8,value_dim=8,q+k+v+a+b+initial_state=fp32,grad",
+        f"rwkv7@seq=5,{SHARED},key_dim=8,value_dim=8,r+w+k+v+a+b=fp16,{PACKED}",
+        f"rwkv6@batch=2,seq=2,heads=2,key_dim=8,value_dim=8,r+k+v+w+u=fp32,{STATE}",
+        f"comba@batch=2,seq=2,{SHARED},key_dim=8,value_dim=8,q+k+v+p+g+beta=fp32,{STATE}",
+        f"gated_delta_product@batch=2,seq=2,{SHARED},key_dim=8,value_dim=8,num_householder=3,q+k+v+g+beta=fp32,{STATE}",
+    )
+
+
 def test_the_selective_scan_and_the_triangular_solve_pass_in_the_interpreter():
     scan = "selective_scan@seq=19,hidden=35,state_size=5,A+D+delta_bias=fp32,B+C+delta+x+z=fp16,delta_softplus=True"
     run(
@@ -61,8 +78,14 @@ def test_decoding_passes_in_the_interpreter():
 
 def test_extreme_gates_and_keys_pass_in_the_interpreter():
     pytest.importorskip("triton")
-    printed = run_python("-m", "first_party.test_recurrence_kernels", TRITON_INTERPRET="1")
+    printed = run_python("-m", "first_party.test_recurrence_kernels", "extremes", TRITON_INTERPRET="1")
     assert printed.count("passes") == len(EXTREME_CASES) * len(EXTREMES)
+
+
+def test_sequences_that_are_cut_pass_in_the_interpreter():
+    pytest.importorskip("triton")
+    printed = run_python("-m", "first_party.test_recurrence_kernels", "pieces", TRITON_INTERPRET="1")
+    assert printed.count("passes") == len(CUT_CASES)
 
 
 def racing_buffers(ttgir):
@@ -113,18 +136,50 @@ EXTREMES = [_resets, _steep_throughout, _alike_keys]
 EXTREME_CASES = [(op, dtype) for op in ("gated_delta_rule", "kda") for dtype in ("fp16", "fp32")]
 
 
-def main():
-    warnings.simplefilter("ignore")
-    complete_the_interpreter()
+ONE_HEAD = "heads=1,key_dim=8,value_dim=8"
+CUT_CASES = [
+    ("gated_delta_rule", f"batch=2,seq=100,{ONE_HEAD},v_heads=1,q+k+v+beta+g=fp32,{STATE},grad", None),
+    ("delta_rule", "batch=1,seq=100,heads=1,v_heads=1,key_dim=130,value_dim=4,q+k+v+beta=fp32,grad", None),
+    ("gla", f"batch=1,seq=100,{ONE_HEAD},q+k+v+g=fp32,{STATE},grad", None),
+    ("rwkv7", f"seq=150,{ONE_HEAD},v_heads=1,r+w+k+v+a+b=fp32,{PACKED},grad", [0, 5, 5, 117, 150]),
+]
+
+
+def _grade(op, arguments):
+    spec = popcorn.KERNELS[op]._spec
+    return Problem(spec, arguments, True).attempt(runner(spec, IMPLEMENTATIONS[op]["popcorn"]))
+
+
+def grade_pieces():
+    """With weak gates, so that what enters a piece still counts at its end."""
+    from popcorn.impls.triton.recurrences import carry, pieces
+
+    pieces.multiprocessors, pieces._FEWEST_CHUNKS, pieces._CLOSEST_SLOTS = lambda device: 132, 3, 2
+    for op, text, offsets in CUT_CASES:
+        spec = popcorn.KERNELS[op]._spec
+        arguments = draw(spec, parse_case(spec, text), CPU)
+        for gate in {"g", "w"} & set(arguments):
+            arguments[gate] *= 0.05
+        if offsets:
+            arguments["cu_seqlens"] = torch.tensor(offsets, dtype=torch.int32)
+        with mock.patch.object(carry, "join", wraps=carry.join) as join:
+            error = _grade(op, arguments)
+        assert join.call_count == 2
+        print(f"{op} passes in pieces: {error:.2f} of the allowance", flush=True)
+
+
+def grade_extremes():
     for op, dtype in EXTREME_CASES:
         spec = popcorn.KERNELS[op]._spec
         text = f"batch=1,seq=70,heads=1,v_heads=1,key_dim=16,value_dim=16,q+k+v+beta={dtype},g=fp32,{STATE},grad"
         for extreme in EXTREMES:
             arguments = draw(spec, parse_case(spec, text), CPU)
             extreme(arguments)
-            error = Problem(spec, arguments, True).attempt(runner(spec, IMPLEMENTATIONS[op]["popcorn"]))
+            error = _grade(op, arguments)
             print(f"{op} in {dtype} passes with {extreme.__name__}: {error:.2f} of the allowance", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    warnings.simplefilter("ignore")
+    complete_the_interpreter()
+    {"extremes": grade_extremes, "pieces": grade_pieces}[sys.argv[1]]()

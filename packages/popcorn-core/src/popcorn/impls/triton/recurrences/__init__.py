@@ -9,7 +9,17 @@ k_t·k_j (j < t) decayed from j to t. With β as a diagonal matrix,
     N = −L (I + β L)⁻¹        Y = (I + N β) (V − K̃ S)        O = c · Q̃ S + P β Y        S ← e^(Σg) S + K̂ᵀ β Y
 
 `scores` finds P and N for all chunks at once, `carry` takes S and its gradient from chunk to chunk, and `gradients`
-finds the rest for all chunks at once. `steps` goes token by token, for decoding.
+finds the rest for all chunks at once. `pieces` cuts long sequences, and `steps` goes token by token, for decoding.
+
+The variants change the rows of a chunk:
+
+- With several writes for each token, each write is a row. Only the first has the gate, and only the last the query.
+- A second key p reads in place of k, before the gate. With a bonus, it is the queries that read before the gate.
+- S_t = (Diag(e^(g_t)) + b_t p_tᵀ) S_(t−1) + k_t v_tᵀ has two rows for each token, which both read before their gate.
+  The even one reads with p and writes that along b; the odd one reads with q and writes v along k. With M for the
+  rows' decayed products, E for keeping the even rows, and V in the odd ones, their reads Z hold the outputs:
+
+      C = M (I − E M)⁻¹        Z = Q̃ S + C (E Q̃ S + V)        Y = E Z + V        S ← e^(Σg) S + K̂ᵀ Y
 """
 
 import torch
@@ -32,9 +42,19 @@ _TENSOR_MEMORY = Rule(
 )
 
 add = family(__name__)
+add("comba", "ops", _KEYS_IN_REGISTERS)
 add("delta_rule", "ops", _KEYS_IN_REGISTERS)
+add(
+    "gated_delta_product",
+    "ops",
+    _KEYS_IN_REGISTERS,
+    Rule(
+        "keeps a token in one chunk, so takes num_householder up to 16", lambda num_householder: num_householder <= 16
+    ),
+)
 add("gated_delta_rule", "ops", _KEYS_IN_REGISTERS)
 add("gla", "ops", _KEYS_IN_REGISTERS, _PACKED_GRADIENTS, _TENSOR_MEMORY)
+add("iplr_delta_rule", "ops", _KEYS_IN_REGISTERS)
 add("kda", "ops", _KEYS_IN_REGISTERS, _PACKED_GRADIENTS, _TENSOR_MEMORY)
 add("kda_gate", "kda_gate")
 add("lightning_attn", "ops", _KEYS_IN_REGISTERS)
@@ -50,6 +70,8 @@ add(
     Rule("holds all of B in registers, so takes state_dim from 1 to 256", lambda state_dim: 0 < state_dim <= 256),
 )
 add("retention", "ops", _KEYS_IN_REGISTERS)
+add("rwkv6", "ops", _KEYS_IN_REGISTERS, _PACKED_GRADIENTS, _TENSOR_MEMORY)
+add("rwkv7", "ops", _KEYS_IN_REGISTERS, _PACKED_GRADIENTS, _TENSOR_MEMORY)
 add(
     "selective_scan",
     "selective_scan",

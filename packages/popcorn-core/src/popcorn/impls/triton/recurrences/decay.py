@@ -38,13 +38,32 @@ def sum_head_gates(g, Decays, CHUNK: tl.constexpr):
 
 
 @triton.jit
+def load_earlier(Row, token, at_start):
+    """One of a chunk's rows as it stands before each token's own gate."""
+    return tl.load(Row + token - 1, token > 0, at_start)
+
+
+@triton.jit
+def _decays_between(coarse_to, fine_to, coarse, fine, dtype: tl.constexpr):
+    if dtype == tl.float32:
+        exponent = (coarse_to[:, None] - coarse[None, :]) + (fine_to[:, None] - fine[None, :])
+    else:
+        exponent = (coarse_to + fine_to)[:, None] - (coarse + fine)[None, :]
+    return tl.exp2(exponent)
+
+
+@triton.jit
 def pair_decays(coarse, fine, dtype: tl.constexpr):
     """The decay from j to t at (t, j). Above the diagonal it may be infinite."""
-    if dtype == tl.float32:
-        exponent = (coarse[:, None] - coarse[None, :]) + (fine[:, None] - fine[None, :])
-    else:
-        exponent = (coarse + fine)[:, None] - (coarse + fine)[None, :]
-    return tl.exp2(exponent)
+    return _decays_between(coarse, fine, coarse, fine, dtype)
+
+
+@triton.jit
+def early_pair_decays(Decays, coarse, fine, dtype: tl.constexpr, CHUNK: tl.constexpr):
+    """The decay from j to t − 1 at (t, j), from the rows that `sum_head_gates` filled."""
+    token = tl.arange(0, CHUNK)
+    coarse_to, fine_to = load_earlier(Decays + 2 * CHUNK, token, 0.0), load_earlier(Decays + 3 * CHUNK, token, 0.0)
+    return _decays_between(coarse_to, fine_to, coarse, fine, dtype)
 
 
 @triton.jit
@@ -76,23 +95,24 @@ def is_mild(first_half, second_half, dtype: tl.constexpr):
 
 
 @triton.jit
-def channel_decays(gates, CHUNK: tl.constexpr):
-    """The decays from the chunk's start and to its end."""
+def channel_decays(gates, CHUNK: tl.constexpr, EARLY: tl.constexpr = False):
+    """The decays from the chunk's start and to its end. With EARLY the former stops before each token's own gate."""
     row, col = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    return tl.exp2(product((col <= row).to(gates.dtype), gates)), tl.exp2(product((col > row).to(gates.dtype), gates))
+    passed = col < row if EARLY else col <= row
+    return tl.exp2(product(passed.to(gates.dtype), gates)), tl.exp2(product((col > row).to(gates.dtype), gates))
 
 
 @triton.jit
-def from_middles(gates, half, CHUNK: tl.constexpr):
+def from_middles(gates, half, CHUNK: tl.constexpr, EARLY: tl.constexpr = False):
     """The sum of the gates from the middle of each token's block of 2 · `half` tokens, negated before the middle."""
     row, col = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    signs = tl.where(col <= row, 1.0, 0.0) - tl.where(col < ((row & -half) | half), 1.0, 0.0)
+    signs = tl.where(col < row if EARLY else col <= row, 1.0, 0.0) - tl.where(col < ((row & -half) | half), 1.0, 0.0)
     return product(signs.to(gates.dtype), gates)
 
 
 @triton.jit
-def split_decays(gates, half, dtype: tl.constexpr, CHUNK: tl.constexpr):
-    """Splits the decay from j to t at the middle of their block, as late[t] · early[j].
+def split_decays(gates, half, dtype: tl.constexpr, CHUNK: tl.constexpr, EARLY: tl.constexpr = False):
+    """Splits the decay from j to t, or with EARLY to t − 1, at the middle of their block, as late[t] · early[j].
 
     Across the middle both factors are at most 1. Within a half one is above 1, so those pairs are left to smaller
     blocks unless the gates are mild. Returns the factors, the pairs that they serve (and their mirror images), and the
@@ -100,7 +120,8 @@ def split_decays(gates, half, dtype: tl.constexpr, CHUNK: tl.constexpr):
     """
     exponent, most = from_middles(gates, half, CHUNK), _headroom(dtype)
     mild = tl.max(tl.max(tl.abs(exponent), 1), 0) <= most
-    late, early = tl.exp2(tl.minimum(exponent, most)), tl.exp2(tl.minimum(-exponent, most))
+    to_read = from_middles(gates, half, CHUNK, True) if EARLY else exponent
+    late, early = tl.exp2(tl.minimum(to_read, most)), tl.exp2(tl.minimum(-exponent, most))
     distance = tl.arange(0, CHUNK)[:, None] ^ tl.arange(0, CHUNK)[None, :]
     pairs = (distance >= tl.where(mild, 1, half)) & (distance < 2 * half)
     return late, early, pairs, tl.where(mild, 0, half // 2)

@@ -117,6 +117,78 @@ def kda(
     return recurrence(q, k, v, g, beta, initial_state, cu_seqlens, softmax_scale, output_final_state)
 
 
+def gated_delta_product(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    num_householder: int = 1,
+    softmax_scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> Result:
+    return recurrence(q, k, v, g, beta, initial_state, cu_seqlens, softmax_scale, output_final_state)
+
+
+def comba(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    p: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    softmax_scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> Result:
+    return recurrence(q, k, v, g, beta, initial_state, cu_seqlens, softmax_scale, output_final_state, p)
+
+
+def iplr_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    initial_state: Tensor,
+    softmax_scale: float | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> Result:
+    return recurrence(q, k, v, None, None, initial_state, cu_seqlens, softmax_scale, True, a, b)
+
+
+def rwkv6(
+    r: Tensor,
+    k: Tensor,
+    v: Tensor,
+    w: Tensor,
+    u: Tensor,
+    softmax_scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> Result:
+    return recurrence(r, k, v, w, None, initial_state, cu_seqlens, softmax_scale, output_final_state, None, None, u)
+
+
+def rwkv7(
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    softmax_scale: float = 1.0,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> Result:
+    return recurrence(r, k, v, w, None, initial_state, cu_seqlens, softmax_scale, output_final_state, a, b)
+
+
 def mamba2_scan(
     x: Tensor,
     dt: Tensor,

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from popcorn._ops._sequences import Result
 from popcorn.impls._layout import Needs, Tensors
-from popcorn.impls.triton.recurrences.carry import carry_backward, carry_forward
+from popcorn.impls.triton.recurrences.carry import Cuts, carry_backward, carry_forward
 from popcorn.impls.triton.recurrences.fixed_gates import fixed_gates
 from popcorn.impls.triton.recurrences.gradients import token_gradients
 from popcorn.impls.triton.recurrences.scores import Prepared, prepare
-from popcorn.impls.triton.recurrences.sizes import sizes_of
+from popcorn.impls.triton.recurrences.sizes import Variant, sizes_of
 from popcorn.impls.triton.recurrences.steps import step_through
 from popcorn.plugin import dense, differentiable
 
@@ -33,34 +33,42 @@ def _fwd(
     offsets: Tensor | None,
     softmax_scale: float | None,
     output_final_state: bool,
+    *others: Tensor | None,
 ) -> tuple[Result, Tensors]:
+    """The `others` are the fields of a `Variant`."""
     q, k, v, g, beta, first, offsets = _dense(q, k, v, g, beta, first, offsets)
-    sizes = sizes_of(q, v, g, beta, offsets)
+    variant = Variant(*_dense(*others))
+    sizes = sizes_of(q, v, g, beta, offsets, variant)
     scale = sizes.key_dim**-0.5 if softmax_scale is None else float(softmax_scale)
-    out, last = torch.empty_like(v), None
+    out, last = v.new_empty((*q.shape[:2], *v.shape[2:])), None
     if output_final_state:
         last = v.new_empty((sizes.sequences, sizes.v_heads, sizes.key_dim, sizes.value_dim), dtype=torch.float32)
     result = out if last is None else (out, last)
     # Packed lengths are unknown here, so one sequence might have all the tokens.
     if not any(needs) and sizes.seq <= max(_FEW_TOKENS, 0 if offsets is None else 2 * sizes.sequences):
-        step_through(sizes, q, k, v, g, beta, offsets, first, last, out, scale)
+        step_through(sizes, q, k, v, g, beta, offsets, first, last, out, scale, variant)
         return result, ()
-    prepared = prepare(sizes, q, k, g, beta, offsets, scale)
-    carry_forward(sizes, prepared, offsets, v, first, last, out, scale)
-    return result, (q, k, v, g, beta, first, offsets, *prepared)
+    prepared = prepare(sizes, q, k, g, beta, offsets, scale, variant)
+    cuts = carry_forward(sizes, prepared, offsets, v, first, last, out, scale)
+    return result, (q, k, v, g, beta, first, offsets, *prepared, *variant, *cuts)
 
 
 def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tensors:
-    (q, k, v, g, beta, first, offsets), prepared = saved[:7], Prepared(*saved[7:])
-    softmax_scale, output_final_state = constants[7:]
+    (q, k, v, g, beta, first, offsets), prepared = saved[:7], Prepared(*saved[7:14])
+    variant, cuts = Variant(*saved[14:17]), Cuts(*saved[17:])
+    softmax_scale, output_final_state = constants[7:9]
     d_out, d_last = _dense(grads[0], grads[1] if output_final_state else None)
-    sizes = sizes_of(q, v, g, beta, offsets)
+    sizes = sizes_of(q, v, g, beta, offsets, variant)
     scale = sizes.key_dim**-0.5 if softmax_scale is None else float(softmax_scale)
-    states, d_states, y, du, d_first = carry_backward(sizes, prepared, offsets, v, first, d_out, d_last, scale)
-    found = token_gradients(
-        sizes, q, k, g, beta, offsets, prepared.decays, states, d_states, y, d_out, du, scale, needs[3]
+    dv = torch.empty_like(v) if sizes.paired else None
+    states, d_states, y, du, d_first = carry_backward(
+        sizes, prepared, offsets, v, first, d_out, d_last, scale, cuts, dv
     )
-    return *found, d_first
+    dq, dk, du, dg, d_beta, *d_variant = token_gradients(
+        sizes, q, k, g, beta, offsets, prepared.decays, states, d_states, y, d_out, du, scale, needs[3], variant, v
+    )
+    found = dq, dk, du if dv is None else dv, dg, d_beta, d_first
+    return (*found, None, None, None, *d_variant)[: len(constants)] if len(constants) > 9 else found
 
 
 def _fixed_fwd(

@@ -13,6 +13,7 @@ from popcorn.impls.triton.recurrences.decay import (
     HEAD_ROWS,
     channel_decays,
     channel_gates,
+    early_pair_decays,
     from_middles,
     half_sums,
     is_mild,
@@ -20,7 +21,8 @@ from popcorn.impls.triton.recurrences.decay import (
     split_decays,
     sum_head_gates,
 )
-from popcorn.impls.triton.recurrences.sizes import Sizes
+from popcorn.impls.triton.recurrences.rows import load_first, load_last, load_written
+from popcorn.impls.triton.recurrences.sizes import PLAIN, Sizes, Variant
 from popcorn.impls.triton.recurrences.tiles import bounded_operand, find_chunk, load_tile, product, store_tile
 
 
@@ -28,26 +30,36 @@ class Prepared(NamedTuple):
     """The decays of a gate for each channel are inside `queries`, `reads` and `writes`; others are left to apply."""
 
     queries: Tensor  # Q̃, or q
-    reads: Tensor | None  # K̃, if the delta rule needs it and `writes` cannot serve
+    reads: Tensor | None  # K̃ or p, if the delta rule needs it and `writes` cannot serve
     writes: Tensor  # K̂, or k
-    scores: Tensor  # P
+    scores: Tensor  # P, or C for paired rows
     solved: Tensor | None  # N
     decays: Tensor | None  # by slot: each channel's over the chunk, or each token's from the start, then to the end
     rates: Tensor | None  # by slot: β in float32
 
 
 @triton.jit
-def _solve(overlaps, beta, dtype: tl.constexpr, CHUNK: tl.constexpr):
-    """−L (I + β L)⁻¹. Each round joins the inverses of two diagonal blocks; a series in powers of L would cancel."""
+def _invert(lower, LEVEL: tl.constexpr, dtype: tl.constexpr, CHUNK: tl.constexpr):
+    """(I − lower)⁻¹. Each round joins the inverses of two diagonal blocks; a series in powers would cancel.
+
+    The first blocks have 2^LEVEL rows, and one entry below their diagonal.
+    """
     row, col = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    lower = -beta[:, None] * overlaps
-    inverse = tl.where(row == col, 1.0, tl.where(row >> 1 == col >> 1, lower, 0.0))
+    inverse = tl.where(row == col, 1.0, tl.where(row >> LEVEL == col >> LEVEL, lower, 0.0))
     lower = bounded_operand(lower, dtype)
-    for level in tl.static_range(1, CHUNK.bit_length() - 1):
+    for level in tl.static_range(LEVEL, CHUNK.bit_length() - 1):
         blocks = inverse.to(lower.dtype)
         corners = product(blocks, lower).to(lower.dtype) * ((row >> level) ^ 1 == col >> level).to(lower.dtype)
         inverse = product(corners, blocks, inverse)
-    solved = product(bounded_operand(-overlaps, dtype), inverse.to(lower.dtype))
+    return inverse
+
+
+@triton.jit
+def _solve(overlaps, beta, dtype: tl.constexpr, CHUNK: tl.constexpr):
+    """−L (I + β L)⁻¹."""
+    row, col = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    inverse = _invert(-beta[:, None] * overlaps, 1, dtype, CHUNK)
+    solved = product(bounded_operand(-overlaps, dtype), bounded_operand(inverse, dtype))
     if dtype == tl.float16:
         # For similar keys that product sums a column's rounding errors, too many for float16. Divide by β instead.
         divisible = (beta >= 0.0625)[:, None] & (row > col)
@@ -64,36 +76,54 @@ def _fine_product(a, b, onto, dtype: tl.constexpr):
     return product(rounded_a, rounded_b, onto)
 
 
+@triton.jit
+def _solve_pairs(scores, dtype: tl.constexpr, CHUNK: tl.constexpr):
+    """M (I − E M)⁻¹, where E keeps the even rows. Only the products of p with b are of a bounded size."""
+    row, col = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    inverse = _invert(tl.where((row | col) % 2 == 0, scores, 0.0), 2, dtype, CHUNK)
+    rounded = scores.to(dtype)
+    by_even = product(rounded, tl.where(row % 2 == 0, inverse, 0.0).to(dtype))
+    by_even = tl.where(row % 2 == 0, tl.where(row == col, 0.0, inverse), by_even)
+    return tl.where(col % 2 == 0, by_even, tl.fma(product(by_even.to(dtype), rounded), 1.0, scores))
+
+
 @Launcher
 @triton.jit(do_not_specialize=["seq", "sequences"])
 def _scores_kernel(
-    Q, K, G, Beta, Offsets, Queries, Reads, Writes, Scores, Solved, Decays, Rates,
+    Q, K, G, Beta, P, B, Bonus, Offsets, Queries, Reads, Writes, Scores, Solved, Decays, Rates,
     seq, sequences, scale,
     HEADS: tl.constexpr, V_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    PER_CHANNEL: tl.constexpr, CHUNK: tl.constexpr, KEYS: tl.constexpr,
+    PER_CHANNEL: tl.constexpr, STEPS: tl.constexpr, CHUNK: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = Q.dtype.element_ty
+    PAIRED: tl.constexpr = B is not None
+    EARLY: tl.constexpr = PAIRED or Bonus is not None
     program = tl.program_id(0).to(tl.int64)
     slot, v_head = tl.program_id(0) // V_HEADS, tl.program_id(0) % V_HEADS
-    start, count = find_chunk(Offsets, slot, seq, sequences, CHUNK)
+    start, count = find_chunk(Offsets, slot, seq, sequences, CHUNK // STEPS)
     if count <= 0:
         return
-    first, first_key = start * V_HEADS + v_head, start * HEADS + v_head // (V_HEADS // HEADS)
+    head, rows = v_head // (V_HEADS // HEADS), count * STEPS
+    first, first_row, first_key = start * V_HEADS + v_head, start * (STEPS * V_HEADS) + v_head, start * HEADS + head
     token = tl.arange(0, CHUNK)
     row, col = token[:, None], token[None, :]
     if Beta is not None:
-        beta = load_tile(Beta, first, count, token, 0, V_HEADS, 1).to(tl.float32)
+        beta = load_tile(Beta, first_row, rows, token, 0, V_HEADS, 1).to(tl.float32)
     if G is not None and not PER_CHANNEL:
-        g = load_tile(G, first, count, token, 0, V_HEADS, 1)
+        g = load_first(G, first, count, token, 0, V_HEADS, 1, STEPS)
         coarse, fine = sum_head_gates(g, Decays + program * HEAD_ROWS * CHUNK, CHUNK)
 
     scores, overlaps = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
+    own = tl.zeros((CHUNK,), tl.float32)
     for block in tl.range(0, KEY_DIM, KEYS, disable_licm=True):
         key = block + tl.arange(0, KEYS)
-        q = load_tile(Q, first_key, count, row, key[None, :], HEADS, KEY_DIM)
-        k = load_tile(K, first_key, count, row, key[None, :], HEADS, KEY_DIM)
+        q = load_last(Q, P if PAIRED else None, first_key, count, row, key[None, :], HEADS, KEY_DIM, STEPS)
+        k = load_written(K, B, start, head, count, row, key[None, :], HEADS, KEY_DIM, STEPS)
+        if Bonus is not None:
+            bonus = tl.load(Bonus + head * KEY_DIM + key, key < KEY_DIM, 0.0).to(tl.float32)
+            own += tl.sum(q * bonus[None, :] * k, 1)
         if PER_CHANNEL:
-            gates = channel_gates(load_tile(G, first, count, row, key[None, :], V_HEADS, KEY_DIM), dtype)
+            gates = channel_gates(load_first(G, first, count, row, key[None, :], V_HEADS, KEY_DIM, STEPS), dtype)
             first_half, second_half = half_sums(gates, CHUNK)
             Own = Decays + program * 3 * KEY_DIM + key
             tl.store(Own, tl.exp2(first_half + second_half), key < KEY_DIM)
@@ -101,9 +131,12 @@ def _scores_kernel(
             tl.store(Own + 2 * KEY_DIM, second_half, key < KEY_DIM)
             if is_mild(first_half, second_half, dtype):
                 exponent = from_middles(gates, CHUNK // 2, CHUNK)
-                late, writes = tl.exp2(exponent), k * tl.exp2(-exponent)
-                written = tl.trans(writes.to(dtype))
-                scores = product((q * late).to(dtype), written, scores)
+                late = tl.exp2(from_middles(gates, CHUNK // 2, CHUNK, True) if EARLY else exponent)
+                writes = k * tl.exp2(-exponent)
+                if PAIRED:
+                    scores = _fine_product(q * late, tl.trans(writes), scores, dtype)
+                else:
+                    scores = product((q * late).to(dtype), tl.trans(writes.to(dtype)), scores)
                 if Beta is not None:
                     overlaps = _fine_product(k * late, tl.trans(writes), overlaps, dtype)
                 from_start, writes = late * tl.exp2(first_half)[None, :], writes * tl.exp2(second_half)[None, :]
@@ -111,37 +144,58 @@ def _scores_kernel(
                 scores += tl.where(row == col, product(q, tl.trans(k)), 0.0)
                 half = tl.full((), CHUNK // 2, tl.int32)
                 while half > 0:
-                    late, early, pairs, half = split_decays(gates, half, dtype, CHUNK)
+                    late, early, pairs, half = split_decays(gates, half, dtype, CHUNK, EARLY)
                     written = tl.trans((k * early).to(dtype))
                     scores += tl.where(pairs, product((q * late).to(dtype), written), 0.0)
                     if Beta is not None:
                         overlaps += tl.where(pairs, product((k * late).to(dtype), written), 0.0)
-                from_start, to_end = channel_decays(gates, CHUNK)
+                from_start, to_end = channel_decays(gates, CHUNK, EARLY)
                 writes = k * to_end
-            store_tile(Writes, first, count, row, key[None, :], V_HEADS, KEY_DIM, writes)
-            store_tile(Queries, first, count, row, key[None, :], V_HEADS, KEY_DIM, q * from_start)
+            store_tile(Writes, first_row, rows, row, key[None, :], V_HEADS, KEY_DIM, writes)
+            store_tile(Queries, first_row, rows, row, key[None, :], V_HEADS, KEY_DIM, q * from_start)
             if Beta is not None:
-                store_tile(Reads, first, count, row, key[None, :], V_HEADS, KEY_DIM, k * from_start)
+                store_tile(Reads, first_row, rows, row, key[None, :], V_HEADS, KEY_DIM, k * from_start)
         else:
             scores = product(q, tl.trans(k), scores)
             if Beta is not None:
-                overlaps = product(k, tl.trans(k), overlaps)
+                p = k if P is None else load_tile(P, first_key, count, row, key[None, :], HEADS, KEY_DIM)
+                overlaps = product(p, tl.trans(k), overlaps)
+            if PAIRED:  # `carry` reads the pairs from one tensor, which the first of a key's value heads writes
+                written = tl.where(v_head % (V_HEADS // HEADS) == 0, rows, 0)
+                store_tile(Writes, start * 2 * HEADS + head, written, row, key[None, :], HEADS, KEY_DIM, k)
+                store_tile(Queries, start * 2 * HEADS + head, written, row, key[None, :], HEADS, KEY_DIM, q)
 
     if G is not None and not PER_CHANNEL:
         between = pair_decays(coarse, fine, dtype)
-        scores, overlaps = scores * between, overlaps * between
-    store_tile(Scores, first, count, row, col, V_HEADS, CHUNK, tl.where(row >= col, scale * scores, 0.0))
+        scores *= between
+        if P is not None:
+            tl.debug_barrier()
+            between = early_pair_decays(Decays + program * HEAD_ROWS * CHUNK, coarse, fine, dtype, CHUNK)
+        overlaps *= between
+    if Bonus is not None:
+        scores = tl.where(row == col, own[:, None], scores)
+    if PAIRED:  # of a token's two rows, only the second sees its own write
+        scores = _solve_pairs(tl.where(row + row % 2 > col, scores, 0.0), dtype, CHUNK)
+    else:
+        scores = tl.where(row >= col, scale * scores, 0.0)
+    store_tile(Scores, first_row, rows, row, col, V_HEADS, CHUNK, scores)
     if Beta is not None:
         tl.store(Rates + program * CHUNK + token, beta)
         solved = _solve(tl.where(row > col, overlaps, 0.0), beta, dtype, CHUNK)
-        store_tile(Solved, first, count, row, col, V_HEADS, CHUNK, solved)
+        store_tile(Solved, first_row, rows, row, col, V_HEADS, CHUNK, solved)
+
+
+def _tiling(sizes: Sizes) -> tuple[int, int]:
+    """Pipeline stages and registers. On an H100, no other setting that was tried gained 2%."""
+    return (1, 255) if sizes.per_channel or sizes.itemsize == 4 or sizes.paired else (2, 168)
 
 
 def prepare(
-    sizes: Sizes, q: Tensor, k: Tensor, g: Tensor | None, beta: Tensor | None, offsets: Tensor | None, scale: float
-) -> Prepared:
-    tokens, programs, delta = (q.shape[0], sizes.seq, sizes.v_heads), sizes.slots * sizes.v_heads, beta is not None
-    scores = q.new_empty((*tokens, sizes.chunk))
+    sizes: Sizes, q: Tensor, k: Tensor, g: Tensor | None, beta: Tensor | None, offsets: Tensor | None, scale: float,
+    variant: Variant = PLAIN,
+) -> Prepared:  # fmt: skip
+    rows, programs, delta = (q.shape[0], sizes.seq * sizes.steps), sizes.slots * sizes.v_heads, beta is not None
+    scores = q.new_empty((*rows, sizes.v_heads, sizes.chunk))
     solved = torch.empty_like(scores) if delta else None
     rates = q.new_empty((programs, sizes.chunk), dtype=torch.float32) if delta else None
     queries = reads = writes = decays = None
@@ -149,21 +203,18 @@ def prepare(
         decays = q.new_empty(
             (programs, 3 * sizes.key_dim if sizes.per_channel else HEAD_ROWS.value * sizes.chunk), dtype=torch.float32
         )
-    if sizes.per_channel:
-        queries = q.new_empty((*tokens, sizes.key_dim))
+    if sizes.per_channel or sizes.paired:
+        queries = q.new_empty((*rows, sizes.v_heads if sizes.per_channel else sizes.heads, sizes.key_dim))
         reads, writes = torch.empty_like(queries) if delta else None, torch.empty_like(queries)
-    # On an H100, no other setting that was tried gained 2%.
-    stages, registers = (1, 255) if sizes.per_channel or sizes.itemsize == 4 else (2, 168)
     _scores_kernel(
         programs,
         4,
-        (q, k, g, beta, offsets, queries, reads, writes, scores, solved, decays, rates),
+        (q, k, g, beta, *variant, offsets, queries, reads, writes, scores, solved, decays, rates),
         (sizes.seq, sizes.sequences),
         (scale,),
-        (*sizes.model, sizes.chunk, 128 // sizes.itemsize),
-        stages,
-        registers,
+        (*sizes.model, sizes.steps, sizes.chunk, 128 // sizes.itemsize),
+        *_tiling(sizes),
     )
-    return Prepared(
-        q if queries is None else queries, reads, k if writes is None else writes, scores, solved, decays, rates
-    )
+    if queries is None or writes is None:
+        queries, reads, writes = q, variant.p, k
+    return Prepared(queries, reads, writes, scores, solved, decays, rates)

@@ -1,10 +1,21 @@
-"""The sizes of a call, and those of the chunks that follow from them."""
+"""The variant and the sizes of a call, and the sizes of the chunks that follow from them."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
 from popcorn.impls._layout import block_for
+
+
+class Variant(NamedTuple):
+    """The further tensors of a recurrence that reads its state before the token's decay."""
+
+    p: Tensor | None = None  # reads in place of k, for the delta rule or for `b`
+    b: Tensor | None = None  # writes what `p` read, beside the token's own write
+    bonus: Tensor | None = None  # [heads, key_dim]: q reads early, and sees its own token's key times this
+
+
+PLAIN = Variant()
 
 
 class Sizes(NamedTuple):
@@ -18,8 +29,10 @@ class Sizes(NamedTuple):
     key_dim: int
     value_dim: int
     per_channel: bool
-    chunk: int
+    chunk: int  # in rows
     key_block: int  # holds a whole key
+    steps: int = 1  # rows for each token
+    paired: bool = False  # whether a token's rows are those of (p, b) and of (q, k)
 
     @property
     def model(self) -> tuple[int, int, int, int, bool]:
@@ -27,26 +40,18 @@ class Sizes(NamedTuple):
         return self.heads, self.v_heads, self.key_dim, self.value_dim, self.per_channel
 
 
-def sizes_of(q: Tensor, v: Tensor, g: Tensor | None, beta: Tensor | None, offsets: Tensor | None) -> Sizes:
-    (batch, seq, heads, key_dim), (_, _, v_heads, value_dim), itemsize = q.shape, v.shape, q.element_size()
-    per_channel = g is not None and g.ndim == 4
+def sizes_of(
+    q: Tensor, v: Tensor, g: Tensor | None, beta: Tensor | None, offsets: Tensor | None, variant: Variant = PLAIN
+) -> Sizes:
+    (batch, seq, heads, key_dim), (_, writes, v_heads, value_dim), itemsize = q.shape, v.shape, q.element_size()
+    per_channel, paired = g is not None and g.ndim == 4, variant.b is not None
+    steps = 2 if paired else writes // seq if seq else 1
     key_block = max(block_for(key_dim), 64 if itemsize == 2 else 32)
-    # Shared memory must hold two chunks' keys and queries, and the keys a second time if they decay by channel.
-    crowded = key_block > 128 and (itemsize == 4 or (per_channel and beta is not None))
-    chunk = 128 // itemsize // (2 if crowded else 1)
+    # Shared memory must hold two chunks' keys and queries, and a third tile if the delta rule has its own reads.
+    own_reads = beta is not None and (per_channel or variant.p is not None)
+    chunk = 128 // itemsize // (2 if key_block > 128 and (itemsize == 4 or own_reads) else 1)
+    tokens = chunk // steps
     sequences = batch if offsets is None else offsets.shape[0] - 1
-    slots = batch * -(-seq // chunk) if offsets is None else seq // chunk + sequences
-    return Sizes(
-        q.get_device(),
-        itemsize,
-        seq,
-        sequences,
-        slots,
-        heads,
-        v_heads,
-        key_dim,
-        value_dim,
-        per_channel,
-        chunk,
-        key_block,
-    )
+    slots = batch * -(-seq // tokens) if offsets is None else seq // tokens + sequences
+    model = heads, v_heads, key_dim, value_dim, per_channel
+    return Sizes(q.get_device(), itemsize, seq, sequences, slots, *model, chunk, key_block, steps, paired)

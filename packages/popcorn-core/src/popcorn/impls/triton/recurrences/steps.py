@@ -7,19 +7,30 @@ from torch import Tensor
 
 from popcorn._runtime.launch import Launcher
 from popcorn._runtime.tuning import tunable
-from popcorn.impls.triton.recurrences.sizes import Sizes
+from popcorn.impls.triton.recurrences.sizes import PLAIN, Sizes, Variant
 from popcorn.impls.triton.recurrences.tiles import find_sequence, load_tile, store_tile
+
+
+@triton.jit
+def _load_row(X, row, index, WIDTH: tl.constexpr):
+    return tl.load(X + row * WIDTH + index, index < WIDTH, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _read(state, x):
+    return tl.sum(state * x, 0)[None, :]
 
 
 @Launcher
 @triton.jit(do_not_specialize=["seq"])
 def _steps_kernel(
-    Q, K, V, G, Beta, Offsets, First, Last, Out,
+    Q, K, V, G, Beta, P, B, Bonus, Offsets, First, Last, Out,
     seq, scale,
     HEADS: tl.constexpr, V_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    PER_CHANNEL: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
+    PER_CHANNEL: tl.constexpr, WRITES: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
 ):  # fmt: skip
     BLOCKS: tl.constexpr = (VALUE_DIM + VALUES - 1) // VALUES
+    GROUP: tl.constexpr = V_HEADS // HEADS
     owner = tl.program_id(0) // BLOCKS
     key, value = tl.arange(0, KEYS)[:, None], tl.program_id(0) % BLOCKS * VALUES + tl.arange(0, VALUES)[None, :]
     if First is None:
@@ -29,20 +40,34 @@ def _steps_kernel(
     start, length, _ = find_sequence(Offsets, owner // V_HEADS, seq, 1)
     for step in range(length):
         row = (start + step) * V_HEADS + owner % V_HEADS
-        key_row = row // (V_HEADS // HEADS)
-        q = tl.load(Q + key_row * KEY_DIM + key, key < KEY_DIM, 0.0).to(tl.float32)
-        k = tl.load(K + key_row * KEY_DIM + key, key < KEY_DIM, 0.0).to(tl.float32)
-        v = tl.load(V + row * VALUE_DIM + value, value < VALUE_DIM, 0.0).to(tl.float32)
+        first_write = (start + step) * (WRITES * V_HEADS) + owner % V_HEADS
+        q = _load_row(Q, row // GROUP, key, KEY_DIM)
+        k, v = _load_row(K, first_write // GROUP, key, KEY_DIM), _load_row(V, first_write, value, VALUE_DIM)
         if Beta is not None:
-            beta = tl.load(Beta + row).to(tl.float32)
-        if PER_CHANNEL:
-            state *= tl.exp(tl.load(G + row * KEY_DIM + key, key < KEY_DIM, 0.0).to(tl.float32))
-        elif G is not None:
-            state *= tl.exp(tl.load(G + row).to(tl.float32))
-        if Beta is not None:
-            v = beta * (v - tl.sum(state * k, 0)[None, :])
-        state += k * v
-        tl.store(Out + row * VALUE_DIM + value, scale * tl.sum(state * q, 0)[None, :], value < VALUE_DIM)
+            beta = tl.load(Beta + first_write).to(tl.float32)
+        if G is not None:
+            g = _load_row(G, row, key, KEY_DIM) if PER_CHANNEL else tl.load(G + row).to(tl.float32)
+        if B is not None:
+            b = _load_row(B, row // GROUP, key, KEY_DIM)
+        if P is not None:
+            early = _read(state, _load_row(P, row // GROUP, key, KEY_DIM))
+        if Bonus is not None:
+            out = _read(state + _load_row(Bonus, owner % V_HEADS, key, KEY_DIM) * k * v, q)
+        if G is not None:
+            state *= tl.exp(g)
+        if B is not None:
+            state += b * early
+        for write in tl.static_range(WRITES):
+            if write > 0:
+                at = first_write + write * V_HEADS
+                k, v = _load_row(K, at // GROUP, key, KEY_DIM), _load_row(V, at, value, VALUE_DIM)
+                beta = tl.load(Beta + at).to(tl.float32)
+            if Beta is not None:
+                v = beta * (v - (_read(state, k) if P is None else early))
+            state += k * v
+        if Bonus is None:
+            out = _read(state, q)
+        tl.store(Out + row * VALUE_DIM + value, scale * out, value < VALUE_DIM)
     if Last is not None:
         store_tile(Last, owner.to(tl.int64) * KEY_DIM, KEY_DIM, key, value, 1, VALUE_DIM, state)
 
@@ -55,9 +80,10 @@ def _tiling(key_block: int) -> list[tuple[int, int]]:
 
 def step_through(
     sizes: Sizes, q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, beta: Tensor | None, offsets: Tensor | None,
-    first: Tensor | None, last: Tensor | None, out: Tensor, scale: float,
+    first: Tensor | None, last: Tensor | None, out: Tensor, scale: float, variant: Variant = PLAIN,
 ) -> None:  # fmt: skip
     values, warps = _tiling(sizes.device, sizes.key_block)
     programs = sizes.sequences * sizes.v_heads * -(-sizes.value_dim // values)
-    tensors = q, k, v, g, beta, offsets, first, last, out
-    _steps_kernel(programs, warps, tensors, (sizes.seq,), (scale,), (*sizes.model, sizes.key_block, values), 1)
+    tensors = q, k, v, g, beta, *variant, offsets, first, last, out
+    constants = *sizes.model, 1 if sizes.paired else sizes.steps, sizes.key_block, values
+    _steps_kernel(programs, warps, tensors, (sizes.seq,), (scale,), constants, 1)

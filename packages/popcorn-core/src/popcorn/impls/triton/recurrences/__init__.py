@@ -58,15 +58,10 @@ add("iplr_delta_rule", "ops", _KEYS_IN_REGISTERS)
 add("kda", "ops", _KEYS_IN_REGISTERS, _PACKED_GRADIENTS, _TENSOR_MEMORY)
 add("kda_gate", "kda_gate")
 add("lightning_attn", "ops", _KEYS_IN_REGISTERS)
-add(
-    "linear_attn",
-    "ops",
-    _KEYS_IN_REGISTERS,
-    Rule("has no denominator, so needs normalize=False", lambda normalize: not normalize),
-)
+add("linear_attn", "linear_attn", _KEYS_IN_REGISTERS)
 add(
     "mamba2_scan",
-    "ops",
+    "mamba2_scan",
     Rule("holds all of B in registers, so takes state_dim from 1 to 256", lambda state_dim: 0 < state_dim <= 256),
 )
 add("retention", "ops", _KEYS_IN_REGISTERS)

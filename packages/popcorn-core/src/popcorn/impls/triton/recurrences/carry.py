@@ -106,18 +106,16 @@ def _sweep(
         if States is not None:
             store_tile(States, place * KEY_DIM, KEY_DIM, keys, values, 1, VALUE_DIM, rounded)
         if PAIRED:
-            # Triton prefetches a transposed tile into shared memory only if it is an operand.
-            given = product(x, identity) if FLIP else x.to(tl.float32)
             if BACKWARD:  # the same steps, with reading and writing exchanged
-                queries, writes, scores, given = writes, queries, tl.trans(scores), given * scale
+                queries, writes, scores = writes, queries, tl.trans(scores)
             read = _times(queries, rounded, None, FLIP)
-            read = _times(scores, tl.where(tokens % 2 == 0, read, given), read, FLIP)
+            read = _times(scores, x, _times(scores, tl.where(tokens % 2 == 0, read, 0.0), read, FLIP), FLIP)
+            state = _times(tl.trans(writes), x, state * across, FLIP)
             if Found is not None:
                 store_first(Found, first, count, tokens, values, V_HEADS, VALUE_DIM, STEPS, read)
             if Out is not None:
-                out = read if BACKWARD else read * scale
-                store_last(Out, None, first, count, tokens, values, V_HEADS, VALUE_DIM, STEPS, out)
-            state = _times(tl.trans(writes), tl.where(tokens % 2 == 0, read, given), state * across, FLIP)
+                store_last(Out, None, first, count, tokens, values, V_HEADS, VALUE_DIM, STEPS, read)
+            state = _times(tl.trans(writes), tl.where(tokens % 2 == 0, read, 0.0), state, FLIP)
         elif BACKWARD:
             found = _times(tl.trans(scores), x, _times(writes, rounded, None, FLIP) * to_end, FLIP)
             if Solved is not None:
@@ -131,6 +129,7 @@ def _sweep(
         else:
             if Solved is not None:
                 read = _times(reads, rounded, None, FLIP) * -to_read
+                # Triton prefetches a transposed tile into shared memory only if it is an operand.
                 x = product(x, identity, read) if FLIP else x + read
             if Out is not None:
                 out = _times(queries, rounded, None, FLIP) * (scale * from_start)
@@ -169,6 +168,8 @@ def _run_piece(
             state, sequence, piece, pieces, v_head, value, seq, scale,
             HEADS, V_HEADS, KEY_DIM, VALUE_DIM, PER_CHANNEL, STEPS, PAIRED, CHUNK, KEYS, FLIP, STAGES, BACKWARD,
         )  # fmt: skip
+        if BACKWARD and PAIRED:  # if both directions end alike, Triton merges them and keeps the buffers of both
+            tl.debug_barrier()
         if Leaving is not None:
             is_last = piece == (0 if BACKWARD else pieces - 1)
             store_tile(Leaving, owner * KEY_DIM, tl.where(is_last, KEY_DIM, 0), keys, values, 1, VALUE_DIM, state)

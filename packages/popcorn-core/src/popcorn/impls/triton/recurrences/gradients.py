@@ -135,42 +135,50 @@ def _gradients_kernel(
                 before, after = tl.load(Own + KEY_DIM, inside, 0.0), tl.load(Own + 2 * KEY_DIM, inside, 0.0)
             values, states = (d_out, y, du), (tl.trans(state), tl.trans(d_state))
             kept = _diagonal(product(state, tl.trans(d_state)))
-            if PER_CHANNEL:
-                if is_mild(before, after, dtype):
-                    dq, dk, net, ends, read = with_mild_gates(
-                        q, k, values, states, ByQuery, ByRead, own, beta, scales, not_last, gates, before, after, EARLY
-                    )
-                else:
-                    dq, dk, net, ends, read = with_steep_gates(
-                        q, k, values, states, ByQuery, ByRead, own, beta, scales, not_last, gates, EARLY
-                    )
-            else:
-                p = load_tile(P, first_key, count, row, keys, HEADS, KEY_DIM) if SECOND_KEY else None
-                decays = from_start, to_read, to_end
-                dq, dk, net, ends, dp = with_head_gates(
-                    q, k, p, values, states, by_query, by_read, own, beta, scales, not_last, decays
-                )
-            if SECOND_KEY:
-                early_reads += tl.sum(p * dp, 1)
-                _add_tile(DP, first_key, count, row, keys, HEADS, KEY_DIM, dp, later_share)
-            if Bonus is not None:
-                bonus = tl.load(Bonus + head * KEY_DIM + keys, keys < KEY_DIM, 0.0).to(tl.float32)
-                dq, dk, d_bonus = dq + by_bonus * k * bonus, dk + by_bonus * q * bonus, tl.sum(by_bonus * q * k, 0)
-                index, part = head * KEY_DIM + key, slot * BLOCKS + share
-                put_share(DBonus, BonusShares, part, shares, HEADS * KEY_DIM, 0, index, d_bonus, key < KEY_DIM)
-            if later_share:
-                dq += load_last(DQ, DP if PAIRED else None, first_key, count, row, keys, HEADS, KEY_DIM, STEPS)
-                dk += load_written(DK, DB, start, head, count, row, keys, HEADS, KEY_DIM, STEPS)
-            store_last(DQ, DP if PAIRED else None, first_key, count, row, keys, HEADS, KEY_DIM, STEPS, dq)
-            store_written(DK, DB, start, head, count, row, keys, HEADS, KEY_DIM, STEPS, dk)
-            if PER_HEAD:
-                nets, all_ends, all_kept = nets + net, all_ends + ends, all_kept + kept
-            elif DG is not None:
-                d_gates = sums_from(net, dtype, CHUNK) + (ends + across * kept)[None, :]
-                if EARLY:
-                    d_gates -= read
-                gated = count_at(count, row, 0, STEPS)
-                _add_tile(DG, first, gated, row // STEPS, keys, V_HEADS, KEY_DIM, d_gates, later_block)
+            # Each path stores its own results. If the two met first, the mild one would spill as the steep one does.
+            mild = is_mild(before, after, dtype) if PER_CHANNEL else None
+            for path in tl.static_range(2 if PER_CHANNEL else 1):
+                if not PER_CHANNEL or mild == (path == 0):
+                    if not PER_CHANNEL:
+                        p = load_tile(P, first_key, count, row, keys, HEADS, KEY_DIM) if SECOND_KEY else None
+                        decays = from_start, to_read, to_end
+                        dq, dk, net, ends, dp = with_head_gates(
+                            q, k, p, values, states, by_query, by_read, own, beta, scales, not_last, decays
+                        )
+                    elif path == 0:
+                        dq, dk, net, ends, read = with_mild_gates(
+                            q, k, values, states, ByQuery, ByRead, own, beta, scales, not_last, gates, before, after,
+                            EARLY,
+                        )  # fmt: skip
+                    else:
+                        dq, dk, net, ends, read = with_steep_gates(
+                            q, k, values, states, ByQuery, ByRead, own, beta, scales, not_last, gates, EARLY
+                        )
+                    if SECOND_KEY:
+                        early_reads += tl.sum(p * dp, 1)
+                        _add_tile(DP, first_key, count, row, keys, HEADS, KEY_DIM, dp, later_share)
+                    if Bonus is not None:
+                        bonus = tl.load(Bonus + head * KEY_DIM + keys, keys < KEY_DIM, 0.0).to(tl.float32)
+                        dq, dk, d_bonus = (
+                            dq + by_bonus * k * bonus,
+                            dk + by_bonus * q * bonus,
+                            tl.sum(by_bonus * q * k, 0),
+                        )
+                        index, part = head * KEY_DIM + key, slot * BLOCKS + share
+                        put_share(DBonus, BonusShares, part, shares, HEADS * KEY_DIM, 0, index, d_bonus, key < KEY_DIM)
+                    if later_share:
+                        dq += load_last(DQ, DP if PAIRED else None, first_key, count, row, keys, HEADS, KEY_DIM, STEPS)
+                        dk += load_written(DK, DB, start, head, count, row, keys, HEADS, KEY_DIM, STEPS)
+                    store_last(DQ, DP if PAIRED else None, first_key, count, row, keys, HEADS, KEY_DIM, STEPS, dq)
+                    store_written(DK, DB, start, head, count, row, keys, HEADS, KEY_DIM, STEPS, dk)
+                    if PER_HEAD:
+                        nets, all_ends, all_kept = nets + net, all_ends + ends, all_kept + kept
+                    elif DG is not None:
+                        d_gates = sums_from(net, dtype, CHUNK) + (ends + across * kept)[None, :]
+                        if EARLY:
+                            d_gates -= read
+                        gated = count_at(count, row, 0, STEPS)
+                        _add_tile(DG, first, gated, row // STEPS, keys, V_HEADS, KEY_DIM, d_gates, later_block)
 
         if PER_HEAD and DG is not None:
             d_gate = tl.cumsum(nets + early_reads, 0, reverse=True) - early_reads

@@ -22,6 +22,11 @@ def _dense(*tensors: Tensor | None) -> list[Any]:
     return [x if x is None else dense(x) for x in tensors]
 
 
+def is_decoding(needs: Needs, seq: int, sequences: int, offsets: Tensor | None) -> bool:
+    """Whether to go token by token. Packed lengths are unknown here, so one sequence might have all the tokens."""
+    return not any(needs) and seq <= max(_FEW_TOKENS, 0 if offsets is None else 2 * sequences)
+
+
 def _fwd(
     needs: Needs,
     q: Tensor,
@@ -44,8 +49,7 @@ def _fwd(
     if output_final_state:
         last = v.new_empty((sizes.sequences, sizes.v_heads, sizes.key_dim, sizes.value_dim), dtype=torch.float32)
     result = out if last is None else (out, last)
-    # Packed lengths are unknown here, so one sequence might have all the tokens.
-    if not any(needs) and sizes.seq <= max(_FEW_TOKENS, 0 if offsets is None else 2 * sizes.sequences):
+    if is_decoding(needs, sizes.seq, sizes.sequences, offsets):
         step_through(sizes, q, k, v, g, beta, offsets, first, last, out, scale, variant)
         return result, ()
     prepared = prepare(sizes, q, k, g, beta, offsets, scale, variant)

@@ -107,6 +107,7 @@ def _scores_kernel(
     first, first_row, first_key = start * V_HEADS + v_head, start * (STEPS * V_HEADS) + v_head, start * HEADS + head
     token = tl.arange(0, CHUNK)
     row, col = token[:, None], token[None, :]
+    scales = tl.where(row % 2 == 0, 1.0, scale)  # paired rows leave no scale for `carry` to apply
     if Beta is not None:
         beta = load_tile(Beta, first_row, rows, token, 0, V_HEADS, 1).to(tl.float32)
     if G is not None and not PER_CHANNEL:
@@ -151,6 +152,8 @@ def _scores_kernel(
                         overlaps += tl.where(pairs, product((k * late).to(dtype), written), 0.0)
                 from_start, to_end = channel_decays(gates, CHUNK, EARLY)
                 writes = k * to_end
+            if PAIRED:
+                from_start *= scales
             store_tile(Writes, first_row, rows, row, key[None, :], V_HEADS, KEY_DIM, writes)
             store_tile(Queries, first_row, rows, row, key[None, :], V_HEADS, KEY_DIM, q * from_start)
             if Beta is not None:
@@ -163,7 +166,7 @@ def _scores_kernel(
             if PAIRED:  # `carry` reads the pairs from one tensor, which the first of a key's value heads writes
                 written = tl.where(v_head % (V_HEADS // HEADS) == 0, rows, 0)
                 store_tile(Writes, start * 2 * HEADS + head, written, row, key[None, :], HEADS, KEY_DIM, k)
-                store_tile(Queries, start * 2 * HEADS + head, written, row, key[None, :], HEADS, KEY_DIM, q)
+                store_tile(Queries, start * 2 * HEADS + head, written, row, key[None, :], HEADS, KEY_DIM, q * scales)
 
     if G is not None and not PER_CHANNEL:
         between = pair_decays(coarse, fine, dtype)
@@ -175,7 +178,7 @@ def _scores_kernel(
     if Bonus is not None:
         scores = tl.where(row == col, own[:, None], scores)
     if PAIRED:  # of a token's two rows, only the second sees its own write
-        scores = _solve_pairs(tl.where(row + row % 2 > col, scores, 0.0), dtype, CHUNK)
+        scores = _solve_pairs(tl.where(row + row % 2 > col, scales * scores, 0.0), dtype, CHUNK)
     else:
         scores = tl.where(row >= col, scale * scores, 0.0)
     store_tile(Scores, first_row, rows, row, col, V_HEADS, CHUNK, scores)

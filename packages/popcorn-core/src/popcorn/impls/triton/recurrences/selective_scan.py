@@ -57,7 +57,7 @@ def _read_chunk(X, first, count, col, HIDDEN: tl.constexpr):
 
 
 @triton.jit
-def _step(delta, bias, exists, SOFTPLUS: tl.constexpr):
+def step_size(delta, bias, exists, SOFTPLUS: tl.constexpr):
     """The step size and its slope. A token past the end takes no step, which leaves the state as it is."""
     step, slope = delta + bias, 1.0
     if SOFTPLUS:
@@ -83,7 +83,7 @@ def _forward_kernel(
         bs, cs = _read_chunk(B, first, count, row, SIZE), _read_chunk(C, first, count, row, SIZE)
         _write(Kept, (slot + chunk) * (HIDDEN * SIZE) + entry, inside, h)
         for i in tl.static_range(_CHUNK):
-            step = _step(deltas[i], bias, i < count, SOFTPLUS)[0]
+            step = step_size(deltas[i], bias, i < count, SOFTPLUS)[0]
             h = tl.exp2(step * rates) * h + step * xs[i] * bs[i]
             y = tl.sum(h * cs[i], 0)[None, :] + skip * xs[i]
             if Z is not None:
@@ -111,14 +111,14 @@ def _backward_kernel(
         zs, dys = _read_chunk(Z, first, count, col, HIDDEN), _read_chunk(DY, first, count, col, HIDDEN)
         hs = (_read(Kept, (slot + chunk) * (HIDDEN * SIZE) + entry, inside),)
         for i in tl.static_range(_CHUNK):
-            step = _step(deltas[i], bias, i < count, SOFTPLUS)[0]
+            step = step_size(deltas[i], bias, i < count, SOFTPLUS)[0]
             b = _read(B, (first + i) * SIZE + row, (i < count) & (row < SIZE))
             hs += (tl.exp2(step * (rates * LOG2_E)) * hs[i] + step * xs[i] * b,)
         for i in tl.static_range(_CHUNK - 1, -1, -1):
             at, live = (first + i) * HIDDEN + col, (i < count) & (col < HIDDEN)
             state_at, state_live = (first + i) * SIZE + row, (i < count) & (row < SIZE)
             b, c, dy = _read(B, state_at, state_live), _read(C, state_at, state_live), dys[i]
-            step, slope = _step(deltas[i], bias, i < count, SOFTPLUS)
+            step, slope = step_size(deltas[i], bias, i < count, SOFTPLUS)
             if Z is not None:
                 gate, gate_slope = silu(zs[i])
                 tl.store(DZ + at, dy * gate_slope * (tl.sum(hs[i + 1] * c, 0)[None, :] + skip * xs[i]), live)

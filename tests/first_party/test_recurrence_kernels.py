@@ -52,6 +52,19 @@ def test_the_variants_pass_in_the_interpreter():
     )
 
 
+def test_mamba2_and_normalized_attention_pass_in_the_interpreter():
+    mamba = "heads=4,groups=2,head_dim=10,state_dim=12"
+    options = "x+dt+B+C+D+dt_bias=fp16,A=fp32,dt_softplus=True"
+    run(
+        "interpret",
+        f"mamba2_scan@seq=70,{mamba},{options},{PACKED},grad",
+        f"mamba2_scan@batch=1,seq=9,{mamba},x+dt+A+B+C=fp32,grad",
+        f"mamba2_scan@batch=2,seq=2,{mamba},{options},{STATE}",
+        f"linear_attn@seq=40,heads=1,key_dim=8,value_dim=10,q+k+v=fp16,{PACKED},grad",
+        f"linear_attn@batch=2,seq=1,heads=1,key_dim=8,value_dim=10,q+k+v=fp32,{STATE}",
+    )
+
+
 def test_the_selective_scan_and_the_triangular_solve_pass_in_the_interpreter():
     scan = "selective_scan@seq=19,hidden=35,state_size=5,A+D+delta_bias=fp32,B+C+delta+x+z=fp16,delta_softplus=True"
     run(

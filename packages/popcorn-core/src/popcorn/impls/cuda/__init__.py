@@ -87,3 +87,5 @@ _add("layer_norm", "norms", _HELD)
 _add("rms_norm", "norms", _HELD)
 _add("softmax", "softmax", Rule(_SHORT, lambda hidden: hidden <= 2**30))
 _add("swiglu", "swiglu")
+for _op in ("delta_rule", "gated_delta_rule", "mamba2_scan", "simple_gla"):
+    _add(_op, "recurrence", _ATTENTION[0], _HALF)

@@ -33,8 +33,10 @@ _HELD = Rule(
 _SHORT = "counts columns in 32 bits, so takes widths up to 2**30"
 _HALF = Rule("takes bfloat16 or float16", lambda dtype: dtype.itemsize == 2)
 _MAPS = "reaches 16 GiB through a tensor map, so takes up to 2**33 elements in a tensor"
+_HOPPER = Rule("needs a Hopper GPU", lambda arch: arch == "sm_90")
+_FILLED = Rule("takes no empty input", lambda empty: not empty)
 _ATTENTION = (
-    Rule("needs a Hopper GPU", lambda arch: arch == "sm_90"),
+    _HOPPER,
     _HALF,
     Rule("needs head sizes divisible by 8", lambda head_dim, value_dim: head_dim % 8 == value_dim % 8 == 0),
 )
@@ -66,7 +68,23 @@ _DECODING = (
     ),
     Rule("counts a batch's tiles of keys in 32 bits, so takes fewer than 2**27 keys", lambda kv_seq: kv_seq < 2**27),
     Rule("takes no float64 sinks", lambda sinks: sinks != torch.float64),
-    Rule("takes no empty input", lambda empty: not empty),
+    _FILLED,
+)
+_RECURRENCE = (
+    _HOPPER,
+    _HALF,
+    _FILLED,
+    Rule("works on chunks of tokens, so leaves decoding to the Triton kernel", lambda seq: seq > 1),
+)
+_WIDTHS = "holds a state's keys in registers, so takes up to 128, and needs widths divisible by 8"
+_KEYS = Rule(_WIDTHS, lambda key_dim, value_dim: key_dim <= 128 and key_dim % 8 == value_dim % 8 == 0)
+_HEADS = Rule(_MAPS, lambda batch, seq, heads, key_dim, value_dim: _maps(batch * seq * heads, key_dim, value_dim))
+_VALUE_HEADS = Rule(
+    _MAPS, lambda batch, seq, v_heads, key_dim, value_dim: _maps(batch * seq * v_heads, key_dim, value_dim)
+)
+_MAMBA = (
+    Rule(_WIDTHS, lambda state_dim, head_dim: state_dim <= 128 and state_dim % 8 == head_dim % 8 == 0),
+    Rule(_MAPS, lambda batch, seq, heads, state_dim, head_dim: _maps(batch * seq * heads, state_dim, head_dim)),
 )
 
 POPCORN_CUDA = Backend(
@@ -83,9 +101,13 @@ POPCORN_CUDA.add("attn", f"{__name__}.decoding:attn", *_DECODING, form="decoding
 _add("attn", "attention", *_ATTENTION, *_ROWS, checks_indices=True)
 _add("attn_varlen", "attention", *_ATTENTION, *_PACKED, checks_indices=True)
 _add("cross_entropy", "cross_entropy", Rule(_SHORT, lambda vocab: vocab <= 2**30))
+_add("delta_rule", "recurrence", *_RECURRENCE, _KEYS, _VALUE_HEADS)
+_add("gated_delta_rule", "recurrence", *_RECURRENCE, _KEYS, _VALUE_HEADS)
 _add("layer_norm", "norms", _HELD)
+_add("lightning_attn", "recurrence", *_RECURRENCE, _KEYS, _HEADS)
+_add("mamba2_scan", "recurrence", *_RECURRENCE, *_MAMBA)
+_add("retention", "recurrence", *_RECURRENCE, _KEYS, _HEADS)
 _add("rms_norm", "norms", _HELD)
+_add("simple_gla", "recurrence", *_RECURRENCE, _KEYS, _HEADS)
 _add("softmax", "softmax", Rule(_SHORT, lambda hidden: hidden <= 2**30))
 _add("swiglu", "swiglu")
-for _op in ("delta_rule", "gated_delta_rule", "mamba2_scan", "simple_gla"):
-    _add(_op, "recurrence", _ATTENTION[0], _HALF)

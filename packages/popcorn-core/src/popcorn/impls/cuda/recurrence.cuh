@@ -10,7 +10,7 @@ using Square = Tile<CHUNK, 64>;
 
 // The tensors whose dtype is known only at run time, in the order of their bits in `Problem::kinds`.
 enum Input { GATES, RATES, SLOPES, BIASES, SKIPS, OFFSETS };
-enum Kind { FLOAT32, BFLOAT16, FLOAT16, INT32 = 0, INT64 };
+enum Kind { FLOAT32, BFLOAT16, FLOAT16, FLOAT64, INT32 = 0, INT64 };
 
 // The tokens of a chunk.
 struct alignas(16) Span {
@@ -51,12 +51,14 @@ struct Problem {
 
     float read(Input input, const void* from, i64 i) const {
         if (kind(input) == FLOAT32) return ((const float*)from)[i];
+        if (kind(input) == FLOAT64) return ((const double*)from)[i];
         const unsigned short bits = ((const unsigned short*)from)[i];
         return kind(input) == BFLOAT16 ? __uint_as_float(bits << 16) : from_fp16(bits);
     }
 
     void write(Input input, void* to, i64 i, float value) const {
         if (kind(input) == FLOAT32) ((float*)to)[i] = value;
+        else if (kind(input) == FLOAT64) ((double*)to)[i] = value;
         else if (kind(input) == BFLOAT16) ((unsigned short*)to)[i] = round_pair<bf16>(value, 0);
         else ((unsigned short*)to)[i] = round_pair<fp16>(value, 0);
     }

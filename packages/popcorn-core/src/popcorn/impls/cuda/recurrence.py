@@ -29,17 +29,18 @@ from popcorn.impls.cuda.common.kernel import hopper_kernel
 from popcorn.plugin import dense, differentiable
 
 # The sizes are those of each file's `Arguments`.
-_prepare_kernel = hopper_kernel("recurrence_prepare.cu", "recurrence_prepare", ["160s"])
+_prepare_kernel = hopper_kernel("recurrence_prepare.cu", "recurrence_prepare", ["168s"])
 _outputs_kernel = hopper_kernel("recurrence_carry.cu", "recurrence_outputs", ["1344s"])
 _states_kernel = hopper_kernel("recurrence_carry.cu", "recurrence_states", ["1344s"])
 _summaries_kernel = hopper_kernel("recurrence_carry.cu", "recurrence_summaries", ["1344s"])
 _join_kernel = hopper_kernel("recurrence_join.cu", "recurrence_join", ["88s"])
 _gradients_kernel = hopper_kernel("recurrence_gradients.cu", "recurrence_gradients", ["1536s"])
+_sums_kernel = hopper_kernel("recurrence_sums.cu", "recurrence_sums", ["128s"])
 
 _CHUNK = 64
 _SQUARE, _GATES = 8192, 512  # bytes of N and of the gates, for a chunk and head
 _SUMMARY_BYTES = 104 * 1024  # of shared memory, so that a multiprocessor takes two blocks
-_KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 0, torch.int64: 1}
+_KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3, torch.int32: 0, torch.int64: 1}
 _NEVER = 2**31 - 1
 
 
@@ -74,6 +75,8 @@ class _Options(NamedTuple):
     returns_state: bool
     softplus: bool = False
     transposes_state: bool = False
+    head_slope: float = 0.0  # a gate of this times h / heads for head h
+    is_retention: bool = False  # a decay of 1 − 2^(−5−h)
 
 
 class _Call(NamedTuple):
@@ -175,7 +178,8 @@ def _fwd(
     gates = k.new_empty(records * _GATES // 4, dtype=torch.float32)
     inverses = k.new_empty(records * _SQUARE // 2) if options.delta else None
     prepare = _prepare_kernel(device, call.variant, 128, 4 * (_SQUARE + _GATES) if options.delta else _GATES)
-    tail = struct.pack("3q48s3i", *[2 * stride for stride in k.stride()[:3]], call.packed, *call.cuts)
+    strides = [2 * stride for stride in k.stride()[:3]]
+    tail = struct.pack("3q48s3ifi", *strides, call.packed, *call.cuts, options.head_slope, options.is_retention)
     launch_with_maps(prepare, 1 - -records // 4, (), (k, g, beta, slopes, biases, offsets, plan, gates, inverses), tail)
 
     out, last = v.new_empty(v.shape), _new_states(v, call) if options.returns_state else None
@@ -192,6 +196,18 @@ def _fwd(
     launch_with_maps(carry, p.capacity * call.lanes // call.groups, maps, tensors, call.packed)
     joined = (None,) * 3 if call.cuts.backward_limit == _NEVER else (pieces, transitions, decays)
     return out if last is None else (out, last), (q, k, v, first, *small, plan, gates, inverses, *joined)
+
+
+def _add_up(call: _Call, dq: Tensor, dk: Tensor, head_sums: Tensor | None, d_heads: list[Any]) -> Tensors:
+    p, wholes, packs = call.problem, (dq, dk), 0
+    if call.parts > 1:
+        wholes = dq.new_empty(shape := (*dq.shape[:2], p.heads, p.key_dim)), dq.new_empty(shape)
+        packs = math.prod(shape) // 8
+    head_blocks = 0 if head_sums is None else -(-3 * p.v_heads // 8)
+    launch = _sums_kernel(dq.get_device(), (dq.dtype,), 256, early=True)
+    tail = call.packed + struct.pack("2iq", call.parts, head_blocks, packs)
+    launch_with_maps(launch, head_blocks - -packs // 128, (), (dq, dk, *wholes, head_sums, *d_heads), tail)
+    return wholes
 
 
 def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tensors:
@@ -222,13 +238,10 @@ def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tenso
     blocks, maps = min(multiprocessors(device), p.slots * p.heads * call.parts), _maps(q, k, y, d_out, dv, dq, dk)
     tensors = plan, gates, states, d_states, dv, slopes, skips, dg, d_beta, head_sums
     launch_with_maps(finish, blocks, maps, tensors, call.packed + struct.pack("i", call.parts))
-    if call.parts > 1:
-        dq, dk = (x.unflatten(2, (p.heads, call.parts)).sum(3) for x in (dq, dk))
-    found = dq, dk, dv, None if d_first is None else cast(d_first, first.dtype), dg, d_beta
-    if head_sums is None:
-        return found
-    sums = zip(head_sums.sum(0), (slopes, biases, skips), strict=True)
-    return *found, *[None if x is None else cast(total, x.dtype) for total, x in sums]
+    d_heads = [torch.empty_like(x) if needed else None for x, needed in zip(small[2:5], needs[6:9], strict=True)]
+    if call.parts > 1 or head_sums is not None:
+        dq, dk = _add_up(call, dq, dk, head_sums, d_heads)
+    return dq, dk, dv, None if d_first is None else cast(d_first, first.dtype), dg, d_beta, *d_heads
 
 
 _apply = differentiable(_fwd, _bwd)
@@ -255,6 +268,22 @@ def simple_gla(
 ) -> Result:  # fmt: skip
     options = _Options(False, softmax_scale, output_final_state)
     return _apply(q, k, v, initial_state, g, None, None, None, None, cu_seqlens, options)
+
+
+def retention(
+    q: Tensor, k: Tensor, v: Tensor, softmax_scale: float | None, initial_state: Tensor | None,
+    output_final_state: bool, cu_seqlens: Tensor | None,
+) -> Result:  # fmt: skip
+    options = _Options(False, softmax_scale, output_final_state, is_retention=True)
+    return _apply(q, k, v, initial_state, None, None, None, None, None, cu_seqlens, options)
+
+
+def lightning_attn(
+    q: Tensor, k: Tensor, v: Tensor, layer_idx: int, num_layers: int, softmax_scale: float | None,
+    initial_state: Tensor | None, output_final_state: bool, cu_seqlens: Tensor | None,
+) -> Result:  # fmt: skip
+    options = _Options(False, softmax_scale, output_final_state, head_slope=-8 * (1 - layer_idx / num_layers))
+    return _apply(q, k, v, initial_state, None, None, None, None, None, cu_seqlens, options)
 
 
 def mamba2_scan(

@@ -11,6 +11,8 @@ struct Arguments {
     i64 batch_stride, token_stride, head_stride;  // of k, in bytes
     Problem problem;
     Cuts cuts;
+    float head_slope;
+    int is_retention;
 };
 
 constexpr int WARPS = 4;
@@ -19,6 +21,7 @@ constexpr float LOWEST_GATE = -128;
 
 inline void find_gates(Gates& to, const Arguments& a, Span span, int head) {
     const Problem& p = a.problem;
+    const float fixed = a.is_retention ? log1pf(-power_of_2(-5 - head)) : a.head_slope * head / p.v_heads;
     float gates[2] = {}, rates[2] = {};
     UNROLLED (int i = 0; i < 2; ++i) {
         if (2 * lane_index() + i >= span.count) continue;
@@ -26,7 +29,7 @@ inline void find_gates(Gates& to, const Arguments& a, Span span, int head) {
         float rate = a.beta ? p.read(RATES, a.beta, at) : 1;
         if (a.biases) rate += p.read(BIASES, a.biases, head);
         if (p.softplus && rate < 20) rate = log1pf(expf(rate));
-        const float gate = a.g ? p.read(GATES, a.g, at) : a.slopes ? rate * p.read(SLOPES, a.slopes, head) : 0;
+        const float gate = a.g ? p.read(GATES, a.g, at) : a.slopes ? rate * p.read(SLOPES, a.slopes, head) : fixed;
         rates[i] = rate, gates[i] = gate * LOG2_E < LOWEST_GATE ? LOWEST_GATE : gate * LOG2_E;
     }
     const float first = LaneSums(gates[0] + gates[1]).before + gates[0];

@@ -32,7 +32,7 @@ from popcorn.impls.cuda.common.teams import capacity
 from popcorn.spec._fingerprint import fingerprint
 
 CPU = torch.device("cpu")
-OPS = [impl.op for impl in POPCORN_CUDA._implementations if "attn" not in impl.op]  # see test_flash_kernels.py
+ALL_OPS = {impl.op for impl in POPCORN_CUDA._implementations}
 SCALE = {
     "scale.cu": '#include "factor.cuh"\ntemplate <typename T> __global__ void scale(T* x) { *x *= FACTOR; }\n',
     "factor.cuh": "constexpr int FACTOR = 2;\n",
@@ -54,6 +54,7 @@ WIDE = {
     "softmax": "rows=2, hidden=300001, x=fp32, grad",
     "swiglu": "rows=2, hidden=14336, a+b=fp32, grad",
 }
+OPS = list(ODD)  # Hopper's own kernels have test files of their own
 
 needs_nvrtc = pytest.mark.skipif(bool(nvrtc.unavailable([])), reason="NVRTC is not installed")
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="g++ is not installed")
@@ -257,7 +258,7 @@ def test_doctor_says_why_nothing_can_be_compiled(cuda, fix, monkeypatch, capsys)
     [
         ("swiglu.cu", "1 + fast_exp", "2 + fast_exp", {"swiglu"}),
         ("powers.cuh", "-3.4", "-3.3", {"cross_entropy", "softmax"}),
-        ("ptx.cuh", "cp.async.cg", "cp.async.ca", {*OPS, "attn", "attn_varlen"}),
+        ("ptx.cuh", "cp.async.cg", "cp.async.ca", ALL_OPS),
         ("packs.cuh", "// ", "\n  // Reworded. ", set()),
     ],
 )

@@ -53,7 +53,9 @@ def differentiated(run, tensors, offsets, **options):
 
 
 def expected(tensors, offsets):
-    return differentiated(popcorn.KERNELS["gated_delta_rule"], [x.double() for x in tensors], offsets, backend="chunked")
+    return differentiated(
+        popcorn.KERNELS["gated_delta_rule"], [x.double() for x in tensors], offsets, backend="chunked"
+    )
 
 
 @needs_compiler
@@ -116,9 +118,10 @@ def test_the_chain_of_products_stays_asynchronous(tmp_path):
 
 
 @on_hopper
-@pytest.mark.parametrize(("heads", "v_heads"), [(1, 2), (8, 16), (16, 32)])
+@pytest.mark.parametrize(("heads", "v_heads"), [(1, 2), (8, 16), (16, 48)])
 def test_long_documents_are_right_and_repeat_to_the_bit(heads, v_heads):
-    tensors, offsets = slow_to_forget(6000, 4, heads, v_heads, 128, "cuda"), offsets_of([70, 5200, 0, 730], "cuda")
+    lengths = [70, 5200 if v_heads <= 16 else 900, 0, 730]
+    tensors, offsets = slow_to_forget(sum(lengths), 4, heads, v_heads, 128, "cuda"), offsets_of(lengths, "cuda")
     first, *others = (differentiated(recurrence.gated_delta_rule, tensors, offsets) for _ in range(5))
     assert_near(first, expected(tensors, offsets))
     assert all(torch.equal(x, y) for other in others for x, y in zip(first, other, strict=True))

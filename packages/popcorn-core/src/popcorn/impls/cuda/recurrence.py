@@ -192,7 +192,9 @@ def _fwd(
     tensors = plan, gates, inverses, skips, start, None, last, None, pieces, None, None, None, transitions, decays
     if call.pieces:
         _join(call, False, maps, tensors)
-    carry = _outputs_kernel(device, (*call.variant, call.groups), 128 * (call.groups + 1), shared_bytes(device), early=True)
+    carry = _outputs_kernel(
+        device, (*call.variant, call.groups), 128 * (call.groups + 1), shared_bytes(device), early=True
+    )
     launch_with_maps(carry, p.capacity * call.lanes // call.groups, maps, tensors, call.packed)
     joined = (None,) * 3 if call.cuts.backward_limit == _NEVER else (pieces, transitions, decays)
     return out if last is None else (out, last), (q, k, v, first, *small, plan, gates, inverses, *joined)
@@ -229,7 +231,9 @@ def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tenso
     if pieces is not None:
         _join(call, True, maps, tensors)
     carry = _states_kernel(device, call.variant, 256, shared_bytes(device), early=True)
-    launch_with_maps(carry, 2 * (p.sequences if pieces is None else p.capacity) * call.lanes, maps, tensors, call.packed)
+    launch_with_maps(
+        carry, 2 * (p.sequences if pieces is None else p.capacity) * call.lanes, maps, tensors, call.packed
+    )
 
     dq, dk = (k.new_empty((*k.shape[:2], p.heads * call.parts, p.key_dim)) for _ in range(2))
     dg, d_beta = (None if x is None else torch.empty_like(x) for x in (g, beta))

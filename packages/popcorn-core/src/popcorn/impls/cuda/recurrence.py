@@ -9,9 +9,9 @@ from j to t. With e, f and β as diagonal matrices and N = −L (I + β L)⁻¹,
     Y = (I + N β) (V − e K S)            O = c e Q S + P β Y        S ← e^(Σg) S + Kᵀ f β Y
     W = (I + Nᵀ β) (Pᵀ dO + f K dS)      dV = β W                   dS ← e^(Σg) dS + c Qᵀ e dO − Kᵀ e β W
 
-`prepare` finds N for all chunks at once, `carry` goes from chunk to chunk, and `gradients` finds the rest for all chunks
-at once. Where a few long sequences would leave the GPU idle, they are cut into pieces, and `join` finds the state that
-each piece starts with.
+`prepare` finds N for all chunks at once, `carry` goes from chunk to chunk, and `gradients` finds the rest for all
+chunks at once. Where a few long sequences would leave the GPU idle, they are cut into pieces, and `join` finds the
+state that each piece starts with.
 """
 
 import functools
@@ -215,7 +215,7 @@ def _add_up(call: _Call, dq: Tensor, dk: Tensor, head_sums: Tensor | None, d_hea
 def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tensors:
     q, k, v, d_out = map(mappable, (*saved[:3], grads[0]))
     first, *small, plan, gates, inverses, pieces, transitions, decays = map(dense_if_given, saved[3:])
-    (g, beta, slopes, biases, skips, _), options = small, constants[-1]
+    (g, beta, slopes, _, skips, _), options = small, constants[-1]
     call, device = _call_of(k, v, small, options), k.get_device()
     p, width = call.problem, call.variant[1]
 

@@ -44,6 +44,7 @@ FLA, CHUNKED = "fla", "chunked"
 IN_THE_CORE = {CHUNKED: ("comba", "iplr_delta_rule", "gsa", "abc", "titans_linear"), "stock": ("moe",)}
 PEERS = {name: ops for name, (_, ops) in LIBRARIES.items()} | IN_THE_CORE
 AUTOTUNED = (FLA, "mamba_ssm", "liger_kernel")
+UNPREPARED = (*IN_THE_CORE, "sonicmoe")  # SonicMoE has processes of its own that compile while it tunes
 SKETCH = 32  # sums for each tensor
 MOST_DIFFERENCE = 0.1  # in relative L2 norm; rounding to bfloat16 gives about 0.01
 
@@ -99,7 +100,7 @@ def prepare(job: Job, device: torch.device) -> Callable[[], Iterator[Row]]:
             except Exception as error:
                 yield {"failure": f"{library}, {name}, on {work.section}, {work.name}: {one_line(error)}"}
 
-    if library not in IN_THE_CORE:
+    if library not in UNPREPARED:
         with without_tuning() if library in AUTOTUNED else contextlib.nullcontext():
             for *_, step in steps():
                 with contextlib.suppress(Exception):  # it is tried again, and reported, in its turn

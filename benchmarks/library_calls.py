@@ -84,6 +84,27 @@ def liger(work: Workload, given: SimpleNamespace) -> Forms:
     yield "fused", lambda a: fused(a.x, a.gate_up_weight, a.down_weight, chosen, a.routing_weights)
 
 
+def sonicmoe(work: Workload, given: SimpleNamespace) -> Forms:
+    """Its public layer has the router inside, so this is what that layer does after routing."""
+    from sonicmoe import functional
+    from sonicmoe.enums import ActivationType
+
+    chosen, experts = given.expert_indices.int(), len(given.down_weight)
+    tokens, top_k = chosen.shape
+
+    def run(a: SimpleNamespace) -> Tensor:
+        gather, scatter, reverse = (chosen.new_empty(tokens * top_k) for _ in range(3))
+        counts, offsets = chosen.new_empty(experts), chosen.new_empty(experts + 1)
+        functional.TC_topk_router_metadata_triton(chosen, experts, counts, offsets, gather, scatter, reverse)
+        routing = gather, scatter, reverse, None, False, ActivationType.SWIGLU
+        gate_up, down = a.gate_up_weight.permute(1, 2, 0), a.down_weight.permute(1, 2, 0)
+        h, z = functional._UpProjection.apply(a.x, gate_up, None, offsets, tokens * top_k, top_k, *routing, False, True)
+        shares = a.routing_weights.float()
+        return functional._DownProjection.apply(h, z, down, None, shares, offsets, tokens, top_k, *routing)
+
+    yield "default", run
+
+
 def _mamba2_as_gla(chunk_simple_gla: Callable[..., Any], a: SimpleNamespace) -> Tensor:
     steps = F.softplus(a.dt.float() + a.dt_bias)
     q, k, v = *_for_each_head(a.x.shape[2], a.C, a.B), a.x * steps[..., None].to(a.x.dtype)
@@ -141,5 +162,6 @@ LIBRARIES: dict[str, tuple[Callable[[Workload, SimpleNamespace], Forms], tuple[s
     "mamba_ssm": (mamba_ssm, ("mamba2_scan",)),
     "fla": (fla, tuple(_FLA)),
     "liger_kernel": (liger, ("moe",)),
+    "sonicmoe": (sonicmoe, ("moe",)),
     "cudnn": (cudnn, ("gated_delta_rule", "kda")),
 }

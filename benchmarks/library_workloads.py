@@ -44,6 +44,7 @@ RECURRENCES: dict[str, tuple[Sizes, Sizes, Sizes]] = {
 EXPERTS: dict[str, Sizes] = {
     "OLMoE": {"experts": 64, "top_k": 8, "hidden": 2048, "intermediate": 1024},
     "Qwen3 30B": {"experts": 128, "top_k": 8, "hidden": 2048, "intermediate": 768},
+    "fine-grained 7B": {"experts": 128, "top_k": 8, "hidden": 1536, "intermediate": 256},  # SonicMoE's own
     "Mixtral": {"experts": 8, "top_k": 2, "hidden": 4096, "intermediate": 14336},
 }
 # One model each, of one to three billion weights.

@@ -5,6 +5,8 @@ import os
 import shutil
 from pathlib import Path
 
+import torch
+
 from popcorn.plugin import Backend, Rule
 
 _ARCHITECTURES = ("sm_90", "sm_100", "sm_103", "sm_120", "sm_121")
@@ -28,9 +30,9 @@ QLA = Backend(
     "qla",
     library="flash-qla>=0.1.4,<0.2",
     devices=("cuda",),
+    dtypes=(torch.bfloat16, torch.float16),
     limits=[
         Rule("needs a Hopper or Blackwell GPU", lambda arch: arch in _ARCHITECTURES),
-        Rule("takes bfloat16 or float16", lambda dtype: dtype.itemsize == 2),
         Rule("takes no empty input", lambda empty: not empty),
     ],
     records=Path(__file__).parent / "records",

@@ -111,7 +111,7 @@ class Training(Step):
         return {name: x.to(self.device) if isinstance(x, torch.Tensor) else x for name, x in inputs.items()}
 
     def backward(self, inputs: Inputs, head: bool = True) -> torch.Tensor:
-        """Without `head`, the layers run as usual, but only one position's logits are computed."""
+        """Without `head`, the layers run as usual, but the loss is a mean of logits."""
         if self.job.has("flex") and self.job.layout == "packed":
             inputs = inputs | {"attention_mask": _document_mask(inputs["position_ids"])}
         autocast = self.job.recipe.autocast or ("bfloat16" if self.job.has("unsloth") else None)  # as in its trainer
@@ -119,7 +119,9 @@ class Training(Step):
             if head:
                 loss = self.model(**inputs).loss
             else:
-                loss = self.model(**inputs | {"labels": None, "logits_to_keep": 1}).logits.float().mean()
+                # Asked for the last position, which may be a pad, Popcorn would not drop pads as it does in training.
+                kept = 0 if self.job.has("popcorn") and not self.job.has("compile") else 1
+                loss = self.model(**inputs | {"labels": None, "logits_to_keep": kept}).logits.float().mean()
         self._scaler.scale(loss).backward()
         return loss.detach()
 

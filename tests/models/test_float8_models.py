@@ -135,6 +135,14 @@ def test_fused_norms_hand_their_bytes_to_the_products(monkeypatch):
     assert (count, casts.count("both") - count) == (5, 12)  # left: o's input, the gradients of q, k, v, and the last dy
 
 
+def test_a_fused_norms_result_is_not_saved():
+    model, saved = build().bfloat16(), []
+    popcorn.patch(model, precision="fp8_all")
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.dtype) or x, lambda x: x):
+        model(tokens(2, 16))
+    assert saved.count(torch.float8_e4m3fn) == model.config.num_hidden_layers  # attention's result
+
+
 def test_a_hook_that_edits_a_norms_result_is_obeyed():
     model = build().bfloat16()
     popcorn.patch(model, precision="fp8_all")

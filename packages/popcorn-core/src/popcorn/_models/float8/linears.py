@@ -15,7 +15,9 @@ from popcorn._models.float8.operands import (
     product,
     round_rows,
     round_weights,
+    save_input,
     shaped,
+    transposed_input,
     weight_gradients,
 )
 from popcorn._models.frozen import Frozen
@@ -70,7 +72,7 @@ class _Linears(torch.autograd.Function):
         weights, biases = parameters[: len(parameters) // 2], parameters[len(parameters) // 2 :]
         dtype, rows = product_dtype(x), round_rows([x], guesses, "x", trains)
         joined, scale = round_weights(weights, guesses, "weight", transposed=False)
-        ctx.save_for_backward(rows.transposed if trains else None, rows.scale, *weights)
+        save_input(ctx, rows, trains, *weights)
         ctx.guesses, ctx.dtype, ctx.trains = guesses, x.dtype, trains
         blocks = joined.split([weight.shape[0] for weight in weights])
         pairs = zip(blocks, biases, strict=True)
@@ -79,12 +81,13 @@ class _Linears(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        (transposed, scale, *weights), needs = ctx.saved_tensors, ctx.needs_input_grad
+        saved, needs = ctx.saved_tensors, ctx.needs_input_grad
+        x, weights = saved[:3], saved[3:]
         dy, dx, dweights = round_rows(grads, ctx.guesses, "dy", ctx.trains), None, [None] * len(weights)
         if needs[0]:
             dx = shaped(input_gradient(dy, weights, ctx.guesses, "weight", ctx.dtype), grads[0].shape[:-1])
         if ctx.trains:
-            dweights = weight_gradients(dy, transposed, scale, weights)  # type: ignore[assignment]
+            dweights = weight_gradients(dy, *transposed_input(ctx, x), weights)  # type: ignore[assignment]
         pairs = zip(grads, needs[3 + len(weights) :], strict=True)
         return dx, None, None, *dweights, *[g.reshape(-1, g.shape[-1]).sum(0) if need else None for g, need in pairs]
 

@@ -17,7 +17,9 @@ from popcorn._models.float8.operands import (
     product,
     round_rows,
     round_weights,
+    save_input,
     shaped,
+    transposed_input,
     weight_gradients,
 )
 from popcorn._models.linear import product_dtype
@@ -46,7 +48,7 @@ class _Gated(torch.autograd.Function):
             a, b = (product(rows, half, scale, dtype) for half in joined.chunk(2))
         h, h_scale = fp8_glu(a, b, guesses.get("h", a), activation)
         guesses.keep("h", h_scale)
-        ctx.save_for_backward(rows.transposed if trains else None, rows.scale, a, b, h_scale, offsets, *weights)
+        save_input(ctx, rows, trains, a, b, h_scale, offsets, *weights)
         ctx.guesses, ctx.activation, ctx.dtype, ctx.trains = guesses, activation, x.dtype, trains
         ctx.mark_non_differentiable(h, h_scale)
         ctx.set_materialize_grads(False)
@@ -55,7 +57,8 @@ class _Gated(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        transposed, scale, a, b, h_scale, offsets, *inward, down = ctx.saved_tensors
+        saved = ctx.saved_tensors
+        x, (a, b, h_scale, offsets, *inward, down) = saved[:3], saved[3:]
         guesses, trains, dx, dweights = ctx.guesses, ctx.trains, None, [None] * (len(inward) + 1)
         dy = round_rows([grad], guesses, "dy", trains)
         dh = input_gradient(dy, [down], guesses, "down", a.dtype, offsets)
@@ -69,7 +72,7 @@ class _Gated(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             dx = shaped(input_gradient(dab, inward, guesses, "inward", ctx.dtype, offsets), grad.shape[:-1])
         if trains:
-            dweights[:-1] = weight_gradients(dab, transposed, scale, inward, offsets)  # type: ignore[assignment]
+            dweights[:-1] = weight_gradients(dab, *transposed_input(ctx, x), inward, offsets)  # type: ignore[assignment]
         return dx, None, None, None, None, *dweights
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from popcorn._models.float8.linears import refuse_second_derivative, takes_float8
-from popcorn._models.float8.operands import ALIGNMENT, Guesses, Rounded, attach, shaped
+from popcorn._models.float8.operands import ALIGNMENT, Guesses, Normalized, Rounded, attach, shaped
 from popcorn.kernels import fp8_rms_norm, fp8_rms_norm_backward
 
 
@@ -17,10 +17,12 @@ class _Norm(torch.autograd.Function):
         ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float, by: Any
     ) -> tuple[Tensor, Tensor | None]:
         rows, others = x.flatten(0, -2), None if residual is None else residual.flatten(0, -2)
-        y, total, *rounded = fp8_rms_norm(rows, weight, others, by.guesses.get("y", x), eps, offset, True)
-        by.guesses.keep("y", rounded[-1])
+        y, total, plain, _, scale = fp8_rms_norm(rows, weight, others, by.guesses.get("y", x), eps, offset, False)
+        by.guesses.keep("y", scale)
+        # The weight is copied, as sharding may have freed it by the time that a product's backward pass reads it.
+        source = Normalized((rows if total is None else total).detach(), weight.clone(), (eps, offset))
         y, total = shaped(y, x.shape[:-1]), None if total is None else shaped(total, x.shape[:-1])
-        attach(y, Rounded(*rounded))  # type: ignore[arg-type]
+        attach(y, Rounded(plain, None, scale, source))
         ctx.save_for_backward(x if total is None else total, weight)
         ctx.options, ctx.by = (eps, offset), by
         ctx.set_materialize_grads(False)

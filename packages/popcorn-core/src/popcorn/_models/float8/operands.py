@@ -8,17 +8,33 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from popcorn._compat import version_of
-from popcorn.kernels import fp8_cast_transpose, fp8_grouped_matmul, fp8_grouped_outer, fp8_matmul, fp8_outer
+from popcorn.kernels import (
+    fp8_cast_transpose,
+    fp8_grouped_matmul,
+    fp8_grouped_outer,
+    fp8_matmul,
+    fp8_outer,
+    fp8_rms_norm,
+)
 
 ALIGNMENT = 16  # of every summed axis, for the tensor cores' loads
 _ATTACHED = "_popcorn_float8"
 _DTYPES: dict[torch.dtype, Any] = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
 
 
+class Normalized(NamedTuple):
+    """What a norm keeps for its own backward pass, from which its result can be made again."""
+
+    total: Tensor
+    gain: Tensor
+    options: tuple[float, float]  # eps and the offset
+
+
 class Rounded(NamedTuple):
     plain: Tensor
     transposed: Tensor | None
     scale: Tensor
+    source: Normalized | None = None  # stands in for the transpose
 
 
 class Guesses:
@@ -54,7 +70,7 @@ def _attached(x: Tensor, dtype: torch.dtype, transposed: bool) -> Rounded | None
     if torch.compiler.is_compiling() or _ATTACHED not in vars(x):
         return None
     version, rounded = vars(x).pop(_ATTACHED)
-    is_complete = rounded.plain.dtype == dtype and (rounded.transposed is not None or not transposed)
+    is_complete = rounded.plain.dtype == dtype and (not transposed or rounded.transposed is not None or rounded.source)
     return rounded if is_complete and version == version_of(x) else None
 
 
@@ -88,6 +104,24 @@ def round_rows(parts: Sequence[Tensor], guesses: Guesses, role: str, transposed:
         return ready
     rows = [as_rows(part, transposed) for part in parts]
     return Rounded(*_cast(rows, guesses, role, "e5m2" if is_gradient else "e4m3", "both" if transposed else "plain"))
+
+
+def save_input(ctx: Any, x: Rounded, trains: bool, *others: Tensor | None) -> None:
+    """Saves what the weights' gradients need of x, and the others. A norm's result takes no memory of its own."""
+    source = x.source if trains else None
+    ctx.norm_options = source and source.options
+    if source:
+        ctx.save_for_backward(x.scale, source.total, source.gain, *others)
+    else:
+        ctx.save_for_backward(x.scale, x.transposed if trains else None, None, *others)
+
+
+def transposed_input(ctx: Any, saved: Sequence[Any]) -> tuple[Tensor, Tensor]:
+    """The transpose and its scale, from the first three tensors that `save_input` saved."""
+    scale, kept, gain = saved
+    if gain is None:
+        return kept, scale
+    return fp8_rms_norm(kept, gain, None, scale, *ctx.norm_options, True)[3:]  # type: ignore[return-value]
 
 
 def round_weights(weights: Sequence[Tensor], guesses: Guesses, role: str, transposed: bool) -> tuple[Tensor, Tensor]:

@@ -191,8 +191,9 @@ def _float8_calls(model: Model, weights: torch.dtype) -> Iterator[Call]:
     gate = {"rows": tokens, "hidden": inner, "a": narrow, "b": narrow, "guess": scale}
     yield from (("fp8_glu", gate), ("fp8_glu_backward", {**gate, "dy": narrow, "product_scale": scale}))
     norm = {"rows": tokens, "hidden": hidden, "weight": narrow, "guess": scale}
+    yield "fp8_rms_norm", {**norm, "x": narrow}
     for residual in (narrow, None):
-        yield "fp8_rms_norm", {**norm, "x": narrow, "residual": residual}
+        yield "fp8_rms_norm", {**norm, "x": narrow, "residual": residual, "transposed": False}
         yield "fp8_rms_norm_backward", {**norm, "dy": narrow, "s": narrow, "ds": residual, "transposed": bool(residual)}
 
 

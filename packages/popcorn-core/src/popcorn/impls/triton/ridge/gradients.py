@@ -1,0 +1,64 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
+"""The gradients of each chunk's keys, values and gates."""
+
+import triton
+import triton.language as tl
+
+from popcorn._runtime.launch import Launcher
+from popcorn.impls.triton.recurrences.tiles import load_tile, product, store_tile
+from popcorn.impls.triton.ridge.statistics import ACROSS, BETA, FROM_START, TO_END, decays_within, gate_row, own_chunk
+
+
+@Launcher
+@triton.jit(do_not_specialize=["seq", "sequences"])
+def gradients_kernel(
+    K, V, X, Y, DOut, Gates, Offsets, A, B, DA, DB, DFromStart, DK, DV, DG, DBeta, seq, sequences,
+    HEADS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """Tiles of pairs have the writing token j along their rows, and the reading token t along their columns.
+
+    DA has minus the transpose of the gradient of A, which is symmetric.
+    """
+    dtype: tl.constexpr = K.dtype.element_ty
+    place, _, first, count = own_chunk(Offsets, seq, sequences, HEADS, CHUNK)
+    token, channel, rows = tl.arange(0, CHUNK), tl.arange(0, WIDTH), tl.where(count > 0, DIM, 0)
+    j, t, whole = token[:, None], token[None, :], channel[None, :]
+    k, v = load_tile(K, first, count, j, whole, HEADS, DIM), load_tile(V, first, count, j, whole, HEADS, DIM)
+    beta, to_end = gate_row(Gates, place, BETA, CHUNK), gate_row(Gates, place, TO_END, CHUNK)
+    reads = product(k, tl.trans(load_tile(X, first, count, j, whole, HEADS, DIM)))
+    errors = product(v, tl.trans(load_tile(DOut, first, count, j, whole, HEADS, DIM)))
+    errors -= product(k, tl.trans(load_tile(Y, first, count, j, whole, HEADS, DIM)))
+    errors *= tl.trans(decays_within(Gates, place, dtype, CHUNK))
+    d_beta = tl.sum(errors * reads, 1)
+    # A gate bears on the pairs with j < it ≤ t. Those of a token with itself would cancel, so they are left out.
+    pairs = tl.where(j < t, errors * reads * beta[:, None], 0.0)
+    d_sums = tl.sum(pairs, 0) - tl.sum(pairs, 1)
+    d_sums += tl.load(DFromStart + place * CHUNK + token) * gate_row(Gates, place, FROM_START, CHUNK)
+    reads = (reads * tl.trans(decays_within(Gates, place, dtype, CHUNK)) * beta[:, None]).to(dtype)
+    errors = (errors * beta[:, None]).to(dtype)
+
+    written = (beta * to_end)[:, None]
+    d_written, d_across = tl.zeros((CHUNK,), tl.float32), tl.zeros((WIDTH,), tl.float32)
+    for start in tl.range(0, DIM, CHUNK, num_stages=1):
+        part, down = start + tl.arange(0, CHUNK), channel[:, None]
+        db = load_tile(DB, place * DIM, rows, down, part[None, :], 1, DIM)
+        d_across += tl.sum(db.to(tl.float32) * load_tile(B, place * DIM, rows, down, part[None, :], 1, DIM), 1)
+        d_out = load_tile(DOut, first, count, j, part[None, :], HEADS, DIM)
+        dv = product(reads, d_out, product(k, db) * written)
+        store_tile(DV, first, count, j, part[None, :], HEADS, DIM, dv)
+
+        da = load_tile(DA, place * DIM, rows, down, part[None, :], 1, DIM)
+        d_across -= tl.sum(da.to(tl.float32) * load_tile(A, place * DIM, rows, down, part[None, :], 1, DIM), 1)
+        dk = product(k, tl.trans(load_tile(DA, place * DIM, rows, part[:, None], whole, 1, DIM)))
+        dk = product(v, tl.trans(load_tile(DB, place * DIM, rows, part[:, None], whole, 1, DIM)), -dk)
+        d_written += tl.sum(dk * load_tile(K, first, count, j, part[None, :], HEADS, DIM), 1)
+        dk = product(k, da) * written - dk * written
+        dk = product(reads, load_tile(Y, first, count, j, part[None, :], HEADS, DIM), dk)
+        dk = product(errors, load_tile(X, first, count, j, part[None, :], HEADS, DIM), -dk)
+        store_tile(DK, first, count, j, part[None, :], HEADS, DIM, dk)
+
+    d_written *= to_end
+    dg = tl.sum(tl.where(t >= j, d_sums[None, :], (d_written * beta)[None, :]), 1)
+    dg += tl.sum(d_across, 0) * gate_row(Gates, place, ACROSS, CHUNK)
+    tl.store(DG + first + token * HEADS, dg, token < count)
+    tl.store(DBeta + first + token * HEADS, d_beta + d_written, token < count)

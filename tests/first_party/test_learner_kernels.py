@@ -1,0 +1,93 @@
+"""Test-time training, MesaNet and PaTH. As a script, this grades inputs that the harness does not draw."""
+
+import warnings
+
+import pytest
+
+import popcorn
+from backends.interpreter import complete_the_interpreter
+from first_party.test_recurrence_kernels import racing_buffers
+from first_party.without_gpu import CPU, run
+from popcorn._registry import IMPLEMENTATIONS, runner
+from popcorn.bench._cases.inputs import draw
+from popcorn.bench._cases.text import parse_case
+from popcorn.bench._grading.problem import Problem
+from support.processes import run_python
+
+STATE = "initial_state=fp32,output_final_state=True"
+PACKED = f"batch=1,boundaries=4,cu_seqlens=int32,{STATE}"
+
+
+def test_kernels_pass_in_the_interpreter():
+    run(
+        "interpret",
+        "ttt@batch=1,seq=32,heads=2,head_dim=12,mini_batch_size=16,q+k+v+w+b+eta=fp32,grad",
+        f"ttt@seq=15,heads=1,head_dim=16,mini_batch_size=5,q+k+v+w+b+eta=fp16,{PACKED},grad",
+        f"titans_linear@seq=23,heads=1,head_dim=12,chunk_size=7,q+k+v+w+b+theta+alpha+eta=fp32,{PACKED},grad",
+        f"mesa_net@seq=50,heads=2,key_dim=20,q+k+v+g+beta+lamb=fp32,{PACKED},grad",
+        f"mesa_net@batch=1,seq=70,heads=1,key_dim=72,q+k+v+beta+lamb=fp16,g=fp32,{STATE},grad",
+        # Eleven chunks leave nodes without a sibling, and one without a parent.
+        "path_attn@batch=1,seq=170,q_heads=1,kv_heads=1,head_dim=40,q+k+v+w+beta+g=fp32,grad",
+        "path_attn@batch=1,seq=130,q_heads=2,kv_heads=1,head_dim=24,q+k+v=fp16,w+beta=fp32,grad",
+        "path_attn@batch=2,seq=3,q_heads=1,kv_heads=1,head_dim=8,q+k+v+w+beta+g=fp32,grad",
+    )
+
+
+def test_kernels_compile_for_hopper_without_a_race(tmp_path):
+    ttt = "ttt@batch=1,seq=64,heads=2,head_dim=64,mini_batch_size=16,q+k+v+w+b+eta=bf16,grad"
+    mesa_net = "mesa_net@batch=1,seq=128,heads=2,key_dim=64,q+k+v+beta+lamb=bf16,g=fp32"
+    run("compile", f"--dump={tmp_path}", ttt, mesa_net)
+    kernels = {path.name: path.read_text() for path in tmp_path.glob("*/*.ttgir")}
+    assert sum("warp_group_dot" in text for text in kernels.values()) >= 4
+    assert {name: racing for name, text in kernels.items() if (racing := racing_buffers(text))} == {}
+
+
+def test_extreme_rates_and_keys_pass_in_the_interpreter():
+    pytest.importorskip("triton")
+    printed = run_python("-m", "first_party.test_learner_kernels", TRITON_INTERPRET="1")
+    assert printed.count("passes") == len(EXTREMES)
+
+
+def _rates_at_their_ends(arguments):
+    arguments["eta"][:, ::3], arguments["eta"][:, 1::5] = 0, 1
+    arguments["alpha"][:, 6::9], arguments["theta"][:, 2::4] = 1, 0
+
+
+def _statistics_past_float16(arguments):
+    arguments["k"] *= 1000
+    arguments["lamb"] *= 1e6
+
+
+def _nothing_written(arguments):
+    arguments["k"][:, :64], arguments["q"][:, 3::7] = 0, 0
+
+
+def _closed_gates(arguments):
+    arguments["g"][:, 3::11] = -1e6
+
+
+TITANS = "titans_linear@batch=1,seq=20,heads=1,head_dim=8,chunk_size=16,q+k+v+w+b+theta+alpha+eta=fp32,grad"
+MESA = "mesa_net@batch=1,seq=80,heads=1,key_dim=16,q+k+v=fp16,g+beta+lamb=fp32,grad"
+EXTREMES = [
+    (TITANS, _rates_at_their_ends),
+    (MESA.removesuffix(",grad"), _statistics_past_float16),
+    (MESA, _nothing_written),
+    (MESA, _closed_gates),
+    ("path_attn@batch=1,seq=70,q_heads=1,kv_heads=1,head_dim=16,q+k+v+w+beta+g=fp32,grad", _closed_gates),
+]
+
+
+def main():
+    warnings.simplefilter("ignore")
+    complete_the_interpreter()
+    for target, extreme in EXTREMES:
+        op, text = target.split("@")
+        spec = popcorn.KERNELS[op]._spec
+        arguments = draw(spec, case := parse_case(spec, text), CPU)
+        extreme(arguments)
+        error = Problem(spec, arguments, case.grad).attempt(runner(spec, IMPLEMENTATIONS[op]["popcorn"]))
+        print(f"{op} passes with {extreme.__name__}: {error:.2f} of the allowance", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -44,6 +44,18 @@ def back_through_norm(d_normed, normed, inverse, DIM: tl.constexpr):
 
 
 @triton.jit
+def effective(gradient, First, DIM: tl.constexpr, MOMENTUM: tl.constexpr):
+    """The part of a gradient of y, or of the layer, that has an effect.
+
+    Without momentum u sums to zero, and so do y and the layer's rows if it starts from zeros. The gradient's mean then
+    meets only terms that cancel, which after rounding they would not.
+    """
+    if First is None and not MOMENTUM:
+        gradient = unpadded(gradient - mean(gradient, DIM), DIM)
+    return gradient
+
+
+@triton.jit
 def _gain(inverse, DIM: tl.constexpr, MOMENTUM: tl.constexpr):
     """What multiplies e in u."""
     return tl.full(inverse.shape, DIM, tl.float32) if MOMENTUM else inverse

@@ -52,7 +52,7 @@ def layer(shares_kernel: Launcher, rates_kernel: Launcher, momentum: bool) -> Ca
         u, normed, e, dy = (torch.empty_like(x, dtype=sizes.operands) for _ in range(4))
         moments, du = x.new_empty((places, 3, sizes.tile)), torch.empty_like(x)
         errors, sums = (u, normed, e, moments, dy), Sums([w, b], True, 2 * sizes.slots)
-        tensors: Tensors = k, v, w, b, offsets, x, y, d_out, *errors, sums.buffer
+        tensors: Tensors = k, v, w, b, offsets, first, x, y, d_out, *errors, sums.buffer
         errors_kernel(places, 4, tensors, lengths, (float(eps),), sizes.model)
 
         states, d_states = (u.new_empty((places, 1 + momentum, width, width)) for _ in range(2))

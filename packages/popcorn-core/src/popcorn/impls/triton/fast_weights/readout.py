@@ -6,7 +6,7 @@ import triton.language as tl
 
 from popcorn._runtime.launch import Launcher
 from popcorn.impls.triton.fast_weights.blocks import columns_at, load_channels, load_columns, own_block, store_columns
-from popcorn.impls.triton.fast_weights.errors import back_through_norm, inner_gradient, standardise
+from popcorn.impls.triton.fast_weights.errors import back_through_norm, effective, inner_gradient, standardise
 
 
 @triton.jit
@@ -40,7 +40,7 @@ def output_kernel(
 @Launcher
 @triton.jit(do_not_specialize=["seq", "sequences"])
 def errors_kernel(
-    K, V, W, B, Offsets, X, Y, DOut, U, Normed, E, Moments, DY, Parts, seq, sequences, eps,
+    K, V, W, B, Offsets, First, X, Y, DOut, U, Normed, E, Moments, DY, Parts, seq, sequences, eps,
     HEADS: tl.constexpr, DIM: tl.constexpr, SIZE: tl.constexpr, MOMENTUM: tl.constexpr, WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ):  # fmt: skip
@@ -49,7 +49,8 @@ def errors_kernel(
     w, b = load_channels(W, head, DIM, WIDTH), load_channels(B, head, DIM, WIDTH)
     d_out = load_columns(DOut, first, count, HEADS, DIM, WIDTH, TILE).to(tl.float32)
     normed, inverse = standardise(load_kept(Y, place, count, WIDTH, TILE), eps, DIM)
-    tl.store(columns_at(DY, place, WIDTH, TILE), d_out + back_through_norm(w * d_out, normed, inverse, DIM))
+    dy = effective(d_out, First, DIM, MOMENTUM) + back_through_norm(w * d_out, normed, inverse, DIM)
+    tl.store(columns_at(DY, place, WIDTH, TILE), dy)
     put_norm_gradients(Parts, 0, head, d_out * normed, d_out, HEADS, DIM)
 
     target = load_columns(V, first, count, HEADS, DIM, WIDTH, TILE).to(tl.float32)

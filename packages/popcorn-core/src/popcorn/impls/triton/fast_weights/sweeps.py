@@ -21,7 +21,7 @@ from popcorn.impls.triton.fast_weights.blocks import (
     store_columns,
     table_at,
 )
-from popcorn.impls.triton.fast_weights.errors import back_through_gradient, inner_gradient
+from popcorn.impls.triton.fast_weights.errors import back_through_gradient, effective, inner_gradient
 from popcorn.impls.triton.recurrences.tiles import find_sequence, product
 
 
@@ -136,6 +136,8 @@ def backward_kernel(
     if tl.program_id(0) < each_way:
         w = load_channels(W, head, DIM, WIDTH)
         d_memory, d_other = _load_layer(DLast, owner, DIM, MOMENTUM, WIDTH)
+        if DLast is not None:
+            d_memory, d_other = effective(d_memory, First, DIM, MOMENTUM), effective(d_other, First, DIM, MOMENTUM)
         for done in tl.range(blocks, num_stages=STAGES):
             block = blocks - 1 - done
             first, count = (start + block * SIZE) * HEADS + head, tl.minimum(length - block * SIZE, SIZE)

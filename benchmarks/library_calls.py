@@ -43,6 +43,8 @@ def flash_qla(work: Workload, given: SimpleNamespace) -> Forms:
         offsets, heads = _offsets(work, given.q.device), given.v.shape[2]
         partition = build_cp_context(offsets, enable_inter=False, num_v_heads=heads, g=given.g)
         yield "split by its gates", functools.partial(run, cp_context=partition)
+        if heads >= 16:  # with fewer, most of the GPU would idle
+            yield "unsplit", functools.partial(run, auto_cp=False)
 
 
 def cudnn(work: Workload, given: SimpleNamespace) -> Forms:

@@ -19,7 +19,11 @@ _CHUNK = "ops.gated_delta_rule.chunk"
 _LIMITS = (
     Rule("needs key_dim and value_dim of 128", lambda key_dim, value_dim: key_dim == value_dim == 128),
     Rule("needs fewer than 2³¹ elements", lambda batch, seq, v_heads: batch * seq * v_heads * 128 < 2**31),
-    Rule("needs at most 256 v_heads, as one program holds a chunk of every gate", lambda v_heads: v_heads <= 256),
+    Rule("needs at most 128 v_heads, to fit a chunk of every gate in shared memory", lambda v_heads: v_heads <= 128),
+    Rule(
+        "needs v_heads of 1 or even, or its sum of gates doesn't compile",
+        lambda v_heads: v_heads == 1 or v_heads % 2 == 0,
+    ),
     Rule(
         "needs batch of at most 65535 to sum the gradients of shared heads",
         lambda grad, batch, heads, v_heads: not grad or heads == v_heads or batch <= 65535,

@@ -53,7 +53,7 @@ def test_the_variants_pass_in_the_interpreter():
 
 
 def test_mamba2_and_normalized_attention_pass_in_the_interpreter():
-    mamba = "heads=4,groups=2,head_dim=10,state_dim=12"
+    mamba = "heads=10,groups=2,head_dim=10,state_dim=12"
     options = "x+dt+B+C+D+dt_bias=fp16,A=fp32,dt_softplus=True"
     run(
         "interpret",
@@ -151,9 +151,9 @@ EXTREME_CASES = [(op, dtype) for op in ("gated_delta_rule", "kda") for dtype in 
 
 ONE_HEAD = "heads=1,key_dim=8,value_dim=8"
 CUT_CASES = [
-    ("gated_delta_rule", f"batch=2,seq=100,{ONE_HEAD},v_heads=1,q+k+v+beta+g=fp32,{STATE},grad", None),
-    ("delta_rule", "batch=1,seq=100,heads=1,v_heads=1,key_dim=130,value_dim=4,q+k+v+beta=fp32,grad", None),
-    ("gla", f"batch=1,seq=100,{ONE_HEAD},q+k+v+g=fp32,{STATE},grad", None),
+    ("gated_delta_rule", f"batch=2,seq=170,{ONE_HEAD},v_heads=1,q+k+v+beta+g=fp32,{STATE},grad", None),
+    ("delta_rule", "batch=1,seq=120,heads=1,v_heads=1,key_dim=130,value_dim=4,q+k+v+beta=fp32,grad", None),
+    ("gla", f"batch=1,seq=170,{ONE_HEAD},q+k+v+g=fp32,{STATE},grad", None),
     ("rwkv7", f"seq=150,{ONE_HEAD},v_heads=1,r+w+k+v+a+b=fp32,{PACKED},grad", [0, 5, 5, 117, 150]),
 ]
 

@@ -24,10 +24,22 @@ _LENGTHS = ["seq", "sequences", "long_slots", "span", "longest"]
 
 
 class Cuts(NamedTuple):
-    """What the forward pass found out about the pieces, by long slot. Both are empty if nothing can be cut."""
+    """What the forward pass found out about the pieces, by long slot. All are empty if nothing can be cut."""
 
-    transitions: Tensor  # M, or its diagonal
+    diagonals: Tensor  # of M
+    transitions: Tensor | None  # the rest of M, unless it is diagonal
     joints: Tensor  # the first states
+
+
+class Carried(NamedTuple):
+    """What the backward pass leaves for `token_gradients`."""
+
+    states: Tensor  # each chunk's first
+    d_states: Tensor  # the gradient of each chunk's last
+    y: Tensor  # Y, or for paired rows its even ones
+    du: Tensor  # the gradient of β Y, or for paired rows that of `y`
+    dv: Tensor  # `du` itself, unless the rows are paired
+    d_first: Tensor | None
 
 
 @triton.jit
@@ -178,7 +190,7 @@ def _run_piece(
 @Launcher
 @triton.jit(do_not_specialize=_LENGTHS)
 def _summary_kernel(
-    Queries, Reads, Writes, Scores, Solved, Decays, Rates, Offsets, X, Added, Transitions,
+    Queries, Reads, Writes, Scores, Solved, Decays, Rates, Offsets, X, Added, Diagonals, Transitions,
     seq, sequences, long_slots, span, longest, scale,
     HEADS: tl.constexpr, V_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     PER_CHANNEL: tl.constexpr, STEPS: tl.constexpr, PAIRED: tl.constexpr, CHUNK: tl.constexpr, KEYS: tl.constexpr,
@@ -186,7 +198,7 @@ def _summary_kernel(
 ):  # fmt: skip
     """B is what becomes of a zero state, and M what becomes of the identity in COLUMNS further columns without values.
 
-    One column of ones gives a diagonal M. The backward pass has no Transitions, as its M is the forward's, transposed.
+    One column of ones gives a diagonal M. The backward pass has no COLUMNS, as its M is the forward's, transposed.
     """
     BLOCKS: tl.constexpr = (VALUE_DIM + VALUES - 1) // VALUES
     ALL: tl.constexpr = BLOCKS + (COLUMNS + VALUES - 1) // VALUES
@@ -197,16 +209,20 @@ def _summary_kernel(
     value = tl.program_id(0) % ALL * VALUES + tl.arange(0, VALUES)
     keys, values = _by_row(tl.arange(0, KEYS), FLIP), _by_row(value, not FLIP)
     columns = values - BLOCKS * VALUES
+    diagonal = columns == (keys if COLUMNS > 1 else keys * 0)
     state = _sweep(
         Queries, Reads, Writes, Scores, Solved, Decays, Rates, Offsets, X, None, None, None,
-        tl.where(columns == (keys if COLUMNS > 1 else keys * 0), 1.0, 0.0), sequence, piece, pieces, v_head, value, seq,
-        scale, HEADS, V_HEADS, KEY_DIM, VALUE_DIM, PER_CHANNEL, STEPS, PAIRED, CHUNK, KEYS, FLIP, STAGES, COLUMNS == 0,
+        tl.where(diagonal, 1.0, 0.0), sequence, piece, pieces, v_head, value, seq, scale,
+        HEADS, V_HEADS, KEY_DIM, VALUE_DIM, PER_CHANNEL, STEPS, PAIRED, CHUNK, KEYS, FLIP, STAGES, COLUMNS == 0,
     )  # fmt: skip
     place = (slot.to(tl.int64) * V_HEADS + v_head) * KEY_DIM
     store_tile(Added, place, KEY_DIM, keys, values, 1, VALUE_DIM, state)
-    if COLUMNS > 0:
-        is_transition = tl.program_id(0) % ALL >= BLOCKS
-        store_tile(Transitions, place, tl.where(is_transition, KEY_DIM, 0), keys, columns, 1, COLUMNS, state)
+    if COLUMNS > 0 and tl.program_id(0) % ALL >= BLOCKS:
+        key, column = tl.arange(0, KEYS), (tl.program_id(0) % ALL - BLOCKS) * VALUES
+        own = (key < KEY_DIM) & ((COLUMNS == 1) | (key // VALUES * VALUES == column))
+        tl.store(Diagonals + place + key, tl.sum(tl.where(diagonal, state, 0.0), 0 if FLIP else 1), own)
+        if Transitions is not None:
+            store_tile(Transitions, place, KEY_DIM, keys, columns, 1, KEY_DIM, tl.where(diagonal, 0.0, state))
 
 
 @Launcher
@@ -272,10 +288,10 @@ class _Launch(NamedTuple):
     constants: tuple[int, ...]
 
 
-def _launch(sizes: Sizes, prepared: Prepared, offsets: Tensor | None, may_cut: bool = True) -> _Launch:
+def _launch(sizes: Sizes, prepared: Prepared, offsets: Tensor | None, backward: bool) -> _Launch:
     values, flip, stages = _tiling(sizes, prepared.solved is not None)
     programs = sizes.v_heads * -(-sizes.value_dim // values)
-    plan = plan_pieces(sizes, programs if may_cut else 0, offsets is not None)
+    plan = plan_pieces(sizes, programs, offsets is not None, backward)
     integers = sizes.seq, sizes.sequences, plan.long_slots, plan.span, plan.longest
     constants = *sizes.model, sizes.steps, sizes.paired, sizes.chunk, sizes.key_block, values, flip, stages
     return _Launch(plan, values, programs, integers, constants)
@@ -283,48 +299,44 @@ def _launch(sizes: Sizes, prepared: Prepared, offsets: Tensor | None, may_cut: b
 
 def _joints(
     sizes: Sizes, launch: _Launch, prepared: Prepared, offsets: Tensor | None, x: Tensor, entering: Tensor | None,
-    transitions: Tensor, scale: float, backward: bool,
+    diagonals: Tensor, transitions: Tensor | None, scale: float, backward: bool,
 ) -> Tensor:  # fmt: skip
-    """What enters each piece. The forward pass fills `transitions`."""
-    added = transitions.new_empty((*transitions.shape[:3], sizes.value_dim))
+    """What enters each piece. The forward pass fills `diagonals` and `transitions`."""
+    added = diagonals.new_empty((*diagonals.shape, sizes.value_dim))
     if not launch.plan.cuts:
         return added
-    columns = 0 if backward else sizes.key_dim if transitions.ndim == 4 else 1
+    columns = 0 if backward else 1 if transitions is None else sizes.key_dim
     programs = launch.plan.long_slots * (launch.programs + sizes.v_heads * -(-columns // launch.values))
-    tensors = *prepared, offsets, x, added, transitions
+    tensors = *prepared, offsets, x, added, diagonals, transitions
     _summary_kernel(programs, 4, tensors, launch.integers, (scale,), (*launch.constants, columns))
-    return join(sizes, launch.plan, offsets, transitions, added, entering, backward)
+    return join(sizes, launch.plan, offsets, diagonals, transitions, added, entering, backward)
 
 
 def carry_forward(
     sizes: Sizes, prepared: Prepared, offsets: Tensor | None, v: Tensor, first: Tensor | None, last: Tensor | None,
     out: Tensor, scale: float,
 ) -> Cuts:  # fmt: skip
-    launch = _launch(sizes, prepared, offsets)
-    columns = (sizes.key_dim,) if sizes.paired or prepared.solved is not None else ()
-    slots = launch.plan.long_slots if launch.plan.cuts else 0
-    transitions = v.new_empty((slots, sizes.v_heads, sizes.key_dim, *columns), dtype=torch.float32)
-    joints = _joints(sizes, launch, prepared, offsets, v, first, transitions, scale, False)
+    launch = _launch(sizes, prepared, offsets, False)
+    shape = launch.plan.long_slots if launch.plan.cuts else 0, sizes.v_heads, sizes.key_dim
+    diagonals = v.new_empty(shape, dtype=torch.float32)
+    transitions = v.new_empty((*shape, sizes.key_dim)) if sizes.paired or prepared.solved is not None else None
+    joints = _joints(sizes, launch, prepared, offsets, v, first, diagonals, transitions, scale, False)
     tensors = *prepared, offsets, v, first, joints, last, out
     _forward_kernel(launch.plan.slots * launch.programs, 4, tensors, launch.integers, (scale,), launch.constants)
-    return Cuts(transitions, joints)
+    return Cuts(diagonals, transitions, joints)
 
 
 def carry_backward(
-    sizes: Sizes, prepared: Prepared, offsets: Tensor | None, v: Tensor, first: Tensor | None, d_out: Tensor,
-    d_last: Tensor | None, scale: float, cuts: Cuts | None = None, dv: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:  # fmt: skip
-    """Each chunk's first state and the gradient of its last; Y and the gradient of β Y; the gradient of `first`.
-
-    Without the forward pass's `cuts`, sequences stay whole. Paired rows fill `dv`, and return their even rows of Y.
-    """
+    sizes: Sizes, prepared: Prepared, cuts: Cuts, offsets: Tensor | None, v: Tensor, first: Tensor | None,
+    d_out: Tensor, d_last: Tensor | None, scale: float,
+) -> Carried:  # fmt: skip
     states = v.new_empty((sizes.slots, sizes.v_heads, sizes.key_dim, sizes.value_dim))
     d_states, du = torch.empty_like(states), torch.empty_like(v)
     y = torch.empty_like(v) if sizes.paired or prepared.solved is not None else None
+    dv = torch.empty_like(v) if sizes.paired else None
     d_first = None if first is None else torch.empty_like(first)
-    launch = _launch(sizes, prepared, offsets, cuts is not None)
-    transitions, joints = cuts or [v.new_empty((0, 0, 0), dtype=torch.float32)] * 2
-    d_joints = _joints(sizes, launch, prepared, offsets, d_out, d_last, transitions, scale, True)
-    tensors = *prepared, offsets, v, first, joints, states, y, d_out, d_last, d_joints, d_first, dv, d_states, du
+    launch = _launch(sizes, prepared, offsets, True)
+    d_joints = _joints(sizes, launch, prepared, offsets, d_out, d_last, cuts.diagonals, cuts.transitions, scale, True)
+    tensors = *prepared, offsets, v, first, cuts.joints, states, y, d_out, d_last, d_joints, d_first, dv, d_states, du
     _backward_kernel(2 * launch.plan.slots * launch.programs, 4, tensors, launch.integers, (scale,), launch.constants)
-    return states, d_states, v if y is None else y, du, d_first
+    return Carried(states, d_states, v if y is None else y, du, du if dv is None else dv, d_first)

@@ -45,15 +45,14 @@ def with_head_gates(q, k, p, values, states, by_query, by_read, own, beta, scale
 
 @triton.jit
 def with_mild_gates(
-    q, k, values, states, ByQuery, ByRead, own, beta, scale, not_last, gates, first_half, second_half,
+    q, k, values, states, by_query, ByRead, own, beta, scale, not_last, gates, first_half, second_half,
     EARLY: tl.constexpr,
 ):  # fmt: skip
-    """Every decay is split at the chunk's middle."""
+    """Every decay is split at the chunk's middle. With ByRead, `by_query` too comes as its addresses."""
     d_out, y, du = values
     state, d_state = states
-    by_query = tl.load(ByQuery)
     if ByRead is not None:
-        by_read = tl.load(ByRead)
+        by_query, by_read = tl.load(by_query), tl.load(ByRead)
     exponent = from_middles(gates, q.shape[0] // 2, q.shape[0])
     to_read = from_middles(gates, q.shape[0] // 2, q.shape[0], True) if EARLY else exponent
     late, early = narrowed(tl.exp2(to_read), q.dtype), narrowed(tl.exp2(-exponent), q.dtype)
@@ -75,7 +74,7 @@ def with_mild_gates(
 
 
 @triton.jit
-def with_steep_gates(q, k, values, states, ByQuery, ByRead, own, beta, scale, not_last, gates, EARLY: tl.constexpr):
+def with_steep_gates(q, k, values, states, by_query, ByRead, own, beta, scale, not_last, gates, EARLY: tl.constexpr):
     """Decays are split in ever smaller blocks."""
     d_out, y, du = values
     state, d_state = states
@@ -94,8 +93,9 @@ def with_steep_gates(q, k, values, states, ByQuery, ByRead, own, beta, scale, no
     while half > 0:
         late, early, pairs, half = split_decays(gates, half, q.dtype, q.shape[0], EARLY)
         late, early = narrowed(late, q.dtype), narrowed(early, q.dtype)
-        queries, writes, by_query = q * late, k * early, tl.where(pairs, tl.load(ByQuery), 0.0)
-        part = product(by_query, writes)
+        queries, writes = q * late, k * early
+        served = tl.where(pairs, by_query if ByRead is None else tl.load(by_query), 0.0)
+        part = product(served, writes)
         dq, net = dq + part * widened(late), net + part * queries
         if EARLY:
             read += part * queries
@@ -103,7 +103,7 @@ def with_steep_gates(q, k, values, states, ByQuery, ByRead, own, beta, scale, no
             reads, by_read = k * late, tl.where(pairs, tl.load(ByRead), 0.0)
             part = product(by_read, writes)
             dk, net = dk + part * widened(late), net + part * reads
-        part = product(tl.trans(by_query), queries)
+        part = product(tl.trans(served), queries)
         if ByRead is not None:
             part = product(tl.trans(by_read), reads, part)
         dk, net = dk + part * widened(early), net - part * writes

@@ -14,6 +14,7 @@ from popcorn.impls._layout import Needs, Tensors, block_for, dense_if_given, emp
 from popcorn.impls.triton.common.tiles import Sums, count_shares, put_share
 from popcorn.impls.triton.recurrences import passes
 from popcorn.impls.triton.recurrences.selective_scan import step_size
+from popcorn.impls.triton.recurrences.steps import load_along
 from popcorn.impls.triton.recurrences.tiles import find_sequence, load_tile, store_tile
 from popcorn.plugin import dense, differentiable
 
@@ -98,7 +99,8 @@ def _decoding_kernel(
     """Token by token, on some rows of a state. It is laid out [head_dim, state_dim], unlike that of `steps`."""
     BLOCKS: tl.constexpr = (WIDTH + ROWS - 1) // ROWS
     owner, head = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(0) // BLOCKS % HEADS
-    row, col = tl.program_id(0) % BLOCKS * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLS)[None, :]
+    channel, index = tl.program_id(0) % BLOCKS * ROWS + tl.arange(0, ROWS), tl.arange(0, COLS)
+    row, col = channel[:, None], index[None, :]
     if First is None:
         state = tl.zeros((ROWS, COLS), tl.float32)
     else:
@@ -107,8 +109,8 @@ def _decoding_kernel(
     start, length, _ = find_sequence(Offsets, owner // HEADS, seq, 1)
     for token in range(length):
         at, group = (start + token) * HEADS + head, (start + token) * GROUPS + head // (HEADS // GROUPS)
-        x = tl.load(X + at * WIDTH + row, row < WIDTH, 0.0).to(tl.float32)
-        b, c = tl.load(B + group * SIZE + col, col < SIZE, 0.0), tl.load(C + group * SIZE + col, col < SIZE, 0.0)
+        x = load_along(X, at, channel, WIDTH, 0)
+        b, c = load_along(B, group, index, SIZE, 1), load_along(C, group, index, SIZE, 1)
         step = step_size(tl.load(Dt + at).to(tl.float32), bias, head < HEADS, SOFTPLUS)[0]
         state = state * tl.exp(step * rate) + step * x * b
         y = tl.sum(state * c, 1)[:, None]

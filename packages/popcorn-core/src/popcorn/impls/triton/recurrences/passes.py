@@ -64,14 +64,11 @@ def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tenso
     d_out, d_last = _dense(grads[0], grads[1] if output_final_state else None)
     sizes = sizes_of(q, v, g, beta, offsets, variant)
     scale = sizes.key_dim**-0.5 if softmax_scale is None else float(softmax_scale)
-    dv = torch.empty_like(v) if sizes.paired else None
-    states, d_states, y, du, d_first = carry_backward(
-        sizes, prepared, offsets, v, first, d_out, d_last, scale, cuts, dv
+    carried = carry_backward(sizes, prepared, cuts, offsets, v, first, d_out, d_last, scale)
+    dq, dk, dg, d_beta, *d_variant = token_gradients(
+        sizes, q, k, v, g, beta, variant, offsets, prepared.decays, carried, d_out, scale, needs[3]
     )
-    dq, dk, du, dg, d_beta, *d_variant = token_gradients(
-        sizes, q, k, g, beta, offsets, prepared.decays, states, d_states, y, d_out, du, scale, needs[3], variant, v
-    )
-    found = dq, dk, du if dv is None else dv, dg, d_beta, d_first
+    found = dq, dk, carried.dv, dg, d_beta, carried.d_first
     return (*found, None, None, None, *d_variant)[: len(constants)] if len(constants) > 9 else found
 
 

@@ -23,7 +23,6 @@ from popcorn.impls.triton.recurrences.sizes import Sizes
 from popcorn.impls.triton.recurrences.tiles import find_sequence, load_tile, product, store_tile
 
 _FEWEST_CHUNKS = 24  # a shorter sequence takes less time than the two further launches
-_FEWEST_PIECES = 3
 _CLOSEST_SLOTS = 6  # chunks between long slots
 
 
@@ -35,15 +34,17 @@ class Plan(NamedTuple):
     cuts: bool  # whether any sequence may be cut
 
 
-def plan_pieces(sizes: Sizes, programs: int, packed: bool) -> Plan:
+def plan_pieces(sizes: Sizes, programs: int, packed: bool, backward: bool) -> Plan:
     """From the sizes alone, for a kernel with so many `programs` for each piece."""
     tokens = sizes.chunk // sizes.steps
     chunks = -(-sizes.seq // tokens)
     # What each multiprocessor would run if the chunks were shared out evenly.
     fair = -(-chunks * (1 if packed else sizes.sequences) * programs // multiprocessors(sizes.device))
-    # Joining takes a step for each piece, which grows with the keys.
+    # A piece's chunks are run twice, and joining takes about a chunk's time for each piece.
     span = max(fair, math.isqrt(chunks * sizes.key_block // 256), 1)
-    longest = max(_FEWEST_PIECES * span, _FEWEST_CHUNKS) - 1
+    # On an H100, fewer pieces gain nothing. With narrow keys, the backward pass is soon bound by memory.
+    fewest = 6 if backward and sizes.key_block <= 64 else 4
+    longest = max(fewest * span, _FEWEST_CHUNKS) - 1
     cuts = chunks > longest and programs > 0
     if not packed:
         slots = sizes.sequences * (chunks // span if cuts else 1)
@@ -86,10 +87,10 @@ def _load_transition(Transitions, place, row, col, KEY_DIM: tl.constexpr, BACKWA
 @Launcher
 @triton.jit(do_not_specialize=["seq", "sequences", "long_slots", "span", "longest"])
 def _join_kernel(
-    Offsets, Transitions, Added, Entering, Joints,
+    Offsets, Diagonals, Transitions, Added, Entering, Joints,
     seq, sequences, long_slots, span, longest,
     V_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
-    DIAGONAL: tl.constexpr, BACKWARD: tl.constexpr,
+    PART: tl.constexpr, BACKWARD: tl.constexpr,
 ):  # fmt: skip
     BLOCKS: tl.constexpr = (VALUE_DIM + VALUES - 1) // VALUES
     slot, v_head = tl.program_id(0) // (V_HEADS * BLOCKS), tl.program_id(0) // BLOCKS % V_HEADS
@@ -107,32 +108,36 @@ def _join_kernel(
         place = ((slot + (pieces - 1 - step if BACKWARD else step)).to(tl.int64) * V_HEADS + v_head) * KEY_DIM
         store_tile(Joints, place, KEY_DIM, keys, values, 1, VALUE_DIM, state)
         added = load_tile(Added, place, KEY_DIM, keys, values, 1, VALUE_DIM)
-        if DIAGONAL:
-            state = state * load_tile(Transitions, place, KEY_DIM, keys, 0, 1, 1) + added
-        elif KEYS <= 128:
-            state = product(_load_transition(Transitions, place, key, key, KEY_DIM, BACKWARD), state) + added
-        else:  # M is too large for the registers, so the state comes back from memory in parts
-            state = added
+        total = state * tl.load(Diagonals + place + key, key < KEY_DIM, 0.0)[:, None] + added
+        if Transitions is not None and KEYS <= 128:
+            rest = _load_transition(Transitions, place, key, key, KEY_DIM, BACKWARD)
+            total = product(rest, state.to(rest.dtype), total)
+        elif Transitions is not None:  # M is too large for one product, so the state comes back from memory in parts
             tl.debug_barrier()
-            for block in range(0, KEY_DIM, 32):
-                part = block + tl.arange(0, 32)
+            for block in range(0, KEY_DIM, PART):
+                part = block + tl.arange(0, PART)
+                rest = _load_transition(Transitions, place, key, part, KEY_DIM, BACKWARD)
                 before = load_tile(Joints, place, KEY_DIM, part[:, None], values, 1, VALUE_DIM)
-                state = product(_load_transition(Transitions, place, key, part, KEY_DIM, BACKWARD), before, state)
+                total = product(rest, before.to(rest.dtype), total)
+        state = total
 
 
 def join(
-    sizes: Sizes, plan: Plan, offsets: Tensor | None, transitions: Tensor, added: Tensor, entering: Tensor | None,
-    backward: bool,
+    sizes: Sizes, plan: Plan, offsets: Tensor | None, diagonals: Tensor, transitions: Tensor | None, added: Tensor,
+    entering: Tensor | None, backward: bool,
 ) -> Tensor:  # fmt: skip
-    """The state that enters each piece, or with `backward` the gradient of the one that leaves it."""
-    joints, values = torch.empty_like(added), 16
+    """The state that enters each piece, or with `backward` the gradient of the one that leaves it.
+
+    M comes as its diagonal in float32 and the rest in the operands' dtype, so a piece rounds no more than a chunk does.
+    """
+    joints, values = torch.empty_like(added), 64 // sizes.itemsize
     _join_kernel(
         plan.long_slots * sizes.v_heads * -(-sizes.value_dim // values),
         8 if sizes.key_block > 64 else 4,
-        (offsets, transitions, added, entering, joints),
+        (offsets, diagonals, transitions, added, entering, joints),
         (sizes.seq, sizes.sequences, plan.long_slots, plan.span, plan.longest),
         (),
-        (sizes.v_heads, sizes.key_dim, sizes.value_dim, sizes.key_block, values, transitions.ndim == 3, backward),
-        2 if sizes.key_block == 128 else 3,
+        (sizes.v_heads, sizes.key_dim, sizes.value_dim, sizes.key_block, values, 128 // sizes.itemsize, backward),
+        3 if sizes.itemsize == 2 else 2,
     )
     return joints

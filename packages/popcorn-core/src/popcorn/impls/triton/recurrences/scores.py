@@ -188,9 +188,9 @@ def _scores_kernel(
         store_tile(Solved, first_row, rows, row, col, V_HEADS, CHUNK, solved)
 
 
-def _tiling(sizes: Sizes) -> tuple[int, int]:
-    """Pipeline stages and registers. On an H100, no other setting that was tried gained 2%."""
-    return (1, 255) if sizes.per_channel or sizes.itemsize == 4 or sizes.paired else (2, 168)
+def _tiling(sizes: Sizes) -> tuple[int, int, int]:
+    """Warps, pipeline stages and registers. On an H100, no other setting that was tried gained 2%."""
+    return (4, 1, 255) if sizes.per_channel or sizes.itemsize == 4 or sizes.paired else (4, 2, 168)
 
 
 def prepare(
@@ -209,14 +209,16 @@ def prepare(
     if sizes.per_channel or sizes.paired:
         queries = q.new_empty((*rows, sizes.v_heads if sizes.per_channel else sizes.heads, sizes.key_dim))
         reads, writes = torch.empty_like(queries) if delta else None, torch.empty_like(queries)
+    warps, stages, registers = _tiling(sizes)
     _scores_kernel(
         programs,
-        4,
+        warps,
         (q, k, g, beta, *variant, offsets, queries, reads, writes, scores, solved, decays, rates),
         (sizes.seq, sizes.sequences),
         (scale,),
         (*sizes.model, sizes.steps, sizes.chunk, 128 // sizes.itemsize),
-        *_tiling(sizes),
+        stages,
+        registers,
     )
     if queries is None or writes is None:
         queries, reads, writes = q, variant.p, k

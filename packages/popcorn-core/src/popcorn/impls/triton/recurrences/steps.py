@@ -12,8 +12,9 @@ from popcorn.impls.triton.recurrences.tiles import find_sequence, load_tile, sto
 
 
 @triton.jit
-def _load_row(X, row, index, WIDTH: tl.constexpr):
-    return tl.load(X + row * WIDTH + index, index < WIDTH, 0.0).to(tl.float32)
+def load_along(X, row, index, WIDTH: tl.constexpr, AXIS: tl.constexpr):
+    """A row of X along one axis of the state. Loaded with two axes, it would force its own layout on the state."""
+    return tl.expand_dims(tl.load(X + row * WIDTH + index, index < WIDTH, 0.0).to(tl.float32), 1 - AXIS)
 
 
 @triton.jit
@@ -32,27 +33,28 @@ def _steps_kernel(
     BLOCKS: tl.constexpr = (VALUE_DIM + VALUES - 1) // VALUES
     GROUP: tl.constexpr = V_HEADS // HEADS
     owner = tl.program_id(0) // BLOCKS
-    key, value = tl.arange(0, KEYS)[:, None], tl.program_id(0) % BLOCKS * VALUES + tl.arange(0, VALUES)[None, :]
+    key, value = tl.arange(0, KEYS), tl.program_id(0) % BLOCKS * VALUES + tl.arange(0, VALUES)
+    keys, values = key[:, None], value[None, :]
     if First is None:
         state = tl.zeros((KEYS, VALUES), tl.float32)
     else:
-        state = load_tile(First, owner.to(tl.int64) * KEY_DIM, KEY_DIM, key, value, 1, VALUE_DIM).to(tl.float32)
+        state = load_tile(First, owner.to(tl.int64) * KEY_DIM, KEY_DIM, keys, values, 1, VALUE_DIM).to(tl.float32)
     start, length, _ = find_sequence(Offsets, owner // V_HEADS, seq, 1)
     for step in range(length):
         row = (start + step) * V_HEADS + owner % V_HEADS
         first_write = (start + step) * (WRITES * V_HEADS) + owner % V_HEADS
-        q = _load_row(Q, row // GROUP, key, KEY_DIM)
-        k, v = _load_row(K, first_write // GROUP, key, KEY_DIM), _load_row(V, first_write, value, VALUE_DIM)
+        q = load_along(Q, row // GROUP, key, KEY_DIM, 0)
+        k, v = load_along(K, first_write // GROUP, key, KEY_DIM, 0), load_along(V, first_write, value, VALUE_DIM, 1)
         if Beta is not None:
             beta = tl.load(Beta + first_write).to(tl.float32)
         if G is not None:
-            g = _load_row(G, row, key, KEY_DIM) if PER_CHANNEL else tl.load(G + row).to(tl.float32)
+            g = load_along(G, row, key, KEY_DIM, 0) if PER_CHANNEL else tl.load(G + row).to(tl.float32)
         if B is not None:
-            b = _load_row(B, row // GROUP, key, KEY_DIM)
+            b = load_along(B, row // GROUP, key, KEY_DIM, 0)
         if P is not None:
-            early = _read(state, _load_row(P, row // GROUP, key, KEY_DIM))
+            early = _read(state, load_along(P, row // GROUP, key, KEY_DIM, 0))
         if Bonus is not None:
-            out = _read(state + _load_row(Bonus, owner % V_HEADS, key, KEY_DIM) * k * v, q)
+            out = _read(state + load_along(Bonus, owner % V_HEADS, key, KEY_DIM, 0) * k * v, q)
         if G is not None:
             state *= tl.exp(g)
         if B is not None:
@@ -60,16 +62,16 @@ def _steps_kernel(
         for write in tl.static_range(WRITES):
             if write > 0:
                 at = first_write + write * V_HEADS
-                k, v = _load_row(K, at // GROUP, key, KEY_DIM), _load_row(V, at, value, VALUE_DIM)
+                k, v = load_along(K, at // GROUP, key, KEY_DIM, 0), load_along(V, at, value, VALUE_DIM, 1)
                 beta = tl.load(Beta + at).to(tl.float32)
             if Beta is not None:
                 v = beta * (v - (_read(state, k) if P is None else early))
             state += k * v
         if Bonus is None:
             out = _read(state, q)
-        tl.store(Out + row * VALUE_DIM + value, scale * out, value < VALUE_DIM)
+        tl.store(Out + row * VALUE_DIM + value, scale * out.reshape(VALUES), value < VALUE_DIM)
     if Last is not None:
-        store_tile(Last, owner.to(tl.int64) * KEY_DIM, KEY_DIM, key, value, 1, VALUE_DIM, state)
+        store_tile(Last, owner.to(tl.int64) * KEY_DIM, KEY_DIM, keys, values, 1, VALUE_DIM, state)
 
 
 @tunable

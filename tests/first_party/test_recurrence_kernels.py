@@ -16,6 +16,7 @@ from popcorn._registry import IMPLEMENTATIONS, runner
 from popcorn.bench._cases.inputs import draw
 from popcorn.bench._cases.text import parse_case
 from popcorn.bench._grading.problem import Problem
+from popcorn.bench._grading.recurrence import long_memory
 from support.processes import run_python
 
 STATE = "initial_state=fp32,output_final_state=True"
@@ -40,7 +41,8 @@ def test_several_chunks_and_blocks_pass_in_the_interpreter():
 def test_the_variants_pass_in_the_interpreter():
     run(
         "interpret",
-        f"rwkv7@batch=1,seq=40,{SHARED},key_dim=20,value_dim=16,r+w+k+v+a+b=fp16,{STATE},grad",
+        f"rwkv7@batch=1,seq=40,{SHARED},key_dim=20,value_dim=16,r+w+k+v+a+b=fp32,{STATE},grad",
+        f"rwkv7@batch=1,seq=40,{SHARED},key_dim=20,value_dim=16,r+w+k+v+a+b=fp16,{STATE}",
         f"rwkv6@seq=40,heads=2,key_dim=8,value_dim=70,r+k+v+w+u=fp32,{PACKED},grad",
         f"comba@batch=1,seq=40,{SHARED},key_dim=8,value_dim=8,q+k+v+p+g+beta=fp32,{STATE},grad",
         f"gated_delta_product@seq=30,{SHARED},key_dim=8,value_dim=8,num_householder=3,q+k+v+g+beta=fp32,{PACKED},grad",
@@ -92,7 +94,7 @@ def test_decoding_passes_in_the_interpreter():
 def test_extreme_gates_and_keys_pass_in_the_interpreter():
     pytest.importorskip("triton")
     printed = run_python("-m", "first_party.test_recurrence_kernels", "extremes", TRITON_INTERPRET="1")
-    assert printed.count("passes") == len(EXTREME_CASES) * len(EXTREMES)
+    assert printed.count("passes") == len(EXTREME_CASES) * len(EXTREMES) + 1
 
 
 def test_sequences_that_are_cut_pass_in_the_interpreter():
@@ -158,9 +160,9 @@ CUT_CASES = [
 ]
 
 
-def _grade(op, arguments):
+def _grade(op, arguments, **how):
     spec = popcorn.KERNELS[op]._spec
-    return Problem(spec, arguments, True).attempt(runner(spec, IMPLEMENTATIONS[op]["popcorn"]))
+    return Problem(spec, arguments, True, **how).attempt(runner(spec, IMPLEMENTATIONS[op]["popcorn"]))
 
 
 def grade_pieces():
@@ -190,6 +192,9 @@ def grade_extremes():
             extreme(arguments)
             error = _grade(op, arguments)
             print(f"{op} in {dtype} passes with {extreme.__name__}: {error:.2f} of the allowance", flush=True)
+    spec = popcorn.KERNELS["rwkv7"]._spec
+    case = parse_case(spec, "batch=1,seq=256,heads=1,v_heads=1,key_dim=48,value_dim=16,r+w+k+v+a+b=fp16,grad")
+    print(f"rwkv7 passes with repeated tokens: {_grade('rwkv7', long_memory(spec, case, CPU), uniform=True):.2f}")
 
 
 if __name__ == "__main__":

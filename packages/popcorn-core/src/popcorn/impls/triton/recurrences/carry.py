@@ -71,6 +71,8 @@ def _sweep(
     KEY_HEADS: tl.constexpr = V_HEADS if PER_CHANNEL else HEADS
     PER_HEAD: tl.constexpr = Decays is not None and not PER_CHANNEL
     TOKENS: tl.constexpr = CHUNK // STEPS
+    # Without a decay the state grows far beyond what p reads from it, so gradients need what rounding would drop.
+    FINE: tl.constexpr = PAIRED and Decays is None and States is not None and X.dtype.element_ty != tl.float32
     start, length, first_slot = find_sequence(Offsets, sequence, seq, TOKENS)
     each = tl.cdiv(tl.cdiv(length, TOKENS), pieces)
     begin, end = piece * each, tl.minimum(piece * each + each, tl.cdiv(length, TOKENS))
@@ -121,7 +123,14 @@ def _sweep(
             if BACKWARD:  # the same steps, with reading and writing exchanged
                 queries, writes, scores = writes, queries, tl.trans(scores)
             read = _times(queries, rounded, None, FLIP)
-            read = _times(scores, x, _times(scores, tl.where(tokens % 2 == 0, read, 0.0), read, FLIP), FLIP)
+            if FINE:
+                read = _times(queries, state - rounded, read, FLIP)
+            even = tl.where(tokens % 2 == 0, read, 0.0).to(x.dtype)
+            if FINE:
+                read = _times(scores, tl.where(tokens % 2 == 0, read - even, 0.0), read, FLIP)
+            else:  # the product cancels most of an even row, but only as rounded
+                read = tl.where(tokens % 2 == 0, even.to(tl.float32), read)
+            read = _times(scores, x, _times(scores, even, read, FLIP), FLIP)
             state = _times(tl.trans(writes), x, state * across, FLIP)
             if Found is not None:
                 store_first(Found, first, count, tokens, values, V_HEADS, VALUE_DIM, STEPS, read)

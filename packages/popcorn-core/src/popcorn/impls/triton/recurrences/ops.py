@@ -1,8 +1,9 @@
 """The ops that are one recurrence with different gates."""
 
+import torch
 from torch import Tensor
 
-from popcorn._ops._sequences import Result
+from popcorn._ops._sequences import Result, finish
 from popcorn.impls.triton.recurrences.passes import fixed_gate_recurrence, recurrence
 
 
@@ -130,6 +131,18 @@ def comba(
     return recurrence(q, k, v, g, beta, initial_state, cu_seqlens, softmax_scale, output_final_state, p)
 
 
+def _rank_one(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, a: Tensor, b: Tensor, first: Tensor | None,
+    offsets: Tensor | None, scale: float | None, output_final_state: bool,
+) -> Result:  # fmt: skip
+    """float16 trains in float32. On repeated tokens the two writes cancel, and its gradients would lose bits."""
+    trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, g, a, b, first))
+    if not (trains and v.dtype == torch.float16):
+        return recurrence(q, k, v, g, None, first, offsets, scale, output_final_state, a, b)
+    result = _rank_one(q.float(), k.float(), v.float(), g, a.float(), b.float(), first, offsets, scale, True)
+    return finish(result[0], v, result[1], output_final_state)
+
+
 def iplr_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -140,7 +153,7 @@ def iplr_delta_rule(
     softmax_scale: float | None = None,
     cu_seqlens: Tensor | None = None,
 ) -> Result:
-    return recurrence(q, k, v, None, None, initial_state, cu_seqlens, softmax_scale, True, a, b)
+    return _rank_one(q, k, v, None, a, b, initial_state, cu_seqlens, softmax_scale, True)
 
 
 def rwkv6(
@@ -169,4 +182,4 @@ def rwkv7(
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
 ) -> Result:
-    return recurrence(r, k, v, w, None, initial_state, cu_seqlens, softmax_scale, output_final_state, a, b)
+    return _rank_one(r, k, v, w, a, b, initial_state, cu_seqlens, softmax_scale, output_final_state)

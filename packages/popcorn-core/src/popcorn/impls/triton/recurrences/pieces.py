@@ -43,15 +43,15 @@ def plan_pieces(sizes: Sizes, programs: int, packed: bool, backward: bool) -> Pl
     # A piece's chunks are run twice, and joining takes about a chunk's time for each piece.
     span = max(fair, math.isqrt(chunks * sizes.key_block // 256), 1)
     # On an H100, fewer pieces gain nothing. With narrow keys, the backward pass is soon bound by memory.
-    fewest = 6 if backward and sizes.key_block <= 64 else 4
-    longest = max(fewest * span, _FEWEST_CHUNKS) - 1
-    cuts = chunks > longest and programs > 0
+    cuts = chunks >= max((6 if backward and sizes.key_block <= 64 else 4) * span, _FEWEST_CHUNKS) and programs > 0
     if not packed:
         slots = sizes.sequences * (chunks // span if cuts else 1)
         return Plan(slots, slots, 0, 0, cuts)
+    # Beside a sequence that is cut, one of half that length would be the last to finish.
+    longest = max(2 * span, _FEWEST_CHUNKS) * tokens if cuts else sizes.seq
     span = max(span // 2, _CLOSEST_SLOTS) * tokens
     long_slots = -(-sizes.seq // span)
-    return Plan(long_slots + sizes.sequences, long_slots, span, longest * tokens if cuts else sizes.seq, cuts)
+    return Plan(long_slots + sizes.sequences, long_slots, span, longest, cuts)
 
 
 @triton.jit
@@ -90,7 +90,7 @@ def _join_kernel(
     Offsets, Diagonals, Transitions, Added, Entering, Joints,
     seq, sequences, long_slots, span, longest,
     V_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
-    PART: tl.constexpr, BACKWARD: tl.constexpr,
+    PART: tl.constexpr, STAGES: tl.constexpr, BACKWARD: tl.constexpr,
 ):  # fmt: skip
     BLOCKS: tl.constexpr = (VALUE_DIM + VALUES - 1) // VALUES
     slot, v_head = tl.program_id(0) // (V_HEADS * BLOCKS), tl.program_id(0) // BLOCKS % V_HEADS
@@ -104,7 +104,7 @@ def _join_kernel(
     else:
         owner = sequence.to(tl.int64) * V_HEADS + v_head
         state = load_tile(Entering, owner * KEY_DIM, KEY_DIM, keys, values, 1, VALUE_DIM).to(tl.float32)
-    for step in range(pieces):
+    for step in tl.range(pieces, num_stages=STAGES):
         place = ((slot + (pieces - 1 - step if BACKWARD else step)).to(tl.int64) * V_HEADS + v_head) * KEY_DIM
         store_tile(Joints, place, KEY_DIM, keys, values, 1, VALUE_DIM, state)
         added = load_tile(Added, place, KEY_DIM, keys, values, 1, VALUE_DIM)
@@ -131,13 +131,14 @@ def join(
     M comes as its diagonal in float32 and the rest in the operands' dtype, so a piece rounds no more than a chunk does.
     """
     joints, values = torch.empty_like(added), 64 // sizes.itemsize
+    stages = 2 if sizes.key_block * sizes.itemsize > 256 else 4
     _join_kernel(
         plan.long_slots * sizes.v_heads * -(-sizes.value_dim // values),
         8 if sizes.key_block > 64 else 4,
         (offsets, diagonals, transitions, added, entering, joints),
         (sizes.seq, sizes.sequences, plan.long_slots, plan.span, plan.longest),
         (),
-        (sizes.v_heads, sizes.key_dim, sizes.value_dim, sizes.key_block, values, 128 // sizes.itemsize, backward),
-        3 if sizes.itemsize == 2 else 2,
+        (sizes.v_heads, sizes.key_dim, sizes.value_dim, sizes.key_block, values, 2 * values, stages, backward),
+        stages,
     )
     return joints

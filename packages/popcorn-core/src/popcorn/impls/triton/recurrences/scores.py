@@ -39,27 +39,17 @@ class Prepared(NamedTuple):
 
 
 @triton.jit
-def _invert(lower, LEVEL: tl.constexpr, dtype: tl.constexpr, CHUNK: tl.constexpr):
-    """(I − lower)⁻¹. Each round joins the inverses of two diagonal blocks; a series in powers would cancel.
-
-    The first blocks have 2^LEVEL rows, and one entry below their diagonal.
-    """
+def _solve(overlaps, beta, dtype: tl.constexpr, CHUNK: tl.constexpr):
+    """−L (I + β L)⁻¹. Each round joins the inverses of two diagonal blocks; a series in powers of L would cancel."""
     row, col = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    inverse = tl.where(row == col, 1.0, tl.where(row >> LEVEL == col >> LEVEL, lower, 0.0))
+    lower = -beta[:, None] * overlaps
+    inverse = tl.where(row == col, 1.0, tl.where(row >> 1 == col >> 1, lower, 0.0))
     lower = bounded_operand(lower, dtype)
-    for level in tl.static_range(LEVEL, CHUNK.bit_length() - 1):
+    for level in tl.static_range(1, CHUNK.bit_length() - 1):
         blocks = inverse.to(lower.dtype)
         corners = product(blocks, lower).to(lower.dtype) * ((row >> level) ^ 1 == col >> level).to(lower.dtype)
         inverse = product(corners, blocks, inverse)
-    return inverse
-
-
-@triton.jit
-def _solve(overlaps, beta, dtype: tl.constexpr, CHUNK: tl.constexpr):
-    """−L (I + β L)⁻¹."""
-    row, col = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    inverse = _invert(-beta[:, None] * overlaps, 1, dtype, CHUNK)
-    solved = product(bounded_operand(-overlaps, dtype), bounded_operand(inverse, dtype))
+    solved = product(bounded_operand(-overlaps, dtype), inverse.to(lower.dtype))
     if dtype == tl.float16:
         # For similar keys that product sums a column's rounding errors, too many for float16. Divide by β instead.
         divisible = (beta >= 0.0625)[:, None] & (row > col)
@@ -78,13 +68,19 @@ def _fine_product(a, b, onto, dtype: tl.constexpr):
 
 @triton.jit
 def _solve_pairs(scores, dtype: tl.constexpr, CHUNK: tl.constexpr):
-    """M (I − E M)⁻¹, where E keeps the even rows. Only the products of p with b are of a bounded size."""
+    """C = M (I − E M)⁻¹, where E keeps the even rows. Each round joins two diagonal blocks: (I + C E) M (I + E C).
+
+    The operands are rounded as C will be, so far entries make up for the errors of near ones. For alike tokens, an
+    exact C that is rounded afterwards gives gradients several times further off.
+    """
     row, col = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    inverse = _invert(tl.where((row | col) % 2 == 0, scores, 0.0), 2, dtype, CHUNK)
-    rounded = scores.to(dtype)
-    by_even = product(rounded, tl.where(row % 2 == 0, inverse, 0.0).to(dtype))
-    by_even = tl.where(row % 2 == 0, tl.where(row == col, 0.0, inverse), by_even)
-    return tl.where(col % 2 == 0, by_even, tl.fma(product(by_even.to(dtype), rounded), 1.0, scores))
+    solved, lower = tl.where(row >> 1 == col >> 1, scores, 0.0), scores.to(dtype)
+    for level in tl.static_range(1, CHUNK.bit_length() - 1):
+        left = tl.where(row == col, 1.0, tl.where(col % 2 == 0, solved, 0.0))
+        right = tl.where(row == col, 1.0, tl.where(row % 2 == 0, solved, 0.0))
+        corners = product(left.to(dtype), lower).to(dtype) * ((row >> level) ^ 1 == col >> level).to(dtype)
+        solved = product(corners, right.to(dtype), solved)
+    return solved
 
 
 @Launcher

@@ -76,8 +76,8 @@ def _steps_kernel(
 
 @tunable
 def _tiling(key_block: int) -> list[tuple[int, int]]:
-    """Values for each program, and warps."""
-    return [(16, 1), (8, 1), (16, 2), (64, 8)]
+    """Values for each program, and warps. With the first, a large step on an H100 is as fast as a copy of the state."""
+    return [(64, 4) if key_block <= 128 else (32, 4), (32, 2), (16, 1)]
 
 
 def step_through(

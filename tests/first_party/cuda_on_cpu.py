@@ -20,7 +20,6 @@ STAND_INS = {
     "hopper_ptx.cuh": "hopper_on_cpu.h",
     "warp_ptx.cuh": "warps_on_cpu.h",
     "fragment_ptx.cuh": "fragments_on_cpu.h",
-    "recurrence_ptx.cuh": "recurrence_on_cpu.h",
 }
 GPUS = {
     "sm_80": SimpleNamespace(major=8, shared_memory_per_block_optin=163 * 1024),

@@ -1,10 +1,12 @@
 // What the kernels of the recurrences share. `recurrence.py` gives the formulas.
 #pragma once
+#include "fragment_ptx.cuh"
 #include "hopper.cuh"
-#include "recurrence_ptx.cuh"
 
 constexpr int CHUNK = 64;  // tokens
 constexpr float LOG2_E = 1.44269504f;
+constexpr float LOWEST_GATE = -128;  // in base 2; float32 flushes such a decay to zero
+constexpr int BLOCK_BYTES = 227 * 1024, SUMMARY_BYTES = 112 * 1024;  // of shared memory, for one block or two at a time
 
 using Square = Tile<CHUNK, 64>;
 
@@ -67,7 +69,7 @@ struct Problem {
 inline int count_chunks(int tokens) { return (tokens + CHUNK - 1) / CHUNK; }
 
 template <typename Block> Block& opened_block() {
-    static_assert(sizeof(Block) <= 227 * 1024);
+    static_assert(sizeof(Block) <= BLOCK_BYTES);
     Block& block = *reinterpret_cast<Block*>(tile_memory);
     if (threadIdx.x == 0) block.open(), publish_shared();
     __syncthreads();
@@ -109,8 +111,8 @@ void start_with_rows(float (&d)[32], unsigned (&a)[WIDTH / 4], const Tile<ROWS, 
     pin(a);
     if constexpr (ADDS) pin(d);
     begin_products();
-    product_with_rows<T, ADDS>(d, a, right);
-    UNROLLED (int i = 1; i < WIDTH / 16; ++i) product_with_rows<T, true>(d, a + 4 * i, right + b.across(i));
+    group_product<T, ADDS, 1, false>(d, a, right);
+    UNROLLED (int i = 1; i < WIDTH / 16; ++i) group_product<T, true, 1, false>(d, a + 4 * i, right + b.across(i));
     end_products();
 }
 

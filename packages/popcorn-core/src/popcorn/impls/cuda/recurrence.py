@@ -29,17 +29,18 @@ from popcorn.impls.cuda.common.kernel import hopper_kernel
 from popcorn.plugin import dense, differentiable
 
 # The sizes are those of each file's `Arguments`.
-_prepare_kernel = hopper_kernel("recurrence_prepare.cu", "recurrence_prepare", ["168s"])
-_outputs_kernel = hopper_kernel("recurrence_carry.cu", "recurrence_outputs", ["1344s"])
-_states_kernel = hopper_kernel("recurrence_carry.cu", "recurrence_states", ["1344s"])
-_summaries_kernel = hopper_kernel("recurrence_carry.cu", "recurrence_summaries", ["1344s"])
+_prepare_kernel = hopper_kernel("recurrence_prepare.cu", "recurrence_prepare", ["384s"])
+_outputs_kernel = hopper_kernel("recurrence_carry.cu", "recurrence_outputs", ["1152s"])
+_states_kernel = hopper_kernel("recurrence_carry.cu", "recurrence_states", ["1152s"])
+_summaries_kernel = hopper_kernel("recurrence_carry.cu", "recurrence_summaries", ["1152s"])
 _join_kernel = hopper_kernel("recurrence_join.cu", "recurrence_join", ["88s"])
 _gradients_kernel = hopper_kernel("recurrence_gradients.cu", "recurrence_gradients", ["1536s"])
 _sums_kernel = hopper_kernel("recurrence_sums.cu", "recurrence_sums", ["128s"])
 
 _CHUNK = 64
 _SQUARE, _GATES = 8192, 512  # bytes of N and of the gates, for a chunk and head
-_SUMMARY_BYTES = 104 * 1024  # of shared memory, so that a multiprocessor takes two blocks
+_SUMMARY_BYTES = 112 * 1024  # as in recurrence.cuh
+_TUNE = 0
 _KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3, torch.int32: 0, torch.int64: 1}
 _NEVER = 2**31 - 1
 
@@ -126,7 +127,7 @@ def _describe(
     sizes = sequences, seq, heads, v_heads, key_dim, value_dim, slots, sequences + extra
     problem = _Problem(*sizes, kinds, options.softplus, options.transposes_state, scale)
     variant = dtype, -(-key_dim // 64) * 64, options.delta
-    groups = 1 if extra else _groups(slices, sequences * lanes, processors)
+    groups = 1 if extra or offsets else _groups(slices, sequences * lanes, processors)
     parts = _parts(slots * heads, v_heads // heads, processors)
     pieces = extra + min(sequences, extra)
     return _Call(problem, struct.pack("11if", *problem), cuts, pieces, variant, lanes, groups, parts)
@@ -153,10 +154,11 @@ def _join(call: _Call, reverse: bool, maps: Any, tensors: Tensors) -> None:
     """Gives each piece the state that it starts with. `tensors` are those of `Arguments` in recurrence_carry.cu."""
     device, (_, width, delta) = tensors[0].get_device(), call.variant
     variant, transitions = (*call.variant, reverse), call.problem.v_heads * width // 64 * (delta and not reverse)
-    summarize = _summaries_kernel(device, variant, 256, shared_bytes(device) if reverse else _SUMMARY_BYTES, early=True)
+    shared = shared_bytes(device)
+    summarize = _summaries_kernel(device, variant, *((384, shared) if reverse else (256, _SUMMARY_BYTES)), early=True)
     launch_with_maps(summarize, call.pieces * (call.lanes + transitions), maps, tensors, call.packed)
-    join = _join_kernel(device, variant, 128, _SUMMARY_BYTES, early=True)
-    own = tensors[0], tensors[4 + reverse], tensors[8 + reverse], *tensors[12:]
+    join = _join_kernel(device, variant, 128, shared, early=True)
+    own = tensors[0], tensors[4 + reverse], tensors[8 + reverse], *tensors[12:14]
     launch_with_maps(join, call.pieces * call.lanes, (), own, call.packed)
 
 
@@ -177,10 +179,10 @@ def _fwd(
     plan = k.new_empty(4 * p.slots + 16 * p.capacity, dtype=torch.int32)
     gates = k.new_empty(records * _GATES // 4, dtype=torch.float32)
     inverses = k.new_empty(records * _SQUARE // 2) if options.delta else None
-    prepare = _prepare_kernel(device, call.variant, 128, 4 * (_SQUARE + _GATES) if options.delta else _GATES)
-    strides = [2 * stride for stride in k.stride()[:3]]
-    tail = struct.pack("3q48s3ifi", *strides, call.packed, *call.cuts, options.head_slope, options.is_retention)
-    launch_with_maps(prepare, 1 - -records // 4, (), (k, g, beta, slopes, biases, offsets, plan, gates, inverses), tail)
+    prepare = _prepare_kernel(device, call.variant, 128, 1024 + options.delta * 4 * (2 * _CHUNK * width + _GATES))
+    tail = struct.pack("48s3ifi", call.packed, *call.cuts, options.head_slope, options.is_retention)
+    tensors: Tensors = g, beta, slopes, biases, offsets, plan, gates, inverses
+    launch_with_maps(prepare, 1 - -records // 4, _maps(k), tensors, tail)
 
     out, last = v.new_empty(v.shape), _new_states(v, call) if options.returns_state else None
     start = None if first is None else dense(cast(first, torch.float32))
@@ -188,12 +190,12 @@ def _fwd(
     if call.pieces:
         pieces, decays = _new_pieces(k, call), gates.new_empty(call.pieces * p.v_heads)
         transitions = k.new_empty(call.pieces * p.v_heads * width * width) if options.delta else None
-    maps = _maps(q, k, v, out, out, out)
-    tensors = plan, gates, inverses, skips, start, None, last, None, pieces, None, None, None, transitions, decays
+    maps = _maps(q, k, v, out, out)
+    tensors = plan, gates, inverses, skips, start, None, last, None, pieces, None, None, None, transitions, decays, None
     if call.pieces:
         _join(call, False, maps, tensors)
     carry = _outputs_kernel(
-        device, (*call.variant, call.groups), 128 * (call.groups + 1), shared_bytes(device), early=True
+        device, (*call.variant, call.groups), 128 * (call.groups + 2), shared_bytes(device), early=True
     )
     launch_with_maps(carry, p.capacity * call.lanes // call.groups, maps, tensors, call.packed)
     joined = (None,) * 3 if call.cuts.backward_limit == _NEVER else (pieces, transitions, decays)
@@ -222,15 +224,15 @@ def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tenso
     start = None if first is None else cast(first, torch.float32)
     d_last = dense(cast(grads[1], torch.float32)) if options.returns_state else None
     d_first = _new_states(v, call) if needs[3] else None
-    y, dv = v.new_empty(v.shape) if options.delta else v, v.new_empty(v.shape)
+    y, dv = v.new_empty(p.slots * call.lanes * _SQUARE // 2) if options.delta else None, v.new_empty(v.shape)
     states, d_states = (k.new_empty(p.slots * call.lanes * 64 * width) for _ in range(2))
     d_pieces = None if pieces is None else _new_pieces(k, call)
-    maps = _maps(q, k, v, y, d_out, dv)
+    maps = _maps(q, k, v, dv, d_out)
     by_direction = start, d_last, None, d_first, pieces, d_pieces, states, d_states
-    tensors = plan, gates, inverses, None, *by_direction, transitions, decays
+    tensors = plan, gates, inverses, skips, *by_direction, transitions, decays, y
     if pieces is not None:
         _join(call, True, maps, tensors)
-    carry = _states_kernel(device, call.variant, 256, shared_bytes(device), early=True)
+    carry = _states_kernel(device, call.variant, 384, shared_bytes(device), early=True)
     launch_with_maps(
         carry, 2 * (p.sequences if pieces is None else p.capacity) * call.lanes, maps, tensors, call.packed
     )
@@ -239,9 +241,9 @@ def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tenso
     dg, d_beta = (None if x is None else torch.empty_like(x) for x in (g, beta))
     head_sums = gates.new_empty((p.slots, 3, p.v_heads)) if any(needs[6:9]) else None
     finish = _gradients_kernel(device, call.variant, 384, shared_bytes(device), early=True)
-    blocks, maps = min(multiprocessors(device), p.slots * p.heads * call.parts), _maps(q, k, y, d_out, dv, dq, dk)
-    tensors = plan, gates, states, d_states, dv, slopes, skips, dg, d_beta, head_sums
-    launch_with_maps(finish, blocks, maps, tensors, call.packed + struct.pack("i", call.parts))
+    blocks, maps = min(multiprocessors(device), p.slots * p.heads * call.parts), _maps(q, k, v, d_out, dv, dq, dk)
+    tensors = plan, gates, states, d_states, y, slopes, dg, d_beta, head_sums
+    launch_with_maps(finish, blocks, maps, tensors, call.packed + struct.pack("ii", _TUNE, call.parts))
     d_heads = [torch.empty_like(x) if needed else None for x, needed in zip(small[2:5], needs[6:9], strict=True)]
     if call.parts > 1 or head_sums is not None:
         dq, dk = _add_up(call, dq, dk, head_sums, d_heads)

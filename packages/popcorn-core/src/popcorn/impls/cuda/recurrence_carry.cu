@@ -1,15 +1,15 @@
 // Carries a state, or its gradient, through the chunks of a segment.
 //
 // A warp group holds 64 value columns of the state, transposed, in its accumulators. Every result on the way to the
-// next state is then the left side of the next product, and never leaves the registers. One more warp group runs a
-// chunk ahead: it loads the tiles, and finds P and the weights of the tokens.
+// next state is then the left side of the next product, and never leaves the registers. All else is done beside that
+// chain: one warp loads, one stores, two find the weights of the tokens, and a warp group finds P.
 #include "recurrence.cuh"
 
 struct Arguments {
-    Operand q, k, v, out, d_out, w;  // `out` gets Y in the backward pass
+    Operand q, k, v, out, d_out;  // `out` gets dV in the backward pass
     Span* plan;
     const Gates* gates;
-    const char* inverses;
+    const Square* inverses;
     const void* skips;
     // By direction: the caller's states where it starts and ends, those of the pieces, and those of the chunks.
     const float* starts[2];
@@ -18,12 +18,13 @@ struct Arguments {
     char* states[2];
     char* transitions;
     float* decays;
+    Square* y;
     Problem problem;
 };
 
 enum Mode {
     OUTPUTS,
-    STATES,  // keeps each chunk's state, and Y or W
+    STATES,  // keeps each chunk's state, and Y or dV
     SUMMARY,  // finds what a piece adds to a state of zero; forwards also its transition
 };
 
@@ -31,7 +32,7 @@ enum Mode {
 struct alignas(16) Weights {
     float values[CHUNK];
 
-    void set(int token, float value) { values[token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2] = value; }
+    void set(int t, float value) { values[t / 16 * 16 + t % 8 / 2 * 4 + t / 8 % 2 * 2 + t % 2] = value; }
 
     // Calls visit(i, weight) for each entry of a fragment.
     template <typename Visit> void each(Visit visit) const {
@@ -57,304 +58,329 @@ struct ChunkWeights {
     float decay;
 };
 
-// Where this lane points `load_transposed_matrices` for the first 16 tokens of its warp's value columns.
+// Where this lane points a transposing move for the first 16 tokens of its warp's value columns.
 inline unsigned transposed_address(const Square& tile) {
     const unsigned lane = lane_index(), piece = threadIdx.x % GROUP / 32 * 2 + lane / 8 % 2;
     return shared_address(&tile) + (lane / 16 * 8 + lane % 8) * LINE + (piece ^ lane % 8) * 16;
 }
 
 template <typename T, int DK, bool DELTA, Mode MODE, bool REVERSE, int GROUPS> struct Carry {
-    static constexpr int STAGES = 3;
-    static constexpr bool HAS_Q = MODE == OUTPUTS || REVERSE, FINDS_TRANSITION = MODE == SUMMARY && !REVERSE && DELTA;
+    static constexpr bool HAS_Q = MODE == OUTPUTS || REVERSE, FINDS_TRANSITION = !HAS_Q && MODE == SUMMARY && DELTA;
     static constexpr bool STORES_TOKENS = MODE == OUTPUTS || (MODE == STATES && (DELTA || REVERSE));
+    static constexpr bool SHARES = MODE == SUMMARY && !REVERSE;  // its multiprocessor with another block
 
     using Keys = Tile<CHUNK, DK>;
 
-    // All tiles, of which each mode has only those that it needs.
-    static constexpr int Q_AT = sizeof(Keys), V_AT = Q_AT + HAS_Q * sizeof(Keys), N_AT = V_AT + GROUPS * sizeof(Square);
-    static constexpr int STAGE = N_AT + DELTA * sizeof(Square), P_AT = STAGES * STAGE;
-    static constexpr int OUT_AT = P_AT + HAS_Q * 2 * sizeof(Square);
-    static constexpr int STATE_AT = OUT_AT + STORES_TOKENS * 2 * GROUPS * sizeof(Square);
-    alignas(1024) char tiles[STATE_AT + (MODE == STATES) * GROUPS * sizeof(Keys)];
+    // The tiles of a stage and of a step's results. Each mode has only those that it needs.
+    static constexpr int Q_AT = sizeof(Keys), V_AT = Q_AT + HAS_Q * sizeof(Keys);
+    static constexpr int N_AT = V_AT + GROUPS * sizeof(Square), STAGE = N_AT + DELTA * sizeof(Square);
+    static constexpr int STATE_AT = STORES_TOKENS * GROUPS * sizeof(Square);
+    static constexpr int RESULTS = STATE_AT + (MODE == STATES) * sizeof(Keys), P_AT = 2 * RESULTS;
+    static constexpr int STAGES_AT = P_AT + HAS_Q * 2 * sizeof(Square);
+    static constexpr int ROOM = (SHARES ? SUMMARY_BYTES : BLOCK_BYTES) - STAGES_AT - 256;
+    static constexpr int FITTING = ROOM / (STAGE + sizeof(Gates) + sizeof(ChunkWeights));
+    static constexpr int STAGES = FITTING < 4 ? FITTING : 4;
+
+    alignas(1024) char tiles[STAGES_AT + STAGES * STAGE];
     Gates gates[STAGES];
-    ChunkWeights weights[2];
+    ChunkWeights weights[STAGES];
     Ring<STAGES> ring;
-    Barrier ready[2];
+    Ring<2> results;
+    Barrier weighed[STAGES], scored[2];
 
     template <typename Kind> Kind& at(int offset) { return *reinterpret_cast<Kind*>(tiles + offset); }
-    Keys& k(unsigned step) { return at<Keys>(step % STAGES * STAGE); }
-    Keys& q(unsigned step) { return at<Keys>(step % STAGES * STAGE + Q_AT); }
-    Square& v(unsigned step, int group) { return (&at<Square>(step % STAGES * STAGE + V_AT))[group]; }
-    Square& n(unsigned step) { return at<Square>(step % STAGES * STAGE + N_AT); }
-    Square& p(unsigned step) { return (&at<Square>(P_AT))[step % 2]; }
+    template <typename Kind> Kind& staged(unsigned step, int offset) {
+        return at<Kind>(STAGES_AT + step % STAGES * STAGE + offset);
+    }
+    Keys& k(unsigned step) { return staged<Keys>(step, 0); }
+    Keys& q(unsigned step) { return staged<Keys>(step, Q_AT); }
+    Square& v(unsigned step, int group) { return staged<Square>(step, V_AT + group * sizeof(Square)); }
+    Square& n(unsigned step) { return staged<Square>(step, N_AT); }
+    Square& p(unsigned step) { return at<Square>(P_AT + step % 2 * sizeof(Square)); }
+    Square& found_tokens(unsigned step, int group) { return at<Square>(step % 2 * RESULTS + group * sizeof(Square)); }
+    Keys& found_state(unsigned step) { return at<Keys>(step % 2 * RESULTS + STATE_AT); }
 
-    void open() { ring.open(1, 4 * GROUPS), ready[0].open(4), ready[1].open(4); }
+    void open() {
+        ring.open(1, 4 * GROUPS), results.open(4 * GROUPS, 1);
+        for (Barrier& barrier : weighed) barrier.open(2);
+        for (Barrier& barrier : scored) barrier.open(4);
+    }
 
     struct Item {
         Segment segment;
-        int place, head, slice, steps;  // slices past the values' are those of the transition
+        int place, head, slice;  // slices past the values' are those of the transition
+        int first, steps;  // in chunks
 
-        int chunk(int step) const { return REVERSE ? steps - 1 - step : step; }
+        int chunk(int step) const { return REVERSE ? first - step : first + step; }
         i64 record(const Problem& problem, int step) const {
             return i64(segment.slot + chunk(step)) * problem.v_heads + head;
         }
+        i64 piece(const Problem& problem) const { return i64(place) * problem.v_heads + head; }
         HeadRows rows(const Operand& of, int own_head) const {
             return of.rows(segment.batch, segment.first, segment.count, own_head);
         }
     };
 
-    // Where a segment's tiles come from. The values of a transition's slice are keys.
-    struct Sources {
-        const Operand& values;
-        HeadRows q, k, v;
-        int column;
-    };
+    // A summary starts at the first chunk of which float32 could still hold a trace at the piece's end.
+    static void skip_what_underflows(const Arguments& a, Item& item) {
+        float later = 0;
+        int kept = 0;
+        for (int done = 0; done < item.steps && later > LOWEST_GATE; done += 32) {
+            const int step = item.steps - 1 - done - lane_index();
+            const LaneSums sums(step < 0 ? 0 : a.gates[item.record(a.problem, step)].sums[CHUNK - 1]);
+            kept += __popc(__ballot_sync(ALL_LANES, step >= 0 && !(later + sums.before <= LOWEST_GATE)));
+            later += sums.all;
+            if (later != later) kept = item.steps;
+        }
+        if (!REVERSE && item.slice == 0 && threadIdx.x == 0) a.decays[item.piece(a.problem)] = power_of_2(later);
+        if (item.slice >= a.problem.slices() && later <= LOWEST_GATE) kept = 0;
+        item.first = item.chunk(item.steps - uniform(kept)), item.steps = uniform(kept);
+    }
 
-    static Sources find_sources(const Arguments& a, const Item& item) {
+    // The values of a transition's slice are keys.
+    void load(const Arguments& a, const Item& item) {
         const int key_head = a.problem.key_head(item.head), key_slice = item.slice - a.problem.slices();
         const bool of_keys = FINDS_TRANSITION && key_slice >= 0;
         const Operand& values = REVERSE ? a.d_out : of_keys ? a.k : a.v;
-        const HeadRows v = item.rows(values, of_keys ? key_head : item.head);
-        return {values, item.rows(a.q, key_head), item.rows(a.k, key_head), v, 64 * (of_keys ? key_slice : item.slice)};
+        const HeadRows q_rows = item.rows(a.q, key_head), k_rows = item.rows(a.k, key_head);
+        const HeadRows v_rows = item.rows(values, of_keys ? key_head : item.head);
+        const int column = 64 * (of_keys ? key_slice : item.slice);
+        _Pragma("unroll 1") for (int step = 0; step < item.steps; ++step) {
+            const int row = item.chunk(step) * CHUNK;
+            const i64 record = item.record(a.problem, step);
+            Barrier& barrier = ring.reserve(step);
+            if (!is_elected()) continue;
+            barrier.expect(STAGE + sizeof(Gates));
+            k(step).load(a.k, k_rows, row, barrier);
+            if constexpr (HAS_Q) q(step).load(a.q, q_rows, row, barrier);
+            load_bytes(gates + step % STAGES, a.gates + record, sizeof(Gates), barrier);
+            UNROLLED (int i = 0; i < GROUPS; ++i) load_box(&v(step, i), values.box(v_rows, row, column + 64 * i), barrier);
+            if constexpr (DELTA) load_bytes(&n(step), a.inverses + record, sizeof(Square), barrier);
+        }
     }
 
-    void load(const Arguments& a, const Item& item, const Sources& from, int step) {
-        Barrier& barrier = ring.reserve(step);
-        if (uniform(threadIdx.x / 32) || step >= item.steps) return;
-        const int row = item.chunk(step) * CHUNK;
-        const i64 record = item.record(a.problem, step);
-        if (is_elected()) {
-            barrier.expect(STAGE + sizeof(Gates));
-            k(step).load(a.k, from.k, row, barrier);
-            if constexpr (HAS_Q) q(step).load(a.q, from.q, row, barrier);
-            load_bytes(gates + step % STAGES, a.gates + record, sizeof(Gates), barrier);
-            UNROLLED (int i = 0; i < GROUPS; ++i) {
-                load_box(&v(step, i), from.values.box(from.v, row, from.column + 64 * i), barrier);
+    void store(const Arguments& a, const Item& item) {
+        const HeadRows rows = item.rows(a.out, item.head);
+        _Pragma("unroll 1") for (int step = 0; step < item.steps; ++step) {
+            const i64 index = item.record(a.problem, step) * a.problem.slices() + item.slice;
+            results.await(step);
+            if (is_elected()) {
+                if constexpr (MODE == STATES) {
+                    store_bytes(a.states[REVERSE] + index * sizeof(Keys), &found_state(step), sizeof(Keys));
+                }
+                if constexpr (HAS_Q) {
+                    UNROLLED (int i = 0; i < GROUPS; ++i) {
+                        store_box(a.out.box(rows, item.chunk(step) * CHUNK, 64 * (item.slice + i)), &found_tokens(step, i));
+                    }
+                } else if constexpr (DELTA) {
+                    store_bytes(a.y + index, &found_tokens(step, 0), sizeof(Square));
+                }
             }
-            if constexpr (DELTA) load_bytes(&n(step), a.inverses + record * sizeof(Square), sizeof(Square), barrier);
+            end_stores(), await_stores_read();
+            results.release(step);
         }
-        __syncwarp();
+    }
+
+    void weigh(const Arguments& a, const Item& item) {
+        const int token = threadIdx.x % CHUNK;
+        const bool of_keys = item.slice >= a.problem.slices();
+        float before = 0;  // the log decay since the segment's start
+        _Pragma("unroll 1") for (int step = 0; step < item.steps; ++step) {
+            ring.await(step);
+            const Gates& own = gates[step % STAGES];
+            ChunkWeights& to = weights[step % STAGES];
+            const float sum = own.sums[token], total = own.sums[CHUNK - 1], rate = own.rates[token];
+            const float e = power_of_2(sum), f = power_of_2(total - sum);
+            to.rates.set(token, rate);
+            to.reads.set(token, HAS_Q ? a.problem.scale * e : of_keys ? -power_of_2(before + sum) : 1);
+            to.keys.set(token, REVERSE ? f : -e);
+            to.writes.set(token, rate * (REVERSE ? -e : f));
+            if (token == CHUNK - 1) to.decay = e;
+            before += total;
+            weighed[step % STAGES].arrive_as_warp();
+        }
     }
 
     // Forwards P has β and the skip connection in it.
-    void finish_scores(float (&scores)[32], int step, float scale, float skip) {
-        const Gates& own = gates[step % STAGES];
-        const int first = threadIdx.x / 32 * 16;
-        const float sums[2] = {own.sums[first + fragment_row(0)], own.sums[first + fragment_row(2)]};
-        const float *column_sums = own.sums + fragment_column(0), *rates = own.rates + fragment_column(0);
-        float factors[32];
-        UNROLLED (int i = 0; i < 32; ++i) {
-            const int column = column_step(i);
-            factors[i] = power_of_2(sums[i / 2 % 2] - column_sums[column]) * (REVERSE ? scale : scale * rates[column]);
-        }
-        pin(factors);
-        await_products<0>(scores);
-        const int diagonal = first + fragment_row(0) - fragment_column(0);
-        UNROLLED (int i = 0; i < 32; ++i) {
-            const int place = column_step(i) - i / 2 % 2 * 8;
-            scores[i] = place > diagonal ? 0 : scores[i] * factors[i];
-            if (!DELTA && !REVERSE && place == diagonal) scores[i] += skip;
-        }
-        unsigned words[16];
-        round_fragment<T>(words, scores);
-        write_fragment(p(step).strips[0] + first * LINE, 0, words);
-        publish_shared();
-    }
-
-    void run_ahead(const Arguments& a, const Item& item) {
-        const Problem& problem = a.problem;
-        const float skip = a.skips ? problem.read(SKIPS, a.skips, item.head) : 0;
-        float decay = 1;  // since the segment's start
-        const Sources sources = find_sources(a, item);
-        load(a, item, sources, 0);
+    void score(const Arguments& a, const Item& item) {
+        const float skip = a.skips ? a.problem.read(SKIPS, a.skips, item.head) : 0, scale = a.problem.scale;
+        const int first = threadIdx.x % GROUP / 32 * 16, diagonal = first + fragment_row(0) - fragment_column(0);
         _Pragma("unroll 1") for (int step = 0; step < item.steps; ++step) {
-            load(a, item, sources, step + 1);  // waits for the step before last, which frees its P and weights
-            ring.await(step);
-            float scores[32];
-            if constexpr (HAS_Q) start_row_products<T>(scores, q(step), 0, k(step));
             const Gates& own = gates[step % STAGES];
-            ChunkWeights& to = weights[step % 2];
-            const int token = threadIdx.x % CHUNK;
-            const float total = own.sums[CHUNK - 1], rate = own.rates[token];
-            const float e = power_of_2(own.sums[token]), f = power_of_2(total - own.sums[token]);
-            if (threadIdx.x < CHUNK) {
-                to.rates.set(token, rate);
-                to.reads.set(token, HAS_Q ? problem.scale * e : item.slice < problem.slices() ? 1 : -decay * e);
-                to.keys.set(token, REVERSE ? f : -e);
-                to.writes.set(token, rate * (REVERSE ? -e : f));
-                if (token == CHUNK - 1) to.decay = e;
+            float scores[32];
+            ring.await(step);
+            start_row_products<T>(scores, q(step), 0, k(step));
+            const float sums[2] = {own.sums[first + fragment_row(0)], own.sums[first + fragment_row(2)]};
+            const float *column_sums = own.sums + fragment_column(0), *rates = own.rates + fragment_column(0);
+            await_products<0>(scores);
+            UNROLLED (int i = 0; i < 32; ++i) {
+                const int column = column_step(i), place = column - i / 2 % 2 * 8;
+                const float factor = REVERSE ? scale : scale * rates[column];
+                const float score = scores[i] * factor * power_of_2(sums[i / 2 % 2] - column_sums[column]);
+                scores[i] = place > diagonal ? 0 : !DELTA && !REVERSE && place == diagonal ? score + skip : score;
             }
-            if constexpr (MODE == SUMMARY) decay *= power_of_2(total);
-            if constexpr (HAS_Q) finish_scores(scores, step, problem.scale, skip);
-            ready[step % 2].arrive_as_warp();
-        }
-        if (MODE == SUMMARY && !REVERSE && item.slice == 0 && threadIdx.x == 0) {
-            a.decays[item.place * problem.v_heads + item.head] = decay;
+            unsigned words[16];
+            round_fragment<T>(words, scores);
+            ring.reserve(step - 2 + STAGES);  // the step before last has used this tile
+            write_fragment(p(step).strips[0] + first * LINE, 0, words);
+            publish_shared();
+            scored[step % 2].arrive_as_warp();
         }
     }
 
-    // Stores a warp's rows of a rounded state by way of `buffer`. The strips at `to` are `rows` high.
-    static void store_state(char* to, int rows, Keys& buffer, const unsigned (&words)[DK / 4]) {
-        const int offset = threadIdx.x % GROUP / 32 * 16 * LINE;
-        await_stores_read();
-        __syncwarp();
-        write_fragment(buffer.strips[0] + offset, CHUNK * LINE, words);
-        publish_shared();
-        __syncwarp();
-        if (is_elected()) {
-            UNROLLED (int i = 0; i < Keys::STRIPS; ++i) {
-                store_bytes(to + i * rows * LINE + offset, buffer.strips[i] + offset, 16 * LINE);
-            }
-        }
-        end_stores();
-    }
-
-    void store_tokens(const Operand& to, const Item& item, int step, int group, const float (&values)[32]) {
-        Square& buffer = (&at<Square>(OUT_AT))[2 * group + step % 2];
+    void put_tokens(int step, int group, const float (&values)[32]) {
         unsigned words[16];
         round_fragment<T>(words, values);
-        UNROLLED (int i = 0; i < 4; ++i) store_transposed_matrices(transposed_address(buffer) + i * 16 * LINE, words + 4 * i);
-        publish_shared();
-        if constexpr (MODE == OUTPUTS) await_stores_read();  // frees the other buffer, as `store_state` does elsewhere
-        meet(1 + group, GROUP);
-        if (uniform(threadIdx.x % GROUP / 32) == 0 && is_elected()) {
-            store_box(to.box(item.rows(to, item.head), item.chunk(step) * CHUNK, 64 * (item.slice + group)), &buffer);
+        if constexpr (MODE == OUTPUTS) results.reserve(step);
+        const unsigned address = transposed_address(found_tokens(step, group));
+        UNROLLED (int i = 0; i < 4; ++i) store_matrices_transposed(address + i * 16 * LINE, words + 4 * i);
+    }
+
+    void advance(float (&s)[DK / 2], const int step, const int group, const float skip) {
+        const ChunkWeights& w = weights[step % STAGES];
+        float x[32], o[32];
+        unsigned rounded[DK / 4], values[16], left[16], writes[16];
+        const auto value = [&](int i) { return entry<T>(values, i); };
+        const auto solved = [&](int i) { return x[i]; };
+        const auto await_scores = [&] { scored[step % 2].await(step / 2); };
+
+        round_fragment<T>(rounded, s);
+        ring.await(step);
+        if constexpr (DELTA || REVERSE) start_with_rows<T, false>(x, rounded, k(step));
+        if constexpr (MODE == OUTPUTS) start_with_rows<T, false>(o, rounded, q(step));
+        if constexpr (REVERSE) await_scores(), start_column_products<T, false>(o, v(step, group), p(step));
+        const unsigned address = transposed_address(v(step, group));
+        UNROLLED (int i = 0; i < 4; ++i) load_matrices<true>(values + 4 * i, address + i * 16 * LINE);
+        weighed[step % STAGES].await(step / STAGES);
+        const float decay = w.decay;
+        UNROLLED (int i = 0; i < DK / 2; ++i) s[i] *= decay;
+        pin(s);
+        if constexpr (MODE == STATES) {
+            results.reserve(step);
+            write_fragment(found_state(step).strips[0] + threadIdx.x % GROUP / 32 * 16 * LINE, CHUNK * LINE, rounded);
         }
-        end_stores();
+
+        if constexpr (REVERSE) {
+            w.reads.template round<T>(writes, value);
+            start_weighted_sum<T>(s, writes, q(step));
+            await_products<1>(x, o, rounded);
+            w.keys.each([&](int i, float f) { x[i] = fmaf(x[i], f, o[i]); });
+            if constexpr (DELTA) {
+                w.rates.template round<T>(left, solved);
+                start_weighted_sum<T>(x, left, n(step));
+                await_products<0>(x, s, left, writes);
+                w.writes.template round<T>(writes, solved);
+                start_weighted_sum<T>(s, writes, k(step));
+            }
+            if constexpr (STORES_TOKENS) {
+                w.rates.each([&](int i, float rate) { o[i] = DELTA ? rate * x[i] : fmaf(rate, x[i], skip * value(i)); });
+                put_tokens(step, group, o);
+            }
+        } else if constexpr (DELTA) {
+            if constexpr (FINDS_TRANSITION) w.reads.each([&](int i, float factor) { o[i] = factor * value(i); });
+            await_products<MODE == OUTPUTS>(x);
+            w.keys.each([&](int i, float e) { x[i] = fmaf(x[i], e, FINDS_TRANSITION ? o[i] : value(i)); });
+            w.rates.template round<T>(left, solved);
+            start_with_rows<T, true>(x, left, n(step));
+            if constexpr (MODE == OUTPUTS) {
+                await_products<1>(o, rounded);
+                w.reads.each([&](int i, float e) { o[i] *= e; });
+                pin(o), await_scores();
+            }
+            await_products<0>(x, left, rounded);
+            if constexpr (MODE == OUTPUTS) round_fragment<T>(left, x), start_with_rows<T, true>(o, left, p(step));
+            w.writes.template round<T>(writes, solved);
+            start_weighted_sum<T>(s, writes, k(step));
+            if constexpr (MODE == OUTPUTS) await_products<1>(o, left);
+            if constexpr (STORES_TOKENS) put_tokens(step, group, MODE == OUTPUTS ? o : x);
+        } else {
+            w.writes.template round<T>(writes, value);
+            start_weighted_sum<T>(s, writes, k(step));
+            if constexpr (MODE == OUTPUTS) {
+                await_products<1>(o, rounded);
+                w.reads.each([&](int i, float e) { o[i] *= e; });
+                await_scores(), start_with_rows<T, true>(o, values, p(step));
+                await_products<0>(o, values);
+                put_tokens(step, group, o);
+            }
+        }
+        if constexpr (MODE != SUMMARY) publish_shared(), results.full[step % 2].arrive_as_warp();
+        await_products<0>(s, writes);
+        ring.release(step);
+    }
+
+    // A slice of Z, as rows of a tile in global memory.
+    static void store_transition(char* to, const float (&s)[DK / 2]) {
+        unsigned rounded[DK / 4];
+        round_fragment<T>(rounded, s);
+        UNROLLED (int i = 0; i < DK / 4; ++i) {
+            const int row = threadIdx.x % GROUP / 32 * 16 + fragment_row(2 * i), piece = (i / 2 ^ row) % 8;
+            *(unsigned*)(to + (i / 16 * DK + row) * LINE + piece * 16 + lane_index() % 4 * 4) = rounded[i];
+        }
     }
 
     void carry(const Arguments& a, const Item& item, const int group) {
         const Problem& problem = a.problem;
         const Segment& segment = item.segment;
         const int slice = item.slice + group, slices = problem.slices();
-        const i64 piece = i64(item.place) * problem.v_heads + item.head;
-        float* const kept = a.pieces[REVERSE] + (piece * slices + slice) * State<DK>::FLOATS;
+        const float skip = REVERSE && !DELTA && a.skips ? problem.read(SKIPS, a.skips, item.head) : 0;
+        float* const kept = a.pieces[REVERSE] + (item.piece(problem) * slices + slice) * State<DK>::FLOATS;
         State<DK> state;
-        float (&s)[DK / 2] = state.values;
-        if constexpr (MODE == SUMMARY) set_to_zero(s);
+        if constexpr (MODE == SUMMARY) set_to_zero(state.values);
         else if (segment.pieces > 1) state.load(kept);
         else state.read(a.starts[REVERSE], problem, segment.sequence, item.head, slice);
-
-        unsigned rounded[DK / 4];
-        await_products<0>(s);  // or ptxas waits for the first products of a step before it lets the state decay
-        _Pragma("unroll 1") for (int step = 0; step < item.steps; ++step) {
-            const ChunkWeights& w = weights[step % 2];
-            float x[32], o[32];
-            unsigned values[16], left[16], writes[16];
-            const auto value = [&](int i) { return entry<T>(values, i); };
-            const auto solved = [&](int i) { return x[i]; };
-
-            round_fragment<T>(rounded, s);
-            ready[step % 2].await(step / 2), ring.await(step);
-            if constexpr (DELTA || REVERSE) start_with_rows<T, false>(x, rounded, k(step));
-            if constexpr (MODE == OUTPUTS) start_with_rows<T, false>(o, rounded, q(step));
-            if constexpr (REVERSE) start_column_products<T, false>(o, v(step, group), p(step));
-            UNROLLED (int i = 0; i < 4; ++i) {
-                load_transposed_matrices(values + 4 * i, transposed_address(v(step, group)) + i * 16 * LINE);
-            }
-            const float decay = w.decay;
-            UNROLLED (int i = 0; i < DK / 2; ++i) s[i] *= decay;
-            pin(s);
-            if constexpr (MODE == STATES) {
-                char* to = a.states[REVERSE] + (item.record(problem, step) * slices + slice) * sizeof(Keys);
-                store_state(to, CHUNK, (&at<Keys>(STATE_AT))[group], rounded);
-            }
-
-            if constexpr (REVERSE) {
-                w.reads.template round<T>(writes, value);
-                start_weighted_sum<T>(s, writes, q(step));
-                await_products<1>(x, o, rounded);
-                w.keys.each([&](int i, float f) { x[i] = fmaf(x[i], f, o[i]); });
-                if constexpr (DELTA) {
-                    w.rates.template round<T>(left, solved);
-                    start_weighted_sum<T>(x, left, n(step));
-                    await_products<0>(x, s, left, writes);
-                    w.writes.template round<T>(writes, solved);
-                    start_weighted_sum<T>(s, writes, k(step));
-                }
-                if constexpr (STORES_TOKENS) store_tokens(a.w, item, step, group, x);
-            } else if constexpr (DELTA) {
-                float r[32];
-                if constexpr (FINDS_TRANSITION) w.reads.each([&](int i, float factor) { r[i] = factor * value(i); });
-                await_products<MODE == OUTPUTS>(x);
-                w.keys.each([&](int i, float e) { x[i] = fmaf(x[i], e, FINDS_TRANSITION ? r[i] : value(i)); });
-                w.rates.template round<T>(left, solved);
-                start_with_rows<T, true>(x, left, n(step));
-                if constexpr (MODE == OUTPUTS) {
-                    await_products<1>(o, rounded);
-                    w.reads.each([&](int i, float e) { o[i] *= e; });
-                }
-                await_products<0>(x, left, rounded);
-                if constexpr (MODE == OUTPUTS) round_fragment<T>(left, x), start_with_rows<T, true>(o, left, p(step));
-                w.writes.template round<T>(writes, solved);
-                start_weighted_sum<T>(s, writes, k(step));
-                if constexpr (MODE == OUTPUTS) await_products<1>(o, left);
-                if constexpr (STORES_TOKENS) store_tokens(a.out, item, step, group, MODE == OUTPUTS ? o : x);
-            } else {
-                w.writes.template round<T>(writes, value);
-                start_weighted_sum<T>(s, writes, k(step));
-                if constexpr (MODE == OUTPUTS) {
-                    await_products<1>(o, rounded);
-                    w.reads.each([&](int i, float e) { o[i] *= e; });
-                    start_with_rows<T, true>(o, values, p(step));
-                    await_products<0>(o, values);
-                    store_tokens(a.out, item, step, group, o);
-                }
-            }
-            await_products<0>(s, writes);
-            ring.release(step);
-        }
-
+        await_products<0>(state.values);  // or ptxas waits for the first products of a step before the state decays
+        _Pragma("unroll 1") for (int step = 0; step < item.steps; ++step) advance(state.values, step, group, skip);
         if (FINDS_TRANSITION && slice >= slices) {
-            round_fragment<T>(rounded, s);
-            meet(1 + group, GROUP);  // the first keys become the buffer
-            store_state(a.transitions + piece * sizeof(Tile<DK, DK>) + (slice - slices) * 64 * LINE, DK, k(0), rounded);
+            char* tile = a.transitions + item.piece(problem) * sizeof(Tile<DK, DK>);
+            store_transition(tile + (slice - slices) * 64 * LINE, state.values);
         } else if (MODE == SUMMARY) {
             state.store(kept);
         } else if (segment.index == (REVERSE ? 0 : segment.pieces - 1)) {
             state.write(a.ends[REVERSE], problem, segment.sequence, item.head, slice);
         }
-        await_stores_read();
     }
 
     static void run(const Arguments& a, unsigned index) {
         const Problem& problem = a.problem;
         const int blocks = (problem.slices() + FINDS_TRANSITION * DK / 64) / GROUPS;  // for a head
-        const int place = index / blocks / problem.v_heads;
+        const int place = index / blocks / problem.v_heads, head = index / blocks % problem.v_heads;
         Carry& block = opened_block<Carry>();
         await_previous_kernel();
-        Segment segment = problem.table(a.plan, MODE == STATES || REVERSE)[place];
+        const Segment segment = problem.table(a.plan, MODE == STATES || REVERSE)[place];
         if (segment.sequence < 0 || (MODE == SUMMARY && segment.pieces == 1)) return;
-        const int head = index / blocks % problem.v_heads, slice = index % blocks * GROUPS;
-        const Item item{segment, place, head, slice, uniform(count_chunks(segment.count))};
-        const int group = uniform(threadIdx.x / GROUP);
-        if (group == 0) {
-            if constexpr (GROUPS == 2) shrink_registers<88>();
-            if constexpr (MODE == SUMMARY && !REVERSE) shrink_registers<40>();
-            block.run_ahead(a, item);
-        } else {
-            if constexpr (GROUPS == 2) grow_registers<208>();
-            if constexpr (MODE == SUMMARY && !REVERSE) grow_registers<216>();
-            block.carry(a, item, group - 1);
+        const int steps = uniform(count_chunks(segment.count)), warp = uniform(threadIdx.x / 32);
+        Item item{segment, place, head, int(index % blocks) * GROUPS, REVERSE ? steps - 1 : 0, steps};
+        if constexpr (MODE == SUMMARY) skip_what_underflows(a, item);
+        if (warp < 4) {
+            shrink_registers<GROUPS == 2 ? 24 : 40>();
+            if (warp == 0) block.load(a, item);
+            else if (warp > 1) block.weigh(a, item);
+            else if constexpr (MODE != SUMMARY) block.store(a, item);
+        } else if (warp < 4 + 4 * GROUPS) {
+            grow_registers<GROUPS == 2 ? 208 : SHARES ? 216 : 240>();
+            block.carry(a, item, warp / 4 - 1);
+        } else if constexpr (!SHARES) {
+            shrink_registers<GROUPS == 2 ? 72 : 128>();
+            if constexpr (HAS_Q) block.score(a, item);
         }
     }
 };
 
 template <typename T, int DK, bool DELTA, int GROUPS>
-__global__ void __launch_bounds__(GROUP * (GROUPS + 1), 1) recurrence_outputs(const __grid_constant__ Arguments a) {
+__global__ void __launch_bounds__(GROUP * (GROUPS + 2), 1) recurrence_outputs(const __grid_constant__ Arguments a) {
     Carry<T, DK, DELTA, OUTPUTS, false, GROUPS>::run(a, blockIdx.x);
 }
 
 // The states and their gradients do not depend on each other, so they share a launch.
 template <typename T, int DK, bool DELTA>
-__global__ void __launch_bounds__(2 * GROUP, 1) recurrence_states(const __grid_constant__ Arguments a) {
+__global__ void __launch_bounds__(3 * GROUP, 1) recurrence_states(const __grid_constant__ Arguments a) {
     if (blockIdx.x % 2) Carry<T, DK, DELTA, STATES, false, 1>::run(a, blockIdx.x / 2);
     else Carry<T, DK, DELTA, STATES, true, 1>::run(a, blockIdx.x / 2);
 }
 
 template <typename T, int DK, bool DELTA, bool REVERSE>
-__global__ void __launch_bounds__(2 * GROUP, REVERSE ? 1 : 2) recurrence_summaries(const __grid_constant__ Arguments a) {
-    using Block = Carry<T, DK, DELTA, SUMMARY, REVERSE, 1>;
-    static_assert(REVERSE || sizeof(Block) <= 104 * 1024);  // `_SUMMARY_BYTES` in recurrence.py
-    Block::run(a, blockIdx.x);
+__global__ void __launch_bounds__((2 + REVERSE) * GROUP, 2 - REVERSE)
+recurrence_summaries(const __grid_constant__ Arguments a) {
+    Carry<T, DK, DELTA, SUMMARY, REVERSE, 1>::run(a, blockIdx.x);
 }

@@ -1,30 +1,33 @@
-// The gradients of all tokens, once each chunk's state, its gradient, Y and W are known.
+// The gradients of all tokens, once each chunk's state, its gradient, Y and dV are known.
 //
 // A block takes a chunk and the value heads of one key head, 64 value columns at a time. One warp loads. One warp group
 // sums the gradient of the queries and one that of the keys, and both hand their terms of the gates' to another warp.
 #include "recurrence.cuh"
 
 struct Arguments {
-    Operand q, k, y, d_out, w, dq, dk;
+    Operand q, k, v, d_out, dv, dq, dk;
     const Span* plan;
     const Gates* gates;
     const char *states, *d_states;
-    Pack* dv;  // the same memory as w
-    const void *slopes, *skips;
+    const Square* y;  // without the delta rule it is V
+    const void* slopes;
     void *dg, *d_beta;
     float* head_sums;  // [slots, 3, v_heads]: each chunk's share of the gradients of the slopes, biases and skips
     Problem problem;
+    int tune;
     int parts;  // that a key head's value heads are divided into, each with a dq and dk of its own
 };
 
 enum Side { QUERIES, KEYS };
 
-// The gradient of token t's gate is the sum over all paths from before t to t or later.
+// The gradient of token t's gate is the sum over all paths from before t to t or later, and that of its β the sum
+// over all paths from t, without that factor.
 struct Terms {
     float arriving[2][CHUNK];  // at each token, by side
-    float leaving[8][CHUNK];  // from each token to one in the chunk, by warp
-    float outliving[CHUNK];  // from each token to the next state
-    float diagonals[2][CHUNK];  // dO · Y and W · Y
+    float leaving[8][CHUNK];  // from each token to a later one in the chunk, by warp, without β
+    float outliving[CHUNK];  // from each token to the next state, without β
+    float own[CHUNK];  // from each token to its own output, without β
+    float skipping[CHUNK];  // dO · Y
     float crossing[4];  // ⟨S, dS⟩, by warp
 };
 
@@ -34,18 +37,18 @@ inline float sum_over_row(float value) {
 }
 
 template <typename T, int DK, bool DELTA> struct Gradients {
-    static constexpr int STAGES = 2;
-
     using Keys = Tile<CHUNK, DK>;
 
     struct Stage {
-        Square lefts[2], y;  // dO and W
+        Square lefts[1 + DELTA], y;  // dO and dV
         Keys state, d_state;
     };
 
+    static constexpr int STAGES = DK == 64 ? 4 : DELTA ? 2 : 3;
+
     Stage stages[STAGES];
     Keys rows[2][2];  // Q and K of two items
-    Square pair_gradients[2];  // of Q Kᵀ and K Kᵀ
+    Square pair_gradients[1 + DELTA];  // of Q Kᵀ and K Kᵀ
     Gates gates[STAGES];
     Terms terms[2];
     Ring<STAGES> ring;
@@ -87,11 +90,24 @@ template <typename T, int DK, bool DELTA> struct Gradients {
                     Barrier& barrier = ring.reserve(used);
                     if (!is_elected()) continue;
                     Stage& to = stages[used % STAGES];
-                    const i64 offset = (record * slices + slice) * sizeof(Keys);
+                    const i64 index = record * slices + slice, offset = index * sizeof(Keys);
                     barrier.expect(sizeof(Stage) + sizeof(Gates));
                     load_box(to.lefts + QUERIES, a.d_out.box(item.of(a.d_out, head), 0, 64 * slice), barrier);
-                    load_box(to.lefts + KEYS, a.w.box(item.of(a.w, head), 0, 64 * slice), barrier);
-                    load_box(&to.y, a.y.box(item.of(a.y, head), 0, 64 * slice), barrier);
+                    if constexpr (DELTA) {
+                        load_box(to.lefts + KEYS, a.dv.box(item.of(a.dv, head), 0, 64 * slice), barrier);
+                        load_bytes(&to.y, a.y + index, sizeof(Square), barrier);
+                    } else {
+                        load_box(&to.y, a.v.box(item.of(a.v, head), 0, 64 * slice), barrier);
+                    }
+                    // TUNE
+                    const int position = (head - item.first_head) * slices + slice, count = (item.end_head - item.first_head) * slices;
+                    if (a.tune && position % a.tune == 0) {
+                        for (int j = position + 1; j < min(position + a.tune, count); ++j) {
+                            const int h = item.first_head + j / slices, c = j % slices * 64;
+                            prefetch_box(a.d_out.box(item.of(a.d_out, h), 0, c));
+                            prefetch_box(DELTA ? a.dv.box(item.of(a.dv, h), 0, c) : a.v.box(item.of(a.v, h), 0, c));
+                        }
+                    }
                     load_bytes(&to.state, a.states + offset, sizeof(Keys), barrier);
                     load_bytes(&to.d_state, a.d_states + offset, sizeof(Keys), barrier);
                     load_bytes(gates + used % STAGES, a.gates + record, sizeof(Gates), barrier);
@@ -116,10 +132,12 @@ template <typename T, int DK, bool DELTA> struct Gradients {
                     float net[2], outliving[2], d_rates[2];
                     term_ring.await(used);
                     UNROLLED (int i = 0; i < 2; ++i) {
-                        net[i] = t.arriving[QUERIES][first + i] + t.arriving[KEYS][first + i];
-                        UNROLLED (int warp = 0; warp < (DELTA ? 8 : 4); ++warp) net[i] -= t.leaving[warp][first + i];
-                        outliving[i] = t.outliving[first + i], d_rates[i] = t.diagonals[KEYS][first + i];
-                        sums[2] += t.diagonals[QUERIES][first + i];
+                        float leaving = 0;
+                        UNROLLED (int warp = 0; warp < (DELTA ? 8 : 4); ++warp) leaving += t.leaving[warp][first + i];
+                        net[i] = t.arriving[QUERIES][first + i] + (DELTA ? t.arriving[KEYS][first + i] : 0) - rates[i] * leaving;
+                        outliving[i] = rates[i] * t.outliving[first + i];
+                        d_rates[i] = leaving + t.outliving[first + i] + t.own[first + i];
+                        if constexpr (!DELTA) sums[2] += t.skipping[first + i];
                     }
                     float common = decay * (t.crossing[0] + t.crossing[1] + t.crossing[2] + t.crossing[3]);
                     term_ring.release(used++);
@@ -143,7 +161,7 @@ template <typename T, int DK, bool DELTA> struct Gradients {
         });
     }
 
-    // Adds the weighted rows of left · stateᵀ to `sums`, and their products with the same rows of `own` to `dots`.
+    // Adds the weighted rows of left · stateᵀ to `sums`, and the plain rows' products with those of `own` to `dots`.
     static void add_through_state(
         float (&sums)[DK / 2], float (&dots)[2], const Square& left, const Keys& state, const Keys& own,
         const float (&weights)[2]
@@ -152,20 +170,18 @@ template <typename T, int DK, bool DELTA> struct Gradients {
         const unsigned start = shared_address(&own) + row * LINE + (lane / 16 ^ lane % 8) * 16;
         UNROLLED (int strip = 0; strip < Keys::STRIPS; ++strip) {
             const unsigned a = left.descriptor(), b = state.descriptor() + state.across(4 * strip);
-            float found[32], dot[2] = {};
+            float found[32];
             unsigned words[16];
             begin_products();
-            product_with_columns<T, false>(found, a, b);
-            UNROLLED (int i = 1; i < 4; ++i) product_with_columns<T, true>(found, a + left.across(i), b + state.down(i));
+            group_product<T, false, 1, false, true>(found, a, b);
+            UNROLLED (int i = 1; i < 4; ++i) group_product<T, true, 1, false, true>(found, a + left.across(i), b + state.down(i));
             end_products();
-            UNROLLED (int i = 0; i < 4; ++i) load_matrices(words + 4 * i, (start ^ i * 32) + strip * CHUNK * LINE);
+            UNROLLED (int i = 0; i < 4; ++i) load_matrices<false>(words + 4 * i, (start ^ i * 32) + strip * CHUNK * LINE);
             await_products<0>(found);
             UNROLLED (int i = 0; i < 32; ++i) {
                 sums[32 * strip + i] = fmaf(found[i], weights[i / 2 % 2], sums[32 * strip + i]);
-                dot[i / 2 % 2] = fmaf(found[i], entry<T>(words, i), dot[i / 2 % 2]);
+                dots[i / 2 % 2] = fmaf(found[i], entry<T>(words, i), dots[i / 2 % 2]);
             }
-            UNROLLED (int i = 0; i < 2; ++i) dots[i] = fmaf(dot[i], weights[i], dots[i]);
-            pin(sums), pin(dots);
         }
     }
 
@@ -177,26 +193,6 @@ template <typename T, int DK, bool DELTA> struct Gradients {
             UNROLLED (int j = 0; j < 8; ++j) sums[j % 2] = fmaf(entry<T>(s.words, j), entry<T>(ds.words, j), sums[j % 2]);
         }
         return sums[0] + sums[1];
-    }
-
-    // dV = β W, plus the skip connection's share.
-    static void store_values(const Arguments& a, const Item& item, int head, int slice, const Stage& stage, const Gates& own) {
-        const Problem& p = a.problem;
-        const float skip = !DELTA && a.skips ? p.read(SKIPS, a.skips, head) : 0;
-        UNROLLED (int i = 0; i < 4; ++i) {
-            const int at = i * GROUP + threadIdx.x % GROUP, token = at / 8, piece = 8 * slice + (at ^ token) % 8;
-            const Pack w = ((const Pack*)(stage.lefts + KEYS))[at], d_out = ((const Pack*)(stage.lefts + QUERIES))[at];
-            float values[8];
-            UNROLLED (int j = 0; j < 8; ++j) {
-                values[j] = own.rates[token] * entry<T>(w.words, j);
-                if constexpr (!DELTA) values[j] = fmaf(skip, entry<T>(d_out.words, j), values[j]);
-            }
-            Pack pack;
-            round_fragment<T>(pack.words, values);
-            if (token < item.span.count && 8 * piece < p.value_dim) {
-                a.dv[p.gate_index(item.span, token, head) * (p.value_dim / 8) + piece] = pack;
-            }
-        }
     }
 
     // Sums a warp's columns. Each exchange halves the columns that a lane holds.
@@ -213,8 +209,9 @@ template <typename T, int DK, bool DELTA> struct Gradients {
 
     template <Side SIDE> void sum(const Arguments& a) {
         constexpr bool READS = SIDE == QUERIES || DELTA;  // whether this side's rows read the state and earlier tokens
-        const Problem& p = a.problem;
-        const int slices = p.slices(), warp = uniform(threadIdx.x % GROUP / 32);
+        constexpr bool CROSSES = (SIDE == QUERIES) == DELTA;  // the side that has less to do finds ⟨S, dS⟩
+        const float factor = SIDE == QUERIES ? a.problem.scale : -1;
+        const int slices = a.problem.slices(), warp = uniform(threadIdx.x % GROUP / 32);
         const int tokens[2] = {16 * warp + fragment_row(0), 16 * warp + fragment_row(2)};
         unsigned taken = 0, used = 0, finished = 0;
         each_item(a, [&](const Item& item) {
@@ -224,68 +221,67 @@ template <typename T, int DK, bool DELTA> struct Gradients {
             set_to_zero(sums), set_to_zero(pair_sums);
             row_ring.await(taken);
             _Pragma("unroll 1") for (int head = item.first_head; head < item.end_head; ++head) {
-                float pairs[32], arriving[2] = {}, outliving[2] = {}, crossing = 0, gate_sums[2], factors[2];
+                float pairs[32], arriving[2] = {}, outliving[2] = {}, crossing = 0, gate_sums[2], reads[2], ends[2];
                 set_to_zero(pairs);
                 _Pragma("unroll 1") for (int slice = 0; slice < slices; ++slice, ++used) {
                     if (slice) ring.release(used - 1);
                     ring.await(used);
                     const Stage& stage = stages[used % STAGES];
                     const Gates& g = gates[used % STAGES];
-                    const unsigned left = stage.lefts[SIDE].descriptor(), right = stage.y.descriptor();
-                    pin(pairs);
-                    begin_products();
-                    UNROLLED (int i = 0; i < 4; ++i) {
-                        product<T, true, false>(pairs, left + Square::across(i), right + Square::across(i));
-                    }
-                    end_products();
-                    float reads[2], writes[2];
+                    float writes[2];
                     UNROLLED (int i = 0; i < 2; ++i) {
-                        gate_sums[i] = g.sums[tokens[i]], factors[i] = SIDE == QUERIES ? p.scale : -g.rates[tokens[i]];
-                        reads[i] = factors[i] * power_of_2(gate_sums[i]);
-                        writes[i] = g.rates[tokens[i]] * power_of_2(g.sums[CHUNK - 1] - gate_sums[i]);
+                        gate_sums[i] = g.sums[tokens[i]], reads[i] = factor * power_of_2(gate_sums[i]);
+                        ends[i] = power_of_2(g.sums[CHUNK - 1] - gate_sums[i]), writes[i] = g.rates[tokens[i]] * ends[i];
                     }
-                    if constexpr (READS) add_through_state(sums, arriving, stage.lefts[SIDE], stage.state, own, reads);
+                    if constexpr (READS) {
+                        const unsigned left = stage.lefts[SIDE].descriptor(), right = stage.y.descriptor();
+                        pin(pairs);
+                        begin_products();
+                        UNROLLED (int i = 0; i < 4; ++i) {
+                            product<T, true, false>(pairs, left + Square::across(i), right + Square::across(i));
+                        }
+                        end_products();
+                        add_through_state(sums, arriving, stage.lefts[SIDE], stage.state, own, reads);
+                        await_products<0>(pairs);
+                    }
                     if constexpr (SIDE == KEYS) add_through_state(sums, outliving, stage.y, stage.d_state, own, writes);
-                    await_products<0>(pairs);
-                    if constexpr ((SIDE == QUERIES) == DELTA) {  // the side that has less to do
-                        crossing += multiply_states(stage);
-                        if (a.d_beta) store_values(a, item, head, slice, stage, g);
-                    }
+                    if constexpr (CROSSES) crossing += multiply_states(stage);
                 }
 
                 const Gates& g = gates[(used - 1) % STAGES];
-                const float *column_sums = g.sums + fragment_column(0), *rates = g.rates + fragment_column(0);
-                const int own_column = tokens[0] - fragment_column(0);
-                float scores[32], leaving[16] = {}, diagonal[2] = {};
-                UNROLLED (int i = 0; i < 32; ++i) {
-                    const int row = i / 2 % 2, column = column_step(i);
-                    if (column - 8 * row == own_column) diagonal[row] = pairs[i];
-                    const float weight = factors[row] * rates[column] * power_of_2(gate_sums[row] - column_sums[column]);
-                    pairs[i] = column - 8 * row - (SIDE == QUERIES) < own_column ? pairs[i] * weight : 0;
-                }
-                ring.release(used - 1);
+                float leaving[16], own_terms[2] = {}, skipping[2] = {};
                 if constexpr (READS) {
-                    pin(pairs), start_row_products<T>(scores, own, 0, k);
+                    const float *column_sums = g.sums + fragment_column(0), *rates = g.rates + fragment_column(0);
+                    const int diagonal = tokens[0] - fragment_column(0);
+                    float scores[32];
+                    start_row_products<T>(scores, own, 0, k);
+                    arriving[0] *= reads[0], arriving[1] *= reads[1];
                     await_products<0>(scores);
                     UNROLLED (int i = 0; i < 32; ++i) {
-                        // The diagonal would cancel, and drown what a strong decay leaves.
-                        const bool is_own = SIDE == QUERIES && column_step(i) - i / 2 % 2 * 8 == own_column;
-                        const float term = is_own ? 0 : pairs[i] * scores[i];
-                        pair_sums[i] += pairs[i], arriving[i / 2 % 2] += term, leaving[i / 4 * 2 + i % 2] += term;
+                        const int row = i / 2 % 2, column = column_step(i), place = column - 8 * row;
+                        const float decayed = pairs[i] * factor * power_of_2(gate_sums[row] - column_sums[column]);
+                        // A token's term with itself would cancel in the gates, and drown what a strong decay leaves.
+                        const float term = place < diagonal ? decayed * scores[i] : 0;
+                        if (place - (SIDE == QUERIES) < diagonal) pair_sums[i] = fmaf(decayed, rates[column], pair_sums[i]);
+                        if (SIDE == QUERIES && place == diagonal) own_terms[row] = decayed * scores[i], skipping[row] = pairs[i];
+                        arriving[row] = fmaf(term, rates[column], arriving[row]);
+                        leaving[i / 4 * 2 + i % 2] = row ? leaving[i / 4 * 2 + i % 2] + term : term;
                     }
                 }
-                if constexpr (READS) pin(pair_sums), pin(leaving), pin(arriving);
+                ring.release(used - 1);
                 Barrier& barrier = term_ring.reserve(finished);
                 Terms& to = terms[finished++ % 2];
-                if constexpr (READS) store_column_sums(to.leaving[4 * SIDE + warp], leaving);
-                UNROLLED (int i = 0; i < 2; ++i) {
-                    arriving[i] = sum_over_row(arriving[i]), diagonal[i] = sum_over_row(diagonal[i]);
-                    if constexpr (SIDE == KEYS) outliving[i] = sum_over_row(outliving[i]);
-                    if (lane_index() % 4) continue;
-                    to.arriving[SIDE][tokens[i]] = arriving[i], to.diagonals[SIDE][tokens[i]] = diagonal[i];
-                    if constexpr (SIDE == KEYS) to.outliving[tokens[i]] = outliving[i];
-                }
-                if constexpr ((SIDE == QUERIES) == DELTA) {
+                const auto put = [&](float* by_token, const float (&values)[2]) {
+                    UNROLLED (int i = 0; i < 2; ++i) {
+                        const float sum = sum_over_row(values[i]);
+                        if (lane_index() % 4 == 0) by_token[tokens[i]] = sum;
+                    }
+                };
+                if constexpr (READS) store_column_sums(to.leaving[4 * SIDE + warp], leaving), put(to.arriving[SIDE], arriving);
+                if constexpr (SIDE == KEYS) put(to.outliving, {outliving[0] * ends[0], outliving[1] * ends[1]});
+                if constexpr (SIDE == QUERIES) put(to.own, own_terms);
+                if constexpr (SIDE == QUERIES && !DELTA) put(to.skipping, skipping);
+                if constexpr (CROSSES) {
                     crossing = LaneSums(crossing).all;
                     if (lane_index() == 0) to.crossing[warp] = crossing;
                 }

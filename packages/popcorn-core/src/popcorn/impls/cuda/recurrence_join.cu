@@ -13,10 +13,11 @@ struct Arguments {
     Problem problem;
 };
 
-template <int DK> struct Transitions {
+template <int DK> struct Summaries {
     static constexpr int STAGES = 3;
 
-    Tile<DK, DK> tiles[STAGES];
+    Tile<DK, DK> tiles[STAGES];  // Z
+    float added[STAGES][State<DK>::FLOATS];  // H
     Barrier full[STAGES];
 
     void open() {
@@ -26,11 +27,11 @@ template <int DK> struct Transitions {
 
 template <typename T, int DK, bool DELTA, bool REVERSE>
 __global__ void __launch_bounds__(GROUP) recurrence_join(const __grid_constant__ Arguments a) {
-    constexpr int STAGES = Transitions<DK>::STAGES, BYTES = sizeof(Tile<DK, DK>);
+    constexpr int STAGES = Summaries<DK>::STAGES, Z_BYTES = sizeof(Tile<DK, DK>), H_BYTES = sizeof(State<DK>) * GROUP;
     const Problem& p = a.problem;
     const int slices = p.slices(), slice = blockIdx.x % slices;
     const int head = blockIdx.x / slices % p.v_heads, place = blockIdx.x / slices / p.v_heads;
-    Transitions<DK>& z = opened_block<Transitions<DK>>();
+    Summaries<DK>& z = opened_block<Summaries<DK>>();
     await_previous_kernel();
     const Segment segment = p.table(a.plan, REVERSE)[place];
     if (segment.sequence < 0 || segment.pieces == 1 || segment.index) return;
@@ -39,25 +40,27 @@ __global__ void __launch_bounds__(GROUP) recurrence_join(const __grid_constant__
     const auto piece = [&](int step) { return i64(place + (REVERSE ? steps - step : step)) * p.v_heads + head; };
     const auto kept = [&](int step) { return a.pieces + (piece(step) * slices + slice) * State<DK>::FLOATS; };
     const auto load = [&](int step) {
-        if (!DELTA || threadIdx.x || step >= steps) return;
-        z.full[step % STAGES].expect(BYTES);
-        load_bytes(z.tiles + step % STAGES, a.transitions + piece(step) * BYTES, BYTES, z.full[step % STAGES]);
+        if (threadIdx.x || step >= steps) return;
+        Barrier& barrier = z.full[step % STAGES];
+        barrier.expect(H_BYTES + DELTA * Z_BYTES);
+        load_bytes(z.added[step % STAGES], kept(step), H_BYTES, barrier);
+        if (DELTA) load_bytes(z.tiles + step % STAGES, a.transitions + piece(step) * Z_BYTES, Z_BYTES, barrier);
     };
     for (int step = 0; step < STAGES; ++step) load(step);
     State<DK> state, added;
-    added.load(kept(0));
-    float decay = a.decays[piece(0)];
+    float next_decay = a.decays[piece(0)];
     state.read(a.starts, p, segment.sequence, head, slice);
     _Pragma("unroll 1") for (int step = 0; step < steps; ++step) {
+        const float decay = next_decay;
+        next_decay = a.decays[piece(step + 1)];
         unsigned rounded[DK / 4];
         round_fragment<T>(rounded, state.values);
+        z.full[step % STAGES].await(step / STAGES);
         state.store(kept(step));
+        added.load(z.added[step % STAGES]);
         UNROLLED (int i = 0; i < DK / 2; ++i) state.values[i] = fmaf(state.values[i], decay, added.values[i]);
-        added.load(kept(step + 1));
-        decay = a.decays[piece(step + 1)];
         if constexpr (DELTA) {
             const Tile<DK, DK>& tile = z.tiles[step % STAGES];
-            z.full[step % STAGES].await(step / STAGES);
             if constexpr (REVERSE) {
                 auto& strips = reinterpret_cast<float (&)[DK / 64][32]>(state.values);
                 pin(state.values);
@@ -66,9 +69,9 @@ __global__ void __launch_bounds__(GROUP) recurrence_join(const __grid_constant__
                 start_weighted_sum<T>(state.values, rounded, tile);
             }
             await_products<0>(state.values, rounded);
-            __syncthreads();
-            load(step + STAGES);
         }
+        __syncthreads();
+        load(step + STAGES);
     }
     state.store(kept(steps));
 }

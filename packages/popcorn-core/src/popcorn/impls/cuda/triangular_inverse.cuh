@@ -4,14 +4,8 @@
 // below the first is −(I + N₂ β) L₂₁ (I + β N₁). Unlike a power series, this forms no terms larger than the result's.
 // Operands are float16 whatever the keys are, as they lie near 1 and the extra bits count.
 #pragma once
+#include "fragment_ptx.cuh"
 #include "hopper.cuh"
-
-// Both headers have these two.
-#define await_previous_kernel await_previous_kernel_again
-#define let_next_kernel_start let_next_kernel_start_again
-#include "warp_ptx.cuh"
-#undef await_previous_kernel
-#undef let_next_kernel_start
 
 // 16 × 16 numbers, at the places that `fragment_row` and `fragment_column` give.
 struct Block16 {
@@ -20,9 +14,7 @@ struct Block16 {
     float& operator[](int i) { return halves[i / 4][i % 4]; }
 
     template <typename T> void add_product(Pack left, Pack right) {
-        UNROLLED (int i = 0; i < 2; ++i) {
-            ::add_product<T>(halves[i], left, right.words[2 * i], right.words[2 * i + 1]);
-        }
+        UNROLLED (int i = 0; i < 2; ++i) warp_product<T>(halves[i], left.words, right.words[2 * i], right.words[2 * i + 1]);
     }
 };
 
@@ -35,7 +27,7 @@ template <typename T = fp16, typename Value> Pack as_left(Value value) {
 
 template <typename Value> Pack as_right(Value value) {
     Pack pack = as_left(value);
-    UNROLLED (int i = 0; i < 4; ++i) pack.words[i] = transposed(pack.words[i]);
+    UNROLLED (int i = 0; i < 4; ++i) pack.words[i] = transposed_matrix(pack.words[i]);
     return pack;
 }
 

@@ -2,6 +2,12 @@
 #pragma once
 #include "hopper_ptx.cuh"
 
+#define expf __builtin_expf
+#define expm1f __builtin_expm1f
+#define log1pf __builtin_log1pf
+
+inline void atomicMax(int* to, int value) { *to = max(*to, value); }
+
 namespace cpu {
 
 inline unsigned short* row_at(unsigned address) {

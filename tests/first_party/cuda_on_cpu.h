@@ -117,6 +117,8 @@ template <typename T> T read(const void* from) {
     return value;
 }
 
+template <typename... Types> constexpr int parameter_bytes(void (*)(Types...)) { return (sizeof(Types) + ... + 0); }
+
 template <typename... Parameters> void call(void (*kernel)(Parameters...)) {
     void** next = arguments;
     struct InOrder { InOrder(void (*f)(Parameters...), Parameters... given) { f(given...); } };

@@ -40,6 +40,8 @@ def _compiled(kernel, variant, arch):
         for file, text in {**kernel.sources, **stand_ins}.items():
             (folder / file).write_text(text)
         start = f"static auto ready = cpu::body = [] {{ cpu::call({kernel.spelled(variant)}); }};"
+        size = sum(map(struct.calcsize, kernel.signature))
+        start += f"static_assert(cpu::parameter_bytes({kernel.spelled(variant)}) == {size});"
         (folder / "main.cpp").write_text(f'#include "{next(iter(kernel.sources))}"\n{start}\n')
         command = ["g++", *FLAGS, f"-D__CUDA_ARCH__={arch[3:]}0", "main.cpp", "-o", "kernel.so"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)

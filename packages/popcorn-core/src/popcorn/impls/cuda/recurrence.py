@@ -34,7 +34,7 @@ _outputs_kernel = hopper_kernel("recurrence_carry.cu", "recurrence_outputs", ["1
 _states_kernel = hopper_kernel("recurrence_carry.cu", "recurrence_states", ["1152s"])
 _summaries_kernel = hopper_kernel("recurrence_carry.cu", "recurrence_summaries", ["1152s"])
 _join_kernel = hopper_kernel("recurrence_join.cu", "recurrence_join", ["88s"])
-_gradients_kernel = hopper_kernel("recurrence_gradients.cu", "recurrence_gradients", ["1536s"])
+_gradients_kernel = hopper_kernel("recurrence_gradients.cu", "recurrence_gradients", ["1472s"])
 _sums_kernel = hopper_kernel("recurrence_sums.cu", "recurrence_sums", ["128s"])
 
 _CHUNK = 64

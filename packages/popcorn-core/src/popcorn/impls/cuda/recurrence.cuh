@@ -17,6 +17,7 @@ enum Kind { FLOAT32, BFLOAT16, FLOAT16, FLOAT64, INT32 = 0, INT64 };
 // The tokens of a chunk.
 struct alignas(16) Span {
     int batch, first, count;
+    bool opens, closes;  // its sequence
 };
 
 // The tokens that one block carries a state through: a sequence, or one of the pieces that it is cut into.
@@ -39,8 +40,10 @@ struct Problem {
     int slots;  // for chunks; packed sequences leave some empty
     int capacity;  // of a table of segments
     int kinds, softplus, transposes_state;
+    int run;  // only every nth slot's state is stored, and each sequence's first; a power of 2
     float scale;
 
+    bool starts_run(int slot) const { return !(slot & run - 1); }
     int slices() const { return (value_dim + 63) / 64; }
     int key_head(int head) const { return head / (v_heads / heads); }
     int kind(Input input) const { return kinds >> 2 * input & 3; }
@@ -89,6 +92,32 @@ struct LaneSums {
         }
     }
 };
+
+// Where this lane points a move of 8 × 8 matrices for the first 16 columns of its warp's rows of a tile.
+inline unsigned row_address(const void* tile) {
+    const unsigned lane = lane_index();
+    return shared_address(tile) + (threadIdx.x % GROUP / 32 * 16 + lane % 16) * LINE + (lane / 16 ^ lane % 8) * 16;
+}
+
+// The same for a transposing move, and the first 16 rows of its warp's columns.
+inline unsigned column_address(const Square& tile) {
+    const unsigned lane = lane_index(), piece = threadIdx.x % GROUP / 32 * 2 + lane / 8 % 2;
+    return shared_address(&tile) + (lane / 16 * 8 + lane % 8) * LINE + (piece ^ lane % 8) * 16;
+}
+
+// A warp's rows of a strip of 64 rows, or of its transpose, as a rounded fragment.
+inline void read_rows(unsigned (&words)[16], const void* strip) {
+    UNROLLED (int i = 0; i < 4; ++i) load_matrices<false>(words + 4 * i, row_address(strip) ^ i * 32);
+}
+
+inline void read_columns(unsigned (&words)[16], const Square& tile) {
+    UNROLLED (int i = 0; i < 4; ++i) load_matrices<true>(words + 4 * i, column_address(tile) + i * 16 * LINE);
+}
+
+// Writes a warp's rows of one or more strips of 64 rows.
+template <int N> void write_rows(void* strips, const unsigned (&words)[N]) {
+    write_fragment((char*)strips + threadIdx.x % GROUP / 32 * 16 * LINE, CHUNK * LINE, words);
+}
 
 // `fragment_column(i)` less `fragment_column(0)`. With the lane's share apart, no register has to hold each column.
 constexpr int column_step(int i) { return i / 4 * 8 + i % 2; }

@@ -33,15 +33,16 @@ _prepare_kernel = hopper_kernel("recurrence_prepare.cu", "recurrence_prepare", [
 _outputs_kernel = hopper_kernel("recurrence_carry.cu", "recurrence_outputs", ["1152s"])
 _states_kernel = hopper_kernel("recurrence_carry.cu", "recurrence_states", ["1152s"])
 _summaries_kernel = hopper_kernel("recurrence_carry.cu", "recurrence_summaries", ["1152s"])
-_join_kernel = hopper_kernel("recurrence_join.cu", "recurrence_join", ["88s"])
-_gradients_kernel = hopper_kernel("recurrence_gradients.cu", "recurrence_gradients", ["1472s"])
-_sums_kernel = hopper_kernel("recurrence_sums.cu", "recurrence_sums", ["128s"])
+_join_kernel = hopper_kernel("recurrence_join.cu", "recurrence_join", ["96s"])
+_gradients_kernel = hopper_kernel("recurrence_gradients.cu", "recurrence_gradients", ["1536s"])
+_sums_kernel = hopper_kernel("recurrence_sums.cu", "recurrence_sums", ["136s"])
 
 _CHUNK = 64
 _SQUARE, _GATES = 8192, 512  # bytes of N and of the gates, for a chunk and head
 _SUMMARY_BYTES = 112 * 1024  # as in recurrence.cuh
 _TUNE = 0
 _KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3, torch.int32: 0, torch.int64: 1}
+_HELD_STATES = 4  # of 64 value columns, in recurrence_gradients.cu
 _NEVER = 2**31 - 1
 
 
@@ -59,6 +60,7 @@ class _Problem(NamedTuple):
     kinds: int
     softplus: bool
     transposes_state: bool
+    run: int
     scale: float
 
 
@@ -113,6 +115,11 @@ def _parts(items: int, group: int, processors: int) -> int:
     return min(divisors, key=lambda n: -(-items * n // processors) * (group // n + 0.5) + 2 * (n > 1))
 
 
+def _run(slots: int, parts: int, processors: int) -> int:
+    """The chunks in a run that finish first, if loading states makes a chunk take 1.4 times as long."""
+    return min((1, 2, 4), key=lambda n: -(-slots // n * parts // processors) * (n + 0.4))
+
+
 @functools.lru_cache(maxsize=1024)
 def _describe(
     keys: torch.Size, values: torch.Size, dtype: torch.dtype, device: int, offsets: int, kinds: int, options: _Options
@@ -124,13 +131,15 @@ def _describe(
     cuts = _cuts(batch, slots // batch, lanes, bool(offsets), processors)
     extra = 0 if cuts.forward_limit == _NEVER else batch * ((slots // batch - 1) // cuts.piece)
     scale = key_dim**-0.5 if options.scale is None else options.scale
+    parts = _parts(slots * heads, v_heads // heads, processors)
+    holds_states = options.delta and key_dim > 64 and 2 <= lanes // (heads * parts) <= _HELD_STATES
+    run = _run(slots, heads * parts, processors) if holds_states else 1
     sizes = sequences, seq, heads, v_heads, key_dim, value_dim, slots, sequences + extra
-    problem = _Problem(*sizes, kinds, options.softplus, options.transposes_state, scale)
+    problem = _Problem(*sizes, kinds, options.softplus, options.transposes_state, run, scale)
     variant = dtype, -(-key_dim // 64) * 64, options.delta
     groups = 1 if extra or offsets else _groups(slices, sequences * lanes, processors)
-    parts = _parts(slots * heads, v_heads // heads, processors)
     pieces = extra + min(sequences, extra)
-    return _Call(problem, struct.pack("11if", *problem), cuts, pieces, variant, lanes, groups, parts)
+    return _Call(problem, struct.pack("12if", *problem), cuts, pieces, variant, lanes, groups, parts)
 
 
 def _call_of(k: Tensor, v: Tensor, small: Tensors, options: _Options) -> _Call:
@@ -180,7 +189,7 @@ def _fwd(
     gates = k.new_empty(records * _GATES // 4, dtype=torch.float32)
     inverses = k.new_empty(records * _SQUARE // 2) if options.delta else None
     prepare = _prepare_kernel(device, call.variant, 128, 1024 + options.delta * 4 * (2 * _CHUNK * width + _GATES))
-    tail = struct.pack("48s3ifi", call.packed, *call.cuts, options.head_slope, options.is_retention)
+    tail = struct.pack("52s3ifi", call.packed, *call.cuts, options.head_slope, options.is_retention)
     tensors: Tensors = g, beta, slopes, biases, offsets, plan, gates, inverses
     launch_with_maps(prepare, 1 - -records // 4, _maps(k), tensors, tail)
 
@@ -209,7 +218,7 @@ def _add_up(call: _Call, dq: Tensor, dk: Tensor, head_sums: Tensor | None, d_hea
         packs = math.prod(shape) // 8
     head_blocks = 0 if head_sums is None else -(-3 * p.v_heads // 8)
     launch = _sums_kernel(dq.get_device(), (dq.dtype,), 256, early=True)
-    tail = call.packed + struct.pack("2iq", call.parts, head_blocks, packs)
+    tail = call.packed + struct.pack("=2i4xq", call.parts, head_blocks, packs)
     launch_with_maps(launch, head_blocks - -packs // 128, (), (dq, dk, *wholes, head_sums, *d_heads), tail)
     return wholes
 
@@ -241,7 +250,7 @@ def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tenso
     dg, d_beta = (None if x is None else torch.empty_like(x) for x in (g, beta))
     head_sums = gates.new_empty((p.slots, 3, p.v_heads)) if any(needs[6:9]) else None
     finish = _gradients_kernel(device, call.variant, 384, shared_bytes(device), early=True)
-    blocks, maps = min(multiprocessors(device), p.slots * p.heads * call.parts), _maps(q, k, v, d_out, dv, dq, dk)
+    blocks, maps = min(multiprocessors(device), -(-p.slots // p.run) * p.heads * call.parts), _maps(q, k, v, d_out, dv, dq, dk)
     tensors = plan, gates, states, d_states, y, slopes, dg, d_beta, head_sums
     launch_with_maps(finish, blocks, maps, tensors, call.packed + struct.pack("ii", _TUNE, call.parts))
     d_heads = [torch.empty_like(x) if needed else None for x, needed in zip(small[2:5], needs[6:9], strict=True)]

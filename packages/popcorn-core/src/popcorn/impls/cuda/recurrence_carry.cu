@@ -58,12 +58,6 @@ struct ChunkWeights {
     float decay;
 };
 
-// Where this lane points a transposing move for the first 16 tokens of its warp's value columns.
-inline unsigned transposed_address(const Square& tile) {
-    const unsigned lane = lane_index(), piece = threadIdx.x % GROUP / 32 * 2 + lane / 8 % 2;
-    return shared_address(&tile) + (lane / 16 * 8 + lane % 8) * LINE + (piece ^ lane % 8) * 16;
-}
-
 template <typename T, int DK, bool DELTA, Mode MODE, bool REVERSE, int GROUPS> struct Carry {
     static constexpr bool HAS_Q = MODE == OUTPUTS || REVERSE, FINDS_TRANSITION = !HAS_Q && MODE == SUMMARY && DELTA;
     static constexpr bool STORES_TOKENS = MODE == OUTPUTS || (MODE == STATES && (DELTA || REVERSE));
@@ -165,7 +159,8 @@ template <typename T, int DK, bool DELTA, Mode MODE, bool REVERSE, int GROUPS> s
             const i64 index = item.record(a.problem, step) * a.problem.slices() + item.slice;
             results.await(step);
             if (is_elected()) {
-                if constexpr (MODE == STATES) {
+                const bool opens = step == 0 && item.segment.index == 0;
+                if (MODE == STATES && (REVERSE || opens || a.problem.starts_run(item.segment.slot + step))) {
                     store_bytes(a.states[REVERSE] + index * sizeof(Keys), &found_state(step), sizeof(Keys));
                 }
                 if constexpr (HAS_Q) {
@@ -222,7 +217,7 @@ template <typename T, int DK, bool DELTA, Mode MODE, bool REVERSE, int GROUPS> s
             unsigned words[16];
             round_fragment<T>(words, scores);
             ring.reserve(step - 2 + STAGES);  // the step before last has used this tile
-            write_fragment(p(step).strips[0] + first * LINE, 0, words);
+            write_rows(&p(step), words);
             publish_shared();
             scored[step % 2].arrive_as_warp();
         }
@@ -232,7 +227,7 @@ template <typename T, int DK, bool DELTA, Mode MODE, bool REVERSE, int GROUPS> s
         unsigned words[16];
         round_fragment<T>(words, values);
         if constexpr (MODE == OUTPUTS) results.reserve(step);
-        const unsigned address = transposed_address(found_tokens(step, group));
+        const unsigned address = column_address(found_tokens(step, group));
         UNROLLED (int i = 0; i < 4; ++i) store_matrices_transposed(address + i * 16 * LINE, words + 4 * i);
     }
 
@@ -249,15 +244,14 @@ template <typename T, int DK, bool DELTA, Mode MODE, bool REVERSE, int GROUPS> s
         if constexpr (DELTA || REVERSE) start_with_rows<T, false>(x, rounded, k(step));
         if constexpr (MODE == OUTPUTS) start_with_rows<T, false>(o, rounded, q(step));
         if constexpr (REVERSE) await_scores(), start_column_products<T, false>(o, v(step, group), p(step));
-        const unsigned address = transposed_address(v(step, group));
-        UNROLLED (int i = 0; i < 4; ++i) load_matrices<true>(values + 4 * i, address + i * 16 * LINE);
+        read_columns(values, v(step, group));
         weighed[step % STAGES].await(step / STAGES);
         const float decay = w.decay;
         UNROLLED (int i = 0; i < DK / 2; ++i) s[i] *= decay;
         pin(s);
         if constexpr (MODE == STATES) {
             results.reserve(step);
-            write_fragment(found_state(step).strips[0] + threadIdx.x % GROUP / 32 * 16 * LINE, CHUNK * LINE, rounded);
+            write_rows(&found_state(step), rounded);
         }
 
         if constexpr (REVERSE) {
@@ -372,11 +366,13 @@ __global__ void __launch_bounds__(GROUP * (GROUPS + 2), 1) recurrence_outputs(co
     Carry<T, DK, DELTA, OUTPUTS, false, GROUPS>::run(a, blockIdx.x);
 }
 
-// The states and their gradients do not depend on each other, so they share a launch.
+// The states and their gradients do not depend on each other, so they share a launch. The slower goes first.
 template <typename T, int DK, bool DELTA>
 __global__ void __launch_bounds__(3 * GROUP, 1) recurrence_states(const __grid_constant__ Arguments a) {
-    if (blockIdx.x % 2) Carry<T, DK, DELTA, STATES, false, 1>::run(a, blockIdx.x / 2);
-    else Carry<T, DK, DELTA, STATES, true, 1>::run(a, blockIdx.x / 2);
+    const unsigned lanes = a.problem.v_heads * a.problem.slices(), turn = blockIdx.x / lanes;
+    const unsigned index = turn / 2 * lanes + blockIdx.x % lanes;
+    if (turn % 2) Carry<T, DK, DELTA, STATES, false, 1>::run(a, index);
+    else Carry<T, DK, DELTA, STATES, true, 1>::run(a, index);
 }
 
 template <typename T, int DK, bool DELTA, bool REVERSE>

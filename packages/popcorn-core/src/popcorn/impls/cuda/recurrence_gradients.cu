@@ -2,6 +2,9 @@
 //
 // A block takes a chunk and the value heads of one key head, 64 value columns at a time. One warp loads. One warp group
 // sums the gradient of the queries and one that of the keys, and both hand their terms of the gates' to another warp.
+//
+// The kernel is bound by memory. So where a key head's states fit in shared memory, a block takes a run of chunks, loads
+// only the first one's states, and finds the others from Y.
 #include "recurrence.cuh"
 
 struct Arguments {
@@ -41,14 +44,16 @@ template <typename T, int DK, bool DELTA> struct Gradients {
 
     struct Stage {
         Square lefts[1 + DELTA], y;  // dO and dV
-        Keys state, d_state;
+        Keys d_state;
     };
 
     static constexpr int STAGES = DK == 64 ? 4 : DELTA ? 2 : 3;
+    static constexpr bool HAS_RUNS = DELTA && DK == 128;
+    static constexpr int STATES = HAS_RUNS ? 4 : STAGES;  // `_HELD_STATES` in recurrence.py
 
     Stage stages[STAGES];
     Keys rows[2][2];  // Q and K of two items
-    Square pair_gradients[1 + DELTA];  // of Q Kᵀ and K Kᵀ
+    Keys states[STATES];
     Gates gates[STAGES];
     Terms terms[2];
     Ring<STAGES> ring;
@@ -59,16 +64,22 @@ template <typename T, int DK, bool DELTA> struct Gradients {
     struct Item {
         Span span;
         int slot, part, first_head, end_head;
+        bool loads_states, finds_states;  // its own, and the next chunk's
 
         HeadRows of(const Operand& x, int head) const { return x.rows(span.batch, span.first, span.count, head); }
     };
 
     template <typename Visit> static void each_item(const Arguments& a, Visit visit) {
-        const int parts = a.problem.heads * a.parts, heads = a.problem.v_heads / parts;
-        _Pragma("unroll 1") for (int i = blockIdx.x; i < a.problem.slots * parts; i += gridDim.x) {
-            const Span span = a.plan[i / parts];
-            const int part = i % parts;
-            visit(Item{{span.batch, span.first, uniform(span.count)}, i / parts, part, part * heads, (part + 1) * heads});
+        const Problem& p = a.problem;
+        const int parts = p.heads * a.parts, heads = p.v_heads / parts, run = HAS_RUNS ? p.run : 1;
+        _Pragma("unroll 1") for (int i = blockIdx.x; i < (p.slots + run - 1) / run * parts; i += gridDim.x) {
+            const int part = i % parts, first = i / parts * run, end = min(first + run, p.slots);
+            _Pragma("unroll 1") for (int slot = first; slot < end; ++slot) {
+                Span span = a.plan[slot];
+                span.count = uniform(span.count);
+                const bool loads = slot == first || span.opens, finds = HAS_RUNS && uniform(slot + 1 < end && !span.closes);
+                visit(Item{span, slot, part, part * heads, (part + 1) * heads, loads, finds});
+            }
         }
     }
 
@@ -91,7 +102,7 @@ template <typename T, int DK, bool DELTA> struct Gradients {
                     if (!is_elected()) continue;
                     Stage& to = stages[used % STAGES];
                     const i64 index = record * slices + slice, offset = index * sizeof(Keys);
-                    barrier.expect(sizeof(Stage) + sizeof(Gates));
+                    barrier.expect(sizeof(Stage) + sizeof(Gates) + item.loads_states * sizeof(Keys));
                     load_box(to.lefts + QUERIES, a.d_out.box(item.of(a.d_out, head), 0, 64 * slice), barrier);
                     if constexpr (DELTA) {
                         load_box(to.lefts + KEYS, a.dv.box(item.of(a.dv, head), 0, 64 * slice), barrier);
@@ -108,7 +119,7 @@ template <typename T, int DK, bool DELTA> struct Gradients {
                             prefetch_box(DELTA ? a.dv.box(item.of(a.dv, h), 0, c) : a.v.box(item.of(a.v, h), 0, c));
                         }
                     }
-                    load_bytes(&to.state, a.states + offset, sizeof(Keys), barrier);
+                    if (item.loads_states) load_bytes(states + used % STATES, a.states + offset, sizeof(Keys), barrier);
                     load_bytes(&to.d_state, a.d_states + offset, sizeof(Keys), barrier);
                     load_bytes(gates + used % STAGES, a.gates + record, sizeof(Gates), barrier);
                 }
@@ -166,8 +177,6 @@ template <typename T, int DK, bool DELTA> struct Gradients {
         float (&sums)[DK / 2], float (&dots)[2], const Square& left, const Keys& state, const Keys& own,
         const float (&weights)[2]
     ) {
-        const unsigned lane = lane_index(), row = threadIdx.x % GROUP / 32 * 16 + lane % 16;
-        const unsigned start = shared_address(&own) + row * LINE + (lane / 16 ^ lane % 8) * 16;
         UNROLLED (int strip = 0; strip < Keys::STRIPS; ++strip) {
             const unsigned a = left.descriptor(), b = state.descriptor() + state.across(4 * strip);
             float found[32];
@@ -176,7 +185,7 @@ template <typename T, int DK, bool DELTA> struct Gradients {
             group_product<T, false, 1, false, true>(found, a, b);
             UNROLLED (int i = 1; i < 4; ++i) group_product<T, true, 1, false, true>(found, a + left.across(i), b + state.down(i));
             end_products();
-            UNROLLED (int i = 0; i < 4; ++i) load_matrices<false>(words + 4 * i, (start ^ i * 32) + strip * CHUNK * LINE);
+            read_rows(words, own.strips[strip]);
             await_products<0>(found);
             UNROLLED (int i = 0; i < 32; ++i) {
                 sums[32 * strip + i] = fmaf(found[i], weights[i / 2 % 2], sums[32 * strip + i]);
@@ -185,11 +194,32 @@ template <typename T, int DK, bool DELTA> struct Gradients {
         }
     }
 
-    static float multiply_states(const Stage& stage) {
+    // The next chunk's state, rounded once more. `next` may be `state`.
+    static void advance(Keys& next, const Keys& state, const Square& y, const Keys& k, const Gates& g) {
+        const float *sums = g.sums + fragment_column(0), *rates = g.rates + fragment_column(0), total = g.sums[CHUNK - 1];
+        float values[32];
+        unsigned writes[16], words[16];
+        read_columns(words, y);
+        UNROLLED (int i = 0; i < 32; ++i) {
+            values[i] = entry<T>(words, i) * (rates[column_step(i)] * power_of_2(total - sums[column_step(i)]));
+        }
+        round_fragment<T>(writes, values);
+        _Pragma("unroll 1") for (int strip = 0; strip < Keys::STRIPS; ++strip) {
+            read_rows(words, state.strips[strip]);
+            UNROLLED (int i = 0; i < 32; ++i) values[i] = entry<T>(words, i) * power_of_2(total);
+            start_weighted_sum<T>(values, writes, reinterpret_cast<const Square&>(k.strips[strip]));
+            await_products<0>(values, writes);
+            round_fragment<T>(words, values);
+            write_rows(next.strips[strip], words);
+        }
+        publish_shared();
+    }
+
+    static float multiply_states(const Keys& state, const Keys& d_state) {
         float sums[2] = {};
         UNROLLED (int i = 0; i < sizeof(Keys) / sizeof(Pack) / GROUP; ++i) {
             const int at = i * GROUP + threadIdx.x % GROUP;
-            const Pack s = ((const Pack*)&stage.state)[at], ds = ((const Pack*)&stage.d_state)[at];
+            const Pack s = ((const Pack*)&state)[at], ds = ((const Pack*)&d_state)[at];
             UNROLLED (int j = 0; j < 8; ++j) sums[j % 2] = fmaf(entry<T>(s.words, j), entry<T>(ds.words, j), sums[j % 2]);
         }
         return sums[0] + sums[1];
@@ -228,6 +258,7 @@ template <typename T, int DK, bool DELTA> struct Gradients {
                     ring.await(used);
                     const Stage& stage = stages[used % STAGES];
                     const Gates& g = gates[used % STAGES];
+                    const Keys& state = states[used % STATES];
                     float writes[2];
                     UNROLLED (int i = 0; i < 2; ++i) {
                         gate_sums[i] = g.sums[tokens[i]], reads[i] = factor * power_of_2(gate_sums[i]);
@@ -241,11 +272,16 @@ template <typename T, int DK, bool DELTA> struct Gradients {
                             product<T, true, false>(pairs, left + Square::across(i), right + Square::across(i));
                         }
                         end_products();
-                        add_through_state(sums, arriving, stage.lefts[SIDE], stage.state, own, reads);
+                        add_through_state(sums, arriving, stage.lefts[SIDE], state, own, reads);
                         await_products<0>(pairs);
                     }
+                    if (SIDE == KEYS && item.finds_states) signal(4 + used % 2, 2 * GROUP);  // it is done with the state
                     if constexpr (SIDE == KEYS) add_through_state(sums, outliving, stage.y, stage.d_state, own, writes);
-                    if constexpr (CROSSES) crossing += multiply_states(stage);
+                    if constexpr (CROSSES) crossing += multiply_states(state, stage.d_state);
+                    if (SIDE == QUERIES && item.finds_states) {
+                        meet(4 + used % 2, 2 * GROUP);
+                        advance(states[(used + (item.end_head - item.first_head) * slices) % STATES], state, stage.y, k, g);
+                    }
                 }
 
                 const Gates& g = gates[(used - 1) % STAGES];
@@ -268,7 +304,7 @@ template <typename T, int DK, bool DELTA> struct Gradients {
                         leaving[i / 4 * 2 + i % 2] = row ? leaving[i / 4 * 2 + i % 2] + term : term;
                     }
                 }
-                ring.release(used - 1);
+                if (head + 1 < item.end_head) ring.release(used - 1);
                 Barrier& barrier = term_ring.reserve(finished);
                 Terms& to = terms[finished++ % 2];
                 const auto put = [&](float* by_token, const float (&values)[2]) {
@@ -288,18 +324,20 @@ template <typename T, int DK, bool DELTA> struct Gradients {
                 barrier.arrive_as_warp();
             }
 
+            Square* pair_gradients = stages[(used - 1) % STAGES].lefts;  // of Q Kᵀ and K Kᵀ
             unsigned words[16], rounded[DK / 4];
             round_fragment<T>(words, pair_sums);
-            if constexpr (READS) write_fragment(pair_gradients[SIDE].strips[0] + 16 * warp * LINE, 0, words);
+            if constexpr (READS) write_rows(pair_gradients + SIDE, words);
             publish_shared();
             meet(1, 2 * GROUP);
             if constexpr (READS) start_weighted_sum<T>(sums, words, k);
             if constexpr (SIDE == KEYS) start_column_products<T, true>(sums, pair_gradients[QUERIES], q);
             if constexpr (SIDE == KEYS && DELTA) start_column_products<T, true>(sums, pair_gradients[KEYS], k);
             await_products<0>(sums, words);
+            ring.release(used - 1);
             round_fragment<T>(rounded, sums);
             meet(1, 2 * GROUP);  // the gradients leave through the tiles of Q and K
-            write_fragment(own.strips[0] + 16 * warp * LINE, CHUNK * LINE, rounded);
+            write_rows(&own, rounded);
             publish_shared();
             meet(2 + SIDE, GROUP);
             if (warp == 0) {

@@ -32,7 +32,7 @@ struct Sequences {
         }
         const Segment s = whole(low);
         const int done = (slot - s.slot) * CHUNK;
-        return {s.batch, s.first + done, max(min(s.count - done, CHUNK), 0)};
+        return {s.batch, s.first + done, max(min(s.count - done, CHUNK), 0), done == 0, s.count - done <= CHUNK};
     }
 };
 

@@ -215,14 +215,17 @@ template <typename T, int DK, bool DELTA> struct Gradients {
         publish_shared();
     }
 
+    // A lane's share of ⟨S, dS⟩. It lies on the diagonal of a product, which saves widening each number.
     static float multiply_states(const Keys& state, const Keys& d_state) {
-        float sums[2] = {};
+        float upper[4] = {}, lower[4] = {};
         UNROLLED (int i = 0; i < sizeof(Keys) / sizeof(Pack) / GROUP; ++i) {
             const int at = i * GROUP + threadIdx.x % GROUP;
             const Pack s = ((const Pack*)&state)[at], ds = ((const Pack*)&d_state)[at];
-            UNROLLED (int j = 0; j < 8; ++j) sums[j % 2] = fmaf(entry<T>(s.words, j), entry<T>(ds.words, j), sums[j % 2]);
+            warp_product<T>(upper, s.words, ds.words[0], ds.words[2]);
+            warp_product<T>(lower, s.words, ds.words[1], ds.words[3]);
         }
-        return sums[0] + sums[1];
+        const int diagonal = fragment_row(0) - fragment_column(0);
+        return diagonal == 0 ? upper[0] + lower[2] : diagonal == 1 ? upper[1] + lower[3] : 0;
     }
 
     // Sums a warp's columns. Each exchange halves the columns that a lane holds.

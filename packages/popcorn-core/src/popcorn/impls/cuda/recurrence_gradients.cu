@@ -17,7 +17,6 @@ struct Arguments {
     void *dg, *d_beta;
     float* head_sums;  // [slots, 3, v_heads]: each chunk's share of the gradients of the slopes, biases and skips
     Problem problem;
-    int tune;
     int parts;  // that a key head's value heads are divided into, each with a dq and dk of its own
 };
 
@@ -109,15 +108,6 @@ template <typename T, int DK, bool DELTA> struct Gradients {
                         load_bytes(&to.y, a.y + index, sizeof(Square), barrier);
                     } else {
                         load_box(&to.y, a.v.box(item.of(a.v, head), 0, 64 * slice), barrier);
-                    }
-                    // TUNE
-                    const int position = (head - item.first_head) * slices + slice, count = (item.end_head - item.first_head) * slices;
-                    if (a.tune && position % a.tune == 0) {
-                        for (int j = position + 1; j < min(position + a.tune, count); ++j) {
-                            const int h = item.first_head + j / slices, c = j % slices * 64;
-                            prefetch_box(a.d_out.box(item.of(a.d_out, h), 0, c));
-                            prefetch_box(DELTA ? a.dv.box(item.of(a.dv, h), 0, c) : a.v.box(item.of(a.v, h), 0, c));
-                        }
                     }
                     if (item.loads_states) load_bytes(states + used % STATES, a.states + offset, sizeof(Keys), barrier);
                     load_bytes(&to.d_state, a.d_states + offset, sizeof(Keys), barrier);

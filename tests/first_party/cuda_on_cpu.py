@@ -19,6 +19,7 @@ STAND_INS = {
     "ptx.cuh": "cuda_on_cpu.h",
     "hopper_ptx.cuh": "hopper_on_cpu.h",
     "warp_ptx.cuh": "warps_on_cpu.h",
+    "streaming_ptx.cuh": "streaming_on_cpu.h",
     "fragment_ptx.cuh": "fragments_on_cpu.h",
 }
 GPUS = {

@@ -33,6 +33,13 @@ def test_a_cache_is_a_ring_of_rotated_keys(compiled):
     torch.testing.assert_close((got, keys, values), (turned[0][:, :, 0], *expected))
 
 
+def test_attention_token_by_token_gives_a_window_of_the_cache_size():
+    q, k, v, caches = noise(2, 6, 4, 8), noise(2, 6, 2, 8), noise(2, 6, 2, 8).flip(1), noise(2, 2, 4, 2, 8) * torch.nan
+    options = {"softcap": 2.0, "sinks": noise(4)}
+    ys = [kernels.attn_update(q[:, t], k[:, t], v[:, t], *caches, torch.tensor([t, t]), **options) for t in range(6)]
+    torch.testing.assert_close(torch.stack(ys, 1), kernels.attn(q, k, v, True, window=4, **options))
+
+
 def test_updates_token_by_token_give_the_whole_sequence():
     x, weight, window = noise(2, 6, 12), noise(12, 4), torch.zeros(2, 12, 4, dtype=torch.float64)
     ys = [kernels.causal_conv1d_update(token, window, weight, None, "silu") for token in x.unbind(1)]
@@ -46,6 +53,10 @@ def test_updates_token_by_token_give_the_whole_sequence():
     gates = -rates.exp() * F.softplus(a + shift), b.sigmoid()
     whole = kernels.gated_delta_rule(kernels.l2_norm(q), kernels.l2_norm(k), v, *gates, output_final_state=True)
     torch.testing.assert_close((torch.stack(ys, 1), state), whole)
+
+    first, gate, gain = [y[:, 0] for y in (q, k, v, a, b)], v[:, 1], noise(3)
+    gated = kernels.gated_delta_rule_update(*first, 0 * state, None, True, rates, shift, None, gate, gain, 0.1)
+    torch.testing.assert_close(gated, F.rms_norm(ys[0], [3], gain, 0.1) * F.silu(gate))
 
 
 def test_a_row_that_is_not_active_keeps_its_state():

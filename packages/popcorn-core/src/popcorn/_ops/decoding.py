@@ -15,6 +15,7 @@ from popcorn._ops._common import (
     WEIGHT,
     Eps,
     Scale,
+    Softcap,
     positive,
     wide,
 )
@@ -22,9 +23,10 @@ from popcorn._ops._needed import each
 from popcorn._ops._projection import Projected, project, projection_flops
 from popcorn._ops._shapes import Shape
 from popcorn._ops.activations import geglu, swiglu
+from popcorn._ops.attention import GROUPED_HEADS, attn
 from popcorn._ops.delta_rule import RULES as DELTA_RULES
 from popcorn._ops.delta_rule import gated_delta_rule
-from popcorn._ops.norms import Gain, Rows, l2_norm, rms_norm
+from popcorn._ops.norms import Gain, Rows, l2_norm, rms_norm, rms_norm_gated
 from popcorn._ops.positions import rotate_halves
 from popcorn._ops.state_space import Activation, causal_conv1d
 from popcorn.spec import Bool, Float, Int, MixedFloat, Rule, Tries, Values, constant
@@ -39,6 +41,7 @@ _FEW = (1, 8, 64)
 # The hidden, query, key and MLP widths of SmolLM2 135M, Llama 3.2 1B and Llama 3 8B.
 _WIDTHS = ((576, 576, 192, 1536), (2048, 2048, 512, 8192), (4096, 4096, 1024, 14336))
 _QKV = {"second_weight": True, "third_weight": True}
+_EARLY = {"prefetch": True}
 
 
 def _products(hidden: int, out_features: int, **others: int) -> Shape:
@@ -53,7 +56,13 @@ def _products(hidden: int, out_features: int, **others: int) -> Shape:
         Rule("third_bias needs third_weight", lambda third_weight, third_bias: third_weight or not third_bias),
     ],
     shapes=[_products(hidden, q, second_features=kv, third_features=kv) for hidden, q, kv, _ in _WIDTHS],
-    options=[_QKV, {**_QKV, "bias": True, "second_bias": True, "third_bias": True}, {"second_weight": True}, {}],
+    options=[
+        _QKV,
+        {**_QKV, **_EARLY},
+        {**_QKV, "bias": True, "second_bias": True, "third_bias": True},
+        {"second_weight": True},
+        {},
+    ],
     flops=projection_flops,
 )
 def rms_norm_projections(
@@ -67,13 +76,15 @@ def rms_norm_projections(
     third_bias: Float[Tensor, "third_features", NORMAL] | None = None,
     eps: Eps = 1e-6,
     offset: Offset = 0.0,
+    prefetch: bool = False,
 ) -> tuple[Projected, Tensor | None, Tensor | None]:
     """`rms_norm` and up to three linear layers that read it, such as those of queries, keys and values.
 
         h = rms_norm(x, norm_weight, None, eps, offset)        y = h weightᵀ + bias
 
     Returns y, and likewise the results of `second_weight` with `second_bias` and of `third_weight` with `third_bias`,
-    or None for an absent weight. All have the dtype of x.
+    or None for an absent weight. All have the dtype of x. `prefetch` promises that no kernel still under way writes to
+    a weight or a bias, so that they may be read early.
 
     Source: Root Mean Square Layer Normalization, https://arxiv.org/abs/1910.07467
     """
@@ -86,6 +97,7 @@ def rms_norm_projections(
 @declare(
     requires=[EPS],
     shapes=[_products(hidden, inner) for hidden, *_, inner in _WIDTHS],
+    options=[{}, _EARLY],
     flops=lambda rows, hidden, out_features: 4 * rows * hidden * out_features,
 )
 def rms_norm_glu(
@@ -96,12 +108,14 @@ def rms_norm_glu(
     gate: Literal["swiglu", "geglu"] = "swiglu",
     eps: Eps = 1e-6,
     offset: Offset = 0.0,
+    prefetch: bool = False,
 ) -> Projected:
     """`rms_norm` and the first half of a gated MLP.
 
         h = rms_norm(x, norm_weight, None, eps, offset)        y = gate(h gate_weightᵀ, h up_weightᵀ)
 
-    `gate` is the op `swiglu` or `geglu`. The result is [..., out_features] with the dtype of x.
+    `gate` is the op `swiglu` or `geglu`. The result is [..., out_features] with the dtype of x. `prefetch` is as in
+    `rms_norm_projections`.
 
     Source: GLU Variants Improve Transformer, https://arxiv.org/abs/2002.05202
     """
@@ -110,19 +124,22 @@ def rms_norm_glu(
 
 
 @declare(
-    shapes=[_products(inner, hidden) for hidden, q, _, mlp in _WIDTHS for inner in (q, mlp)], flops=projection_flops
+    shapes=[_products(inner, hidden) for hidden, q, _, mlp in _WIDTHS for inner in (q, mlp)],
+    options=[{}, _EARLY],
+    flops=projection_flops,
 )
 def linear_add(
     x: Float[Tensor, "... hidden", MODERATE],
     weight: Weight,
     residual: Float[Tensor, "... out_features", MODERATE],
     bias: Bias | None = None,
+    prefetch: bool = False,
 ) -> Projected:
     """A linear layer and the residual addition after it.
 
         y = residual + x weightᵀ + bias
 
-    The result has the shape and dtype of `residual`.
+    The result has the shape and dtype of `residual`. `prefetch` is as in `rms_norm_projections`.
 
     Source: Deep Residual Learning for Image Recognition, https://arxiv.org/abs/1512.03385
     """
@@ -136,14 +153,17 @@ HeadGain = MixedFloat[Tensor, "head_dim", GAIN, constant]
 _ROTARY = {"cos": True, "sin": True}
 
 
+_CACHE_RULES = [
+    EPS,
+    positive("kv_seq"),
+    Rule("cos and sin go together", lambda cos, sin: (cos is None) == (sin is None)),
+    Rule.about("rotary_dim", "must be even", lambda size: size is None or size % 2 == 0),
+    Rule("rotary_dim must not exceed head_dim", lambda rotary_dim, head_dim: (rotary_dim or 0) <= head_dim),
+]
+
+
 @declare(
-    requires=[
-        EPS,
-        positive("kv_seq"),
-        Rule("cos and sin go together", lambda cos, sin: (cos is None) == (sin is None)),
-        Rule.about("rotary_dim", "must be even", lambda size: size is None or size % 2 == 0),
-        Rule("rotary_dim must not exceed head_dim", lambda rotary_dim, head_dim: (rotary_dim or 0) <= head_dim),
-    ],
+    requires=_CACHE_RULES,
     twins={"rotary_dim": "head_dim"},
     shapes=[
         {"q_heads": q, "kv_heads": kv, "head_dim": width, "batch": batch, "kv_seq": slots}
@@ -192,6 +212,59 @@ def rope_cache_update(
     return rotated(q, q_norm_weight)
 
 
+_COUNTS = Values("", lambda z, kv_seq: (z.sigmoid() * 1.5 * kv_seq).floor(), {"short rows": lambda z: z.round()})
+
+
+@declare(
+    requires=[*_CACHE_RULES, GROUPED_HEADS, positive("head_dim"), positive("softcap")],
+    twins={"rotary_dim": "head_dim"},
+    shapes=[
+        {"q_heads": q, "kv_heads": kv, "head_dim": width, "batch": batch, "kv_seq": slots}
+        for q, kv, width in ((32, 4, 64), (32, 8, 128), (8, 2, 256))
+        for batch, slots in ((1, 128), (1, 4096), (32, 512))
+    ],
+    options=[
+        {**_ROTARY, **_EARLY},
+        {**_ROTARY, "q_norm_weight": True, "k_norm_weight": True, **_EARLY},
+    ],
+    updates=["k_cache", "v_cache"],
+)
+def attn_update(
+    q: Float[Tensor, "batch q_heads head_dim", MODERATE, constant],
+    k: Float[Tensor, "batch kv_heads head_dim", MODERATE, constant],
+    v: Float[Tensor, "batch kv_heads head_dim", MODERATE, constant],
+    k_cache: Cache,
+    v_cache: Cache,
+    counts: Int[Tensor, "batch", _COUNTS],
+    cos: Table | None = None,
+    sin: Table | None = None,
+    q_norm_weight: HeadGain | None = None,
+    k_norm_weight: HeadGain | None = None,
+    eps: Eps = 1e-6,
+    offset: Offset = 0.0,
+    softmax_scale: Scale = None,
+    softcap: Softcap = None,
+    sinks: MixedFloat[Tensor, "q_heads", NORMAL, constant] | None = None,
+    prefetch: bool = False,
+) -> Float[Tensor, "batch q_heads head_dim"]:
+    """One token's attention: `rope_cache_update`, which writes to the caches in place, and then `attn` against them.
+
+        q′ = rope_cache_update(q, k, v, k_cache, v_cache, counts, …)
+        y = attn(q′, k_cache, v_cache, kv_ends = min(counts + 1, kv_seq), …)
+
+    `counts` are the tokens that each row has seen before this one; a negative one stands for 0. Slots that no token
+    has filled may hold anything. `prefetch` promises that no kernel still under way writes to the caches, the counts
+    or the weights, so that they may be read early. Returns y with the shape and dtype of q. It has no gradient.
+
+    Source: Fast Transformer Decoding, https://arxiv.org/abs/1911.02150
+    """
+    counts = counts.clamp_min(0)
+    q = rope_cache_update(q, k, v, k_cache, v_cache, counts, cos, sin, q_norm_weight, k_norm_weight, eps, offset)
+    ends = counts.clamp_max(k_cache.shape[1] - 1) + 1
+    y = attn(q[:, None], k_cache, v_cache, False, softmax_scale, None, None, softcap, sinks, None, ends)
+    return y[:, 0].detach()  # type: ignore[call-overload]
+
+
 def _update(state: Tensor, new: Tensor, active: Tensor | None) -> None:
     state, new = state.detach(), new.detach().to(state.dtype)
     state.copy_(new if active is None else new.where(active[(..., *[None] * (new.ndim - 1))], state))
@@ -228,6 +301,7 @@ def causal_conv1d_update(
 DeltaKeys = Float[Tensor, "batch heads key_dim", Values("", lambda z: z / max(1, z.shape[-1]) ** 0.5), constant]
 PerHead = MixedFloat[Tensor, "v_heads", NORMAL, constant]
 _GATE = Values("is at most 0, unless A_log is given", lambda z, A_log: 3 * z if A_log else F.logsigmoid(2 * z + 3))
+_LAYER = {"state": torch.float32, "normalize": True, "A_log": True, "dt_bias": True, "active": True}
 _RATE = Values("lies in (0, 1), unless A_log is given", lambda z, A_log: 3 * z if A_log else z.sigmoid())
 
 
@@ -235,6 +309,8 @@ _RATE = Values("lies in (0, 1), unless A_log is given", lambda z, A_log: 3 * z i
     requires=[
         *DELTA_RULES[:2],
         Rule("A_log and dt_bias go together", lambda A_log, dt_bias: (A_log is None) == (dt_bias is None)),
+        Rule("gate and norm_weight go together", lambda gate, norm_weight: (gate is None) == (norm_weight is None)),
+        EPS,
     ],
     twins={"v_heads": "heads"},
     shapes=[
@@ -242,7 +318,8 @@ _RATE = Values("lies in (0, 1), unless A_log is given", lambda z, A_log: 3 * z i
         for heads, v_heads, width in ((4, 4, 64), (16, 16, 128), (16, 32, 128))
     ],
     options=[
-        {"state": torch.float32, "normalize": True, "A_log": True, "dt_bias": True, "active": True},
+        _LAYER,
+        {**_LAYER, "gate": True, "norm_weight": True, **_EARLY},
         {"state": torch.float32, "g": torch.float32, "normalize": True},
     ],
     updates=["state"],
@@ -260,6 +337,10 @@ def gated_delta_rule_update(
     A_log: PerHead | None = None,
     dt_bias: PerHead | None = None,
     active: Active | None = None,
+    gate: Float[Tensor, "batch v_heads value_dim", MODERATE, constant] | None = None,
+    norm_weight: MixedFloat[Tensor, "value_dim", GAIN, constant] | None = None,
+    eps: Eps = 1e-6,
+    prefetch: bool = False,
 ) -> Float[Tensor, "batch v_heads value_dim"]:
     """One token of `gated_delta_rule`, which moves its state on in place.
 
@@ -267,7 +348,9 @@ def gated_delta_rule_update(
 
     With `normalize`, q and k first go through `l2_norm`. With `A_log` and `dt_bias`, the gates are given as a layer's
     projections make them: g stands for −e^A_log · softplus(g + dt_bias), and beta for sigmoid(beta). A row that is not
-    `active` keeps its state, and has the same o. Returns o with the shape and dtype of v. It has no gradient.
+    `active` keeps its state, and has the same o. With `gate` and `norm_weight`, o goes through `rms_norm_gated`.
+    `prefetch` promises that no kernel still under way writes to the state, so that it may be read early. Returns o
+    with the shape and dtype of v. It has no gradient.
 
     Source: Gated Delta Networks, https://arxiv.org/abs/2412.06464
     """
@@ -277,6 +360,8 @@ def gated_delta_rule_update(
         g, beta = -wide(A_log).exp() * F.softplus(wide(g) + dt_bias, threshold=40), wide(beta).sigmoid()
     o, new = gated_delta_rule(q[:, None], k[:, None], v[:, None], g[:, None], beta[:, None], softmax_scale, state, True)
     _update(state, new, active)
+    if gate is not None and norm_weight is not None:
+        o = rms_norm_gated(o, gate[:, None], norm_weight, None, "swish", eps)
     return o[:, 0].detach()
 
 

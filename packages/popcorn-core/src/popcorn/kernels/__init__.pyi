@@ -262,6 +262,57 @@ as Σ_n softmax_n(lse_n) · y_n, with the sinks given to one of them.
 Source: Attention Is All You Need, https://arxiv.org/abs/1706.03762
 """
 
+class _attn_update(_Op[Tensor]):
+    """One token's attention: `rope_cache_update`, which writes to the caches in place, and then `attn` against them.
+
+        q′ = rope_cache_update(q, k, v, k_cache, v_cache, counts, …)
+        y = attn(q′, k_cache, v_cache, kv_ends = min(counts + 1, kv_seq), …)
+
+    `counts` are the tokens that each row has seen before this one; a negative one stands for 0. Slots that no token
+    has filled may hold anything. `prefetch` promises that no kernel still under way writes to the caches, the counts
+    or the weights, so that they may be read early. Returns y with the shape and dtype of q. It has no gradient.
+
+    Source: Fast Transformer Decoding, https://arxiv.org/abs/1911.02150
+    """
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, counts: Tensor,
+        cos: Tensor | None = None, sin: Tensor | None = None, q_norm_weight: Tensor | None = None,
+        k_norm_weight: Tensor | None = None, eps: float = 1e-6, offset: float = 0.0, softmax_scale: float | None = None,
+        softcap: float | None = None, sinks: Tensor | None = None, prefetch: bool = False, *,
+        backend: str | None = None, validate: bool | None = None, bench: bool | None = None) -> Tensor:
+        """One token's attention: `rope_cache_update`, which writes to the caches in place, and then `attn` against them.
+
+            q′ = rope_cache_update(q, k, v, k_cache, v_cache, counts, …)
+            y = attn(q′, k_cache, v_cache, kv_ends = min(counts + 1, kv_seq), …)
+
+        `counts` are the tokens that each row has seen before this one; a negative one stands for 0. Slots that no token
+        has filled may hold anything. `prefetch` promises that no kernel still under way writes to the caches, the counts
+        or the weights, so that they may be read early. Returns y with the shape and dtype of q. It has no gradient.
+
+        Source: Fast Transformer Decoding, https://arxiv.org/abs/1911.02150
+        """
+    def reference(self, q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, counts: Tensor,
+        cos: Tensor | None = None, sin: Tensor | None = None, q_norm_weight: Tensor | None = None,
+        k_norm_weight: Tensor | None = None, eps: float = 1e-6, offset: float = 0.0, softmax_scale: float | None = None,
+        softcap: float | None = None, sinks: Tensor | None = None, prefetch: bool = False) -> Tensor: ...
+    def explain(self, q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, counts: Tensor,
+        cos: Tensor | None = None, sin: Tensor | None = None, q_norm_weight: Tensor | None = None,
+        k_norm_weight: Tensor | None = None, eps: float = 1e-6, offset: float = 0.0, softmax_scale: float | None = None,
+        softcap: float | None = None, sinks: Tensor | None = None, prefetch: bool = False, *,
+        backend: str | None = None, validate: bool | None = None, bench: bool | None = None) -> Explanation: ...
+
+attn_update: _attn_update
+"""One token's attention: `rope_cache_update`, which writes to the caches in place, and then `attn` against them.
+
+    q′ = rope_cache_update(q, k, v, k_cache, v_cache, counts, …)
+    y = attn(q′, k_cache, v_cache, kv_ends = min(counts + 1, kv_seq), …)
+
+`counts` are the tokens that each row has seen before this one; a negative one stands for 0. Slots that no token
+has filled may hold anything. `prefetch` promises that no kernel still under way writes to the caches, the counts
+or the weights, so that they may be read early. Returns y with the shape and dtype of q. It has no gradient.
+
+Source: Fast Transformer Decoding, https://arxiv.org/abs/1911.02150
+"""
+
 class _attn_varlen(_Op[Tensor | tuple[Tensor, Tensor]]):
     """`attn` on sequences of different lengths, laid end to end.
 
@@ -1715,13 +1766,16 @@ class _gated_delta_rule_update(_Op[Tensor]):
 
     With `normalize`, q and k first go through `l2_norm`. With `A_log` and `dt_bias`, the gates are given as a layer's
     projections make them: g stands for −e^A_log · softplus(g + dt_bias), and beta for sigmoid(beta). A row that is not
-    `active` keeps its state, and has the same o. Returns o with the shape and dtype of v. It has no gradient.
+    `active` keeps its state, and has the same o. With `gate` and `norm_weight`, o goes through `rms_norm_gated`.
+    `prefetch` promises that no kernel still under way writes to the state, so that it may be read early. Returns o
+    with the shape and dtype of v. It has no gradient.
 
     Source: Gated Delta Networks, https://arxiv.org/abs/2412.06464
     """
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor,
         softmax_scale: float | None = None, normalize: bool = False, A_log: Tensor | None = None,
-        dt_bias: Tensor | None = None, active: Tensor | None = None, *, backend: str | None = None,
+        dt_bias: Tensor | None = None, active: Tensor | None = None, gate: Tensor | None = None,
+        norm_weight: Tensor | None = None, eps: float = 1e-6, prefetch: bool = False, *, backend: str | None = None,
         validate: bool | None = None, bench: bool | None = None) -> Tensor:
         """One token of `gated_delta_rule`, which moves its state on in place.
 
@@ -1729,16 +1783,20 @@ class _gated_delta_rule_update(_Op[Tensor]):
 
         With `normalize`, q and k first go through `l2_norm`. With `A_log` and `dt_bias`, the gates are given as a layer's
         projections make them: g stands for −e^A_log · softplus(g + dt_bias), and beta for sigmoid(beta). A row that is not
-        `active` keeps its state, and has the same o. Returns o with the shape and dtype of v. It has no gradient.
+        `active` keeps its state, and has the same o. With `gate` and `norm_weight`, o goes through `rms_norm_gated`.
+        `prefetch` promises that no kernel still under way writes to the state, so that it may be read early. Returns o
+        with the shape and dtype of v. It has no gradient.
 
         Source: Gated Delta Networks, https://arxiv.org/abs/2412.06464
         """
     def reference(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor,
         softmax_scale: float | None = None, normalize: bool = False, A_log: Tensor | None = None,
-        dt_bias: Tensor | None = None, active: Tensor | None = None) -> Tensor: ...
+        dt_bias: Tensor | None = None, active: Tensor | None = None, gate: Tensor | None = None,
+        norm_weight: Tensor | None = None, eps: float = 1e-6, prefetch: bool = False) -> Tensor: ...
     def explain(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor,
         softmax_scale: float | None = None, normalize: bool = False, A_log: Tensor | None = None,
-        dt_bias: Tensor | None = None, active: Tensor | None = None, *, backend: str | None = None,
+        dt_bias: Tensor | None = None, active: Tensor | None = None, gate: Tensor | None = None,
+        norm_weight: Tensor | None = None, eps: float = 1e-6, prefetch: bool = False, *, backend: str | None = None,
         validate: bool | None = None, bench: bool | None = None) -> Explanation: ...
 
 gated_delta_rule_update: _gated_delta_rule_update
@@ -1748,7 +1806,9 @@ gated_delta_rule_update: _gated_delta_rule_update
 
 With `normalize`, q and k first go through `l2_norm`. With `A_log` and `dt_bias`, the gates are given as a layer's
 projections make them: g stands for −e^A_log · softplus(g + dt_bias), and beta for sigmoid(beta). A row that is not
-`active` keeps its state, and has the same o. Returns o with the shape and dtype of v. It has no gradient.
+`active` keeps its state, and has the same o. With `gate` and `norm_weight`, o goes through `rms_norm_gated`.
+`prefetch` promises that no kernel still under way writes to the state, so that it may be read early. Returns o
+with the shape and dtype of v. It has no gradient.
 
 Source: Gated Delta Networks, https://arxiv.org/abs/2412.06464
 """
@@ -2965,30 +3025,31 @@ class _linear_add(_Op[Tensor]):
 
         y = residual + x weightᵀ + bias
 
-    The result has the shape and dtype of `residual`.
+    The result has the shape and dtype of `residual`. `prefetch` is as in `rms_norm_projections`.
 
     Source: Deep Residual Learning for Image Recognition, https://arxiv.org/abs/1512.03385
     """
-    def __call__(self, x: Tensor, weight: Tensor, residual: Tensor, bias: Tensor | None = None, *,
-        backend: str | None = None, validate: bool | None = None, bench: bool | None = None) -> Tensor:
+    def __call__(self, x: Tensor, weight: Tensor, residual: Tensor, bias: Tensor | None = None, prefetch: bool = False,
+        *, backend: str | None = None, validate: bool | None = None, bench: bool | None = None) -> Tensor:
         """A linear layer and the residual addition after it.
 
             y = residual + x weightᵀ + bias
 
-        The result has the shape and dtype of `residual`.
+        The result has the shape and dtype of `residual`. `prefetch` is as in `rms_norm_projections`.
 
         Source: Deep Residual Learning for Image Recognition, https://arxiv.org/abs/1512.03385
         """
-    def reference(self, x: Tensor, weight: Tensor, residual: Tensor, bias: Tensor | None = None) -> Tensor: ...
-    def explain(self, x: Tensor, weight: Tensor, residual: Tensor, bias: Tensor | None = None, *,
-        backend: str | None = None, validate: bool | None = None, bench: bool | None = None) -> Explanation: ...
+    def reference(self, x: Tensor, weight: Tensor, residual: Tensor, bias: Tensor | None = None,
+        prefetch: bool = False) -> Tensor: ...
+    def explain(self, x: Tensor, weight: Tensor, residual: Tensor, bias: Tensor | None = None, prefetch: bool = False,
+        *, backend: str | None = None, validate: bool | None = None, bench: bool | None = None) -> Explanation: ...
 
 linear_add: _linear_add
 """A linear layer and the residual addition after it.
 
     y = residual + x weightᵀ + bias
 
-The result has the shape and dtype of `residual`.
+The result has the shape and dtype of `residual`. `prefetch` is as in `rms_norm_projections`.
 
 Source: Deep Residual Learning for Image Recognition, https://arxiv.org/abs/1512.03385
 """
@@ -4411,25 +4472,28 @@ class _rms_norm_glu(_Op[Tensor]):
 
         h = rms_norm(x, norm_weight, None, eps, offset)        y = gate(h gate_weightᵀ, h up_weightᵀ)
 
-    `gate` is the op `swiglu` or `geglu`. The result is [..., out_features] with the dtype of x.
+    `gate` is the op `swiglu` or `geglu`. The result is [..., out_features] with the dtype of x. `prefetch` is as in
+    `rms_norm_projections`.
 
     Source: GLU Variants Improve Transformer, https://arxiv.org/abs/2002.05202
     """
     def __call__(self, x: Tensor, norm_weight: Tensor, gate_weight: Tensor, up_weight: Tensor,
-        gate: Literal["swiglu", "geglu"] = "swiglu", eps: float = 1e-6, offset: float = 0.0, *,
+        gate: Literal["swiglu", "geglu"] = "swiglu", eps: float = 1e-6, offset: float = 0.0, prefetch: bool = False, *,
         backend: str | None = None, validate: bool | None = None, bench: bool | None = None) -> Tensor:
         """`rms_norm` and the first half of a gated MLP.
 
             h = rms_norm(x, norm_weight, None, eps, offset)        y = gate(h gate_weightᵀ, h up_weightᵀ)
 
-        `gate` is the op `swiglu` or `geglu`. The result is [..., out_features] with the dtype of x.
+        `gate` is the op `swiglu` or `geglu`. The result is [..., out_features] with the dtype of x. `prefetch` is as in
+        `rms_norm_projections`.
 
         Source: GLU Variants Improve Transformer, https://arxiv.org/abs/2002.05202
         """
     def reference(self, x: Tensor, norm_weight: Tensor, gate_weight: Tensor, up_weight: Tensor,
-        gate: Literal["swiglu", "geglu"] = "swiglu", eps: float = 1e-6, offset: float = 0.0) -> Tensor: ...
+        gate: Literal["swiglu", "geglu"] = "swiglu", eps: float = 1e-6, offset: float = 0.0,
+        prefetch: bool = False) -> Tensor: ...
     def explain(self, x: Tensor, norm_weight: Tensor, gate_weight: Tensor, up_weight: Tensor,
-        gate: Literal["swiglu", "geglu"] = "swiglu", eps: float = 1e-6, offset: float = 0.0, *,
+        gate: Literal["swiglu", "geglu"] = "swiglu", eps: float = 1e-6, offset: float = 0.0, prefetch: bool = False, *,
         backend: str | None = None, validate: bool | None = None, bench: bool | None = None) -> Explanation: ...
 
 rms_norm_glu: _rms_norm_glu
@@ -4437,7 +4501,8 @@ rms_norm_glu: _rms_norm_glu
 
     h = rms_norm(x, norm_weight, None, eps, offset)        y = gate(h gate_weightᵀ, h up_weightᵀ)
 
-`gate` is the op `swiglu` or `geglu`. The result is [..., out_features] with the dtype of x.
+`gate` is the op `swiglu` or `geglu`. The result is [..., out_features] with the dtype of x. `prefetch` is as in
+`rms_norm_projections`.
 
 Source: GLU Variants Improve Transformer, https://arxiv.org/abs/2002.05202
 """
@@ -4523,31 +4588,34 @@ class _rms_norm_projections(_Op[tuple[Tensor, Tensor | None, Tensor | None]]):
         h = rms_norm(x, norm_weight, None, eps, offset)        y = h weightᵀ + bias
 
     Returns y, and likewise the results of `second_weight` with `second_bias` and of `third_weight` with `third_bias`,
-    or None for an absent weight. All have the dtype of x.
+    or None for an absent weight. All have the dtype of x. `prefetch` promises that no kernel still under way writes to
+    a weight or a bias, so that they may be read early.
 
     Source: Root Mean Square Layer Normalization, https://arxiv.org/abs/1910.07467
     """
     def __call__(self, x: Tensor, norm_weight: Tensor, weight: Tensor, second_weight: Tensor | None = None,
         third_weight: Tensor | None = None, bias: Tensor | None = None, second_bias: Tensor | None = None,
-        third_bias: Tensor | None = None, eps: float = 1e-6, offset: float = 0.0, *, backend: str | None = None,
-        validate: bool | None = None, bench: bool | None = None) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        third_bias: Tensor | None = None, eps: float = 1e-6, offset: float = 0.0, prefetch: bool = False, *,
+        backend: str | None = None, validate: bool | None = None,
+        bench: bool | None = None) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """`rms_norm` and up to three linear layers that read it, such as those of queries, keys and values.
 
             h = rms_norm(x, norm_weight, None, eps, offset)        y = h weightᵀ + bias
 
         Returns y, and likewise the results of `second_weight` with `second_bias` and of `third_weight` with `third_bias`,
-        or None for an absent weight. All have the dtype of x.
+        or None for an absent weight. All have the dtype of x. `prefetch` promises that no kernel still under way writes to
+        a weight or a bias, so that they may be read early.
 
         Source: Root Mean Square Layer Normalization, https://arxiv.org/abs/1910.07467
         """
     def reference(self, x: Tensor, norm_weight: Tensor, weight: Tensor, second_weight: Tensor | None = None,
         third_weight: Tensor | None = None, bias: Tensor | None = None, second_bias: Tensor | None = None,
-        third_bias: Tensor | None = None, eps: float = 1e-6,
-        offset: float = 0.0) -> tuple[Tensor, Tensor | None, Tensor | None]: ...
+        third_bias: Tensor | None = None, eps: float = 1e-6, offset: float = 0.0,
+        prefetch: bool = False) -> tuple[Tensor, Tensor | None, Tensor | None]: ...
     def explain(self, x: Tensor, norm_weight: Tensor, weight: Tensor, second_weight: Tensor | None = None,
         third_weight: Tensor | None = None, bias: Tensor | None = None, second_bias: Tensor | None = None,
-        third_bias: Tensor | None = None, eps: float = 1e-6, offset: float = 0.0, *, backend: str | None = None,
-        validate: bool | None = None, bench: bool | None = None) -> Explanation: ...
+        third_bias: Tensor | None = None, eps: float = 1e-6, offset: float = 0.0, prefetch: bool = False, *,
+        backend: str | None = None, validate: bool | None = None, bench: bool | None = None) -> Explanation: ...
 
 rms_norm_projections: _rms_norm_projections
 """`rms_norm` and up to three linear layers that read it, such as those of queries, keys and values.
@@ -4555,7 +4623,8 @@ rms_norm_projections: _rms_norm_projections
     h = rms_norm(x, norm_weight, None, eps, offset)        y = h weightᵀ + bias
 
 Returns y, and likewise the results of `second_weight` with `second_bias` and of `third_weight` with `third_bias`,
-or None for an absent weight. All have the dtype of x.
+or None for an absent weight. All have the dtype of x. `prefetch` promises that no kernel still under way writes to
+a weight or a bias, so that they may be read early.
 
 Source: Root Mean Square Layer Normalization, https://arxiv.org/abs/1910.07467
 """

@@ -143,6 +143,8 @@ def _recurrence_calls(model: Model, precision: Precision, step: Step) -> Iterato
     narrow, weights, tokens = precision.products, precision.weights, step.batch * step.seq
     heads, v_heads, width = model.delta
     yield "l2_norm", {"rows": tokens * heads, "hidden": width, "x": narrow}
+    gates = {"g": narrow, "A_log": weights, "dt_bias": weights}
+    yield "kda_gate", {"batch": step.batch, "seq": step.seq, "heads": v_heads, "key_dim": 1, **gates}
     yield "rms_norm_gated", {"rows": tokens * v_heads, "hidden": width, "x": narrow, "g": narrow, "weight": weights}
     layouts: list[dict[str, Any]] = [{"batch": step.batch, "seq": step.seq}]
     if step.grad:
@@ -207,30 +209,36 @@ def _step_calls(model: Model, precision: Precision, step: Step) -> Iterator[Call
 
     sizes: dict[str, Any]
     (q_heads, kv_heads, width), rows = model.heads, {"rows": step.batch}
+    is_narrow = precision.products.itemsize == 2
+    rows["prefetch"] = is_narrow and step.batch == 1
     normed = {**rows, "hidden": model.hidden, **tensors("x norm_weight")}
     queries, keys = q_heads * width * (2 if model.delta else 1), kv_heads * width  # a hybrid's come with a gate
     sizes = {"out_features": queries, "second_features": keys, "third_features": keys}
     yield "rms_norm_projections", {**normed, **sizes, **tensors("weight second_weight third_weight")}
     sizes = {"batch": step.batch, "kv_seq": step.cached + 1, "q_heads": q_heads, "kv_heads": kv_heads}
     given = tensors("q k v k_cache v_cache cos sin" + " q_norm_weight k_norm_weight" * model.norms_heads)
-    given |= {"head_dim": width, "rotary_dim": model.rotary or width, "slots": torch.int32}
-    yield "rope_cache_update", {**sizes, **given}
+    given |= {"head_dim": width, "rotary_dim": model.rotary or width}
+    yield "rope_cache_update", {**sizes, **given, "slots": torch.int32}
+    if is_narrow:
+        yield "attn_update", {**sizes, **given, "counts": torch.int32, "prefetch": True}
     for inner in () if model.norms_branches else filter(None, (q_heads * width, model.intermediate)):
         yield "linear_add", {**rows, "hidden": inner, "out_features": model.hidden, **tensors("x weight residual")}
     if model.intermediate:
         sizes = {"out_features": model.intermediate, "gate": model.gate}
         yield "rms_norm_glu", {**normed, **sizes, **tensors("gate_weight up_weight")}
-    yield "sample", {**rows, "vocab": model.vocab, "top_k": 50, "noise": torch.float32, **tensors("logits")}
+    yield "sample", {"rows": step.batch, "vocab": model.vocab, "top_k": 50, "noise": torch.float32, **tensors("logits")}
     if model.delta:
         heads, v_heads, width = model.delta
         channels, batch = width * (2 * heads + v_heads), {"batch": step.batch, "active": torch.bool}
         for first, second in ((channels, v_heads * width), (v_heads, v_heads)):
             sizes = {"out_features": first, "second_features": second}
             yield "rms_norm_projections", {**normed, **sizes, **tensors("weight second_weight")}
+        sizes = {"hidden": v_heads * width, "out_features": model.hidden}
+        yield "linear_add", {**rows, **sizes, **tensors("x weight residual")}
         sizes = {"hidden": channels, "kernel_size": 4, "activation": "silu"}
         yield "causal_conv1d_update", {**batch, **sizes, **tensors("x state weight")}
         sizes = {"heads": heads, "v_heads": v_heads, "key_dim": width, "value_dim": width, "normalize": True}
-        given = tensors("q k v g beta A_log dt_bias") | {"state": torch.float32}
+        given = tensors("q k v g beta A_log dt_bias gate norm_weight") | {"state": torch.float32, "prefetch": True}
         yield "gated_delta_rule_update", {**batch, **sizes, **given}
 
 

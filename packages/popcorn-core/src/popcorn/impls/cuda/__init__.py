@@ -86,6 +86,31 @@ _MAMBA = (
     Rule(_WIDTHS, lambda state_dim, head_dim: state_dim <= 128 and state_dim % 8 == head_dim % 8 == 0),
     Rule(_MAPS, lambda batch, seq, heads, state_dim, head_dim: _maps(batch * seq * heads, state_dim, head_dim)),
 )
+_UPDATE = (
+    Rule("needs clusters, so a GPU from Hopper on", lambda arch: arch.startswith("sm_") and int(arch[3:]) >= 90),
+    _HALF,
+    Rule("needs a head size of 64, 128 or 256", lambda head_dim: head_dim in (64, 128, 256)),
+    Rule(
+        "holds a key head's queries in registers, so takes up to 16 of them, or 8 with a head size of 256",
+        lambda q_heads, kv_heads, head_dim: q_heads <= kv_heads * (16 if head_dim <= 128 else 8),
+    ),
+    Rule(
+        "needs norm weights of the heads' dtype",
+        lambda dtype, q_norm_weight, k_norm_weight: {q_norm_weight, k_norm_weight} <= {dtype, None},
+    ),
+    Rule("counts keys in 32 bits, so takes fewer than 2**30", lambda kv_seq: kv_seq < 2**30),
+    *_DECODING[-2:],
+)
+_ONE_ROW = (
+    _HALF,
+    Rule("is for decoding, so takes one row and has no gradient", lambda rows, grad: rows == 1 and not grad),
+    Rule(
+        "holds a weight's rows in registers, so takes widths up to 28672 that are divisible by 8",
+        lambda hidden: 0 < hidden <= 28672 and hidden % 8 == 0,
+    ),
+    Rule("counts outputs in 32 bits, so takes up to 2**28", lambda out_features: out_features <= 2**28),
+)
+_GAIN = Rule("needs a norm weight of the row's dtype", lambda dtype, norm_weight: norm_weight == dtype)
 
 POPCORN_CUDA = Backend(
     "popcorn_cuda", devices=("cuda",), limits=[_AMPERE], records=RECORDS, unavailable=_unavailable, _first_party=True
@@ -99,15 +124,19 @@ def _add(op: str, file: str, *limits: Rule, checks_indices: bool = False) -> Non
 _add("add_rms_norm", "norms", _HELD)
 POPCORN_CUDA.add("attn", f"{__name__}.decoding:attn", *_DECODING, form="decoding", _checks_indices=True)
 _add("attn", "attention", *_ATTENTION, *_ROWS, checks_indices=True)
+_add("attn_update", "attention_update", *_UPDATE)
 _add("attn_varlen", "attention", *_ATTENTION, *_PACKED, checks_indices=True)
 _add("cross_entropy", "cross_entropy", Rule(_SHORT, lambda vocab: vocab <= 2**30))
 _add("delta_rule", "recurrence", *_RECURRENCE, _KEYS, _VALUE_HEADS)
 _add("gated_delta_rule", "recurrence", *_RECURRENCE, _KEYS, _VALUE_HEADS)
 _add("layer_norm", "norms", _HELD)
 _add("lightning_attn", "recurrence", *_RECURRENCE, _KEYS, _HEADS)
+_add("linear_add", "row_product", *_ONE_ROW)
 _add("mamba2_scan", "recurrence", *_RECURRENCE, *_MAMBA)
 _add("retention", "recurrence", *_RECURRENCE, _KEYS, _HEADS)
 _add("rms_norm", "norms", _HELD)
+_add("rms_norm_glu", "row_product", *_ONE_ROW, _GAIN)
+_add("rms_norm_projections", "row_product", *_ONE_ROW, _GAIN)
 _add("simple_gla", "recurrence", *_RECURRENCE, _KEYS, _HEADS)
 _add("softmax", "softmax", Rule(_SHORT, lambda hidden: hidden <= 2**30))
 _add("swiglu", "swiglu")

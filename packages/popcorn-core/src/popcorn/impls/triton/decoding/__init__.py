@@ -34,5 +34,10 @@ add(
 )
 add("rope_cache_update", "caches", Rule("takes heads of 1 to 1024 channels", lambda head_dim: 0 < head_dim <= 1024))
 add("causal_conv1d_update", "states", Rule("takes at most 16 taps", lambda kernel_size: kernel_size <= 16))
-add("gated_delta_rule_update", "states", Rule("takes keys of 1 to 512 channels", lambda key_dim: 0 < key_dim <= 512))
+add(
+    "gated_delta_rule_update",
+    "states",
+    Rule("takes keys of 1 to 512 channels", lambda key_dim: 0 < key_dim <= 512),
+    Rule("normalizes up to 2048 channels", lambda gate, value_dim: gate is None or value_dim <= 2048),
+)
 add("sample", "sampling", Rule("takes at most 2³⁰ tokens", lambda vocab: vocab <= 2**30))

@@ -17,10 +17,7 @@ early = functools.partial(Launcher, early=True)
 
 @triton.jit
 def wait_for_inputs(EARLY: tl.constexpr):
-    """Nothing may be read or written before this. The next kernel may start meanwhile, and waits in its turn.
-
-    Prefetching weights into L2 before the wait made a layer 7% slower on an H100.
-    """
+    """Only what a call may `prefetch` is read before this. The next kernel may start meanwhile, and waits in turn."""
     if EARLY:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()

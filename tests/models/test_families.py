@@ -9,7 +9,7 @@ from popcorn._models.projections import project
 
 # The calls in one training step of a model with two layers. Only the first norm has no add before it.
 USUAL = {"rms_norm": 1, "add_rms_norm": 4, "rope": 2, "attn": 2, "linear_cross_entropy": 1}
-RECURRENT = {"causal_conv1d": 1, "l2_norm": 2, "gated_delta_rule": 1, "rms_norm_gated": 1}
+RECURRENT = {"causal_conv1d": 1, "l2_norm": 2, "kda_gate": 1, "gated_delta_rule": 1, "rms_norm_gated": 1}
 CALLS = {
     "llama": USUAL | {"swiglu": 2},
     "mistral": USUAL | {"swiglu": 2},

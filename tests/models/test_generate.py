@@ -14,8 +14,8 @@ import transformers
 
 import popcorn
 from models.tiny import DEVICE, FAMILIES, VOCAB, build, calls, tokens
+from popcorn._models.generation import attention, coverage, decoder, loop, sessions
 from popcorn._models.generation import cache as step_cache
-from popcorn._models.generation import coverage, decoder, loop, sessions
 from popcorn._models.generation import prompt as plain_prompt
 from popcorn._runtime import step_graph
 
@@ -99,6 +99,11 @@ def assert_continues_alike(stock, expected, got, mask=None):
     torch.testing.assert_close(ours.logits, theirs.logits, atol=2e-4, rtol=2e-4)
 
 
+HYBRIDS = ("qwen3_next", "qwen3_5_text", "nemotron_h", "jamba", "lfm2", "kimi_linear")
+# On a GPU, their experts may take the reference of `moe`, which waits for the device.
+WAITING = {
+    ("cuda", family) for family in ("gpt_oss", "deepseek_v3", "qwen3_next", "nemotron_h", "jamba", "kimi_linear")
+}
 NOT_COVERED = ("falcon_h1", "falcon_mamba", "llama4_text", "mamba", "mamba2")
 
 
@@ -108,16 +113,17 @@ def test_tokens_logits_and_cache_match(family):
     assert_continues_alike(stock, *assert_same(stock, patched, max_new_tokens=12))
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt_oss", "deepseek_v3", "qwen3_next"])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt_oss", "deepseek_v3", *HYBRIDS])
 def test_a_single_prompt_fills_the_cache_alike(family):
     stock, patched = pair(family)
-    for length in (4, 3):  # the second prompt is padded, if the model allows
+    for length in (4, 3):  # the second prompt comes from the graph
         single = prompt([0], length)
         outputs = assert_same(stock, patched, max_new_tokens=3, **single)
+    assert sessions.IDLE[0].prompts or (DEVICE, family) in WAITING
     assert_continues_alike(stock, *outputs, single["attention_mask"])
 
 
-def test_single_plain_prompts_run_at_one_length():
+def test_single_plain_prompts_run_at_two_lengths():
     stock, patched = pair()
     unusual = [
         prompt([0], 13),
@@ -128,7 +134,27 @@ def test_single_plain_prompts_run_at_one_length():
         with calls() as seen, reasons() as found:
             assert_same(stock, patched, **given, **SAMPLED)
         widths = {call["q"].shape[2] for call in seen["rope"]}
-        assert (bool(widths - {12}), found) == (runs_itself, [])
+        assert (bool(widths - {6, 12}), found) == (runs_itself, [])
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "gpt_oss", "qwen3_5_text"])
+def test_attention_in_one_op_gives_the_same(family, monkeypatch):
+    monkeypatch.setattr(attention, "prefetches", lambda *_: True)
+    stock, patched = pair(family)
+    with calls() as seen:
+        assert_continues_alike(stock, *assert_same(stock, patched))
+    assert seen["attn_update"]
+    assert not seen["rope_cache_update"]
+
+
+def test_a_hook_keeps_a_prompt_that_has_a_graph_from_the_fast_loop():
+    (stock, patched), seen = pair(), []
+    assert_same(stock, patched, **prompt([0]))
+    (session,), hook = sessions.IDLE, patched.model.norm.register_forward_hook(lambda *_: seen.append(1))
+    assert_same(stock, patched, because="hooked", **prompt([0]))
+    hook.remove()
+    assert_same(stock, patched, **prompt([0]))
+    assert (len(seen), sessions.IDLE) == (9, [session])
 
 
 def test_a_usual_layer_takes_five_ops_and_attention():
@@ -266,7 +292,7 @@ def test_no_graph_outlives_a_cache_that_ran_out_of_memory_while_growing(monkeypa
     stock, patched = pair()
     generate(patched, max_new_tokens=3)
     (session,), grown = sessions.IDLE, []
-    session.prompt.graph = "holds the old addresses"
+    session.prompts = {12: sessions.Capture("holds the old addresses")}
 
     def pad(x, sizes):
         if len(grown) == 2:
@@ -277,18 +303,19 @@ def test_no_graph_outlives_a_cache_that_ran_out_of_memory_while_growing(monkeypa
     monkeypatch.setattr(step_cache, "F", types.SimpleNamespace(pad=pad))
     with pytest.raises(torch.OutOfMemoryError):
         generate(patched, max_new_tokens=20, return_dict_in_generate=False, output_logits=False)
-    assert (session.step.graph, session.prompt.graph) == (None, None)
+    assert (session.step.graph, session.prompts[12].graph) == (None, None)
     step_cache.F.pad = torch.nn.functional.pad
     assert_same(stock, patched, max_new_tokens=20)
 
 
 def test_a_large_pool_goes_with_the_last_model(monkeypatch):
     generate(model := pair()[1], max_new_tokens=3)
-    pool = step_graph._Pool(None, "a graph", 2**30)
+    pool = step_graph.Pool()
+    pool.size = 2**30
     monkeypatch.setitem(step_graph._POOLS, "a stream", pool)
     del model
     gc.collect()
-    assert pool.last is None
+    assert pool.size == 0
 
 
 def test_skipping_it_leaves_the_ordinary_loop():
@@ -304,6 +331,8 @@ def test_frequencies_that_follow_the_length(kind):
     rope = {"rope_type": kind, "rope_theta": 100.0, "factor": 2.0} | (factors if kind == "longrope" else {})
     stock, patched = pair(rope_parameters=rope, max_position_embeddings=16 if kind == "dynamic" else 32)
     assert_same(stock, patched)
+    assert_same(stock, patched, **prompt([0]))
+    assert_same(stock, patched, because="frequencies" if kind == "dynamic" else None, **prompt([0], 18))
     assert_same(stock, patched, because="frequencies", max_new_tokens=14)
     assert_same(stock, patched, because="frequencies" if kind == "dynamic" else None, **prompt(length=18))
     assert_same(stock, patched)
@@ -376,10 +405,10 @@ def test_adapters_are_switched_and_merged():
     assert_same(stock.merge_and_unload(), patched.merge_and_unload())
 
 
-def _error(model, exact, context=contextlib.nullcontext):
+def _error(model, exact, context=contextlib.nullcontext, pads=(0, 0, 0, 0)):
     """Of the logits, against those of the `exact` model for the same tokens."""
     with context(), reasons() as found:
-        outputs = generate(model, **prompt((0, 0, 0, 0)), max_new_tokens=16)
+        outputs = generate(model, **prompt(pads), max_new_tokens=16)
     assert found == []
     truth = exact(outputs.sequences).logits[:, 6:-1]
     return (torch.stack(outputs.logits, 1) - truth).norm()
@@ -468,6 +497,21 @@ def test_the_kernels_give_stock_tokens_from_a_graph(family):
         assert_continues_alike(stock, *assert_same(stock, patched, **SAMPLED))
         assert_same(stock, patched, **prompt([0]))
     assert family == "qwen3_next" or all(one.step.graph for one in sessions.IDLE)  # the reference of `moe` waits
+
+
+@needs_gpu
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "qwen3_5_text"])
+def test_the_kernels_that_prefetch_are_as_close_to_float32_as_stock(family):
+    exact = build(family, head_dim=64).eval()
+    stock, patched = (copy.deepcopy(exact).bfloat16() for _ in range(2))
+    popcorn.patch(patched)
+    with contextlib.ExitStack() as forced, calls() as seen:
+        for op in ("rms_norm_projections", "rms_norm_glu", "linear_add", "attn_update"):
+            forced.enter_context(popcorn.KERNELS[op]["popcorn_cuda"])
+        errors = [_error(patched, exact, pads=[0]) for _ in range(2)]
+    assert all(call["prefetch"] for op in ("rms_norm_glu", "attn_update") for call in seen[op])
+    assert seen["attn_update"]
+    assert max(errors) < 1.5 * _error(stock, exact, pads=[0])
 
 
 @needs_gpu

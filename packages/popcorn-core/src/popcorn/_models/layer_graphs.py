@@ -63,7 +63,7 @@ class LayerGraphs:
         if self._steps <= _PLAIN_STEPS or is_watched(model.layers[0]):  # which also finds global hooks
             return None
         known = self._layers
-        self._layers = {m: known[m] if m in known and known[m].is_current else _Layer(m, home) for m in model.layers}
+        self._layers = {m: known[m] if m in known and known[m].matches(m) else _Layer(m, home) for m in model.layers}
         kinds: dict[Hashable, _Kind] = {}
         found: dict[Any, tuple[_Kind, list[Tensor]]] = {}
         try:
@@ -117,7 +117,8 @@ class _Layer(Snapshot):
     """What is known of a layer for as long as it does not change."""
 
     def __init__(self, layer: Any, home: str) -> None:
-        super().__init__(layer)
+        super().__init__(layer, weights=False)
+        self.modules = descendants([layer])
         self._swapped = [module for module in self.modules if swap_of(module)]
         self._settings: frozenset[Hashable] | None = None
         if all(_is_replayable(module, home) for module in self.modules):

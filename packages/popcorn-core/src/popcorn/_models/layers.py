@@ -10,7 +10,8 @@ from torch.nn import Module
 
 from popcorn._compat import children_of
 from popcorn._models.families import Family, family_of, setting
-from popcorn._models.mixers import kind_of, recur
+from popcorn._models.mixers.matching import kind_of
+from popcorn._models.mixers.mixer import recur
 from popcorn._models.norms import Unsummed, absorbs_add, add_and_norm
 from popcorn._models.observers import OwnCode, is_intercepted
 from popcorn._models.probe import Fake, Probe, mismatch, stand_in

@@ -1,39 +1,36 @@
 """What a CUDA graph of a module takes for granted, and a copy of the module that has other weights."""
 
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
 from popcorn._compat import buffers_of, children_of, descendants, parameters_of
-from popcorn._models.swap import Unfit
+from popcorn._models.swap import Unfit, stock_class
 
 _PLAIN = frozenset((bool, int, float, str, type(None), torch.dtype))
 MACHINERY = frozenset(vars(Module())) - {"training"}
+HOOKS = frozenset(name for name in MACHINERY if "hook" in name)
 _DICTS = (dict, OrderedDict)
 _INDEX = "layer_idx"
 # `transformers` wraps its modules with the `kernels` package, if that is installed.
 _LIBRARIES = ("torch.", "transformers.", "kernels.", "peft.", "bitsandbytes.", "popcorn.")
 
 
-def frozen(value: Any, other: Callable[[Any], Hashable] | None = None) -> Any:
-    """Equal for equal settings. An object of another kind counts by its identity, so the caller must keep it alive.
-
-    If `other` is given, it stands for all objects but plain values and containers.
-    """
+def frozen(value: Any) -> Any:
+    """Equal for equal settings. An object of another kind counts by its identity, so the caller must keep it alive."""
     kind = type(value)
     if kind in _PLAIN:
         return value
     if kind in _DICTS:
-        return tuple([(key, item if type(item) in _PLAIN else frozen(item, other)) for key, item in value.items()])
+        return tuple([(key, item if type(item) in _PLAIN else frozen(item)) for key, item in value.items()])
     if kind in (list, tuple, set):
-        return tuple([frozen(item, other) for item in value])
-    if other:
-        return other(value)
+        return tuple([frozen(item) for item in value])
     if is_dataclass(kind) and kind.__module__.startswith(__package__):
         return kind, *[frozen(getattr(value, field.name)) for field in fields(value)]
     if isinstance(value, Module) and not (children_of(value) or parameters_of(value) or buffers_of(value)):
@@ -67,22 +64,80 @@ def has_foreign_forward(cls: type[Module], home: str) -> bool:
 
 
 class Snapshot:
-    """Tells quickly whether a module and those inside it still have the settings, children and hooks that they had."""
+    """Tells quickly whether a module and those inside it are as they were. It keeps no module or weight alive.
 
-    def __init__(self, module: Module) -> None:
-        self.modules = descendants([module])
-        self._classes = [*map(type, self.modules)]
+    That covers their classes, children and settings, and each tensor's address and layout but not its values.
+    """
+
+    def __init__(self, module: Module, ignored: frozenset[str] = frozenset(), weights: bool = True) -> None:
+        """`ignored` names attributes that may change. Without `weights`, the parameters may too."""
+        modules, self._ignored = descendants([module]), ignored
+        self._classes: list[Any] = [*map(type, modules)]
+        self._forwards: dict[Any, Any] = {cls: cls.forward for cls in {*self._classes, *map(stock_class, modules)}}
         self._attributes = [
-            {name: value if value is parameters_of(one) else _copied(value) for name, value in vars(one).items()}
-            for one in self.modules
+            {
+                name: _Anything() if (name in ignored and value) or (value is own and not weights) else _noted(value)
+                for name, value in vars(one).items()
+            }
+            for one, own in zip(modules, map(parameters_of, modules), strict=True)
         ]
 
-    @property
-    def is_current(self) -> bool:
-        try:
-            return [*map(vars, self.modules)] == self._attributes and [*map(type, self.modules)] == self._classes
+    def matches(self, module: Module) -> bool:
+        modules = descendants([module])
+        if [*map(type, modules)] != self._classes or any(cls.forward is not f for cls, f in self._forwards.items()):
+            return False
+        try:  # the notes stand on the left, so that they do the comparing
+            pairs = zip(self._attributes, map(vars, modules), strict=True)
+            return all(old == new or self._heeded(old) == self._heeded(new) for old, new in pairs)
         except (RuntimeError, ValueError):  # a setting has become a tensor or an array
             return False
+
+    def _heeded(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in attributes.items() if name not in self._ignored}
+
+
+class _Anything:
+    def __eq__(self, other: object) -> bool:
+        return True
+
+
+class _SameObject(weakref.ref[Any]):
+    def __eq__(self, other: object) -> bool:
+        return other is not None and other is self()
+
+
+class _SameMemory:
+    def __init__(self, x: Tensor) -> None:
+        self._kind, self._place = type(x), (x.data_ptr(), x.dtype, x.shape, x.stride())
+
+    def __eq__(self, x: Any) -> bool:
+        return type(x) is self._kind and (x.data_ptr(), x.dtype, x.shape, x.stride()) == self._place
+
+
+class _SameConfig:
+    def __init__(self, config: Any) -> None:
+        self._kind, self._settings = type(config), _noted(vars(config))
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is self._kind and self._settings == vars(other)
+
+
+def _noted(value: Any) -> Any:
+    """Compares equal to the value for as long as that has not changed."""
+    kind = type(value)
+    if kind in _PLAIN:
+        return value
+    if kind in _DICTS:
+        return kind({key: _noted(item) for key, item in value.items()})
+    if kind in (list, tuple):
+        return kind(map(_noted, value))
+    if kind is set:
+        return {*value}
+    if kind in (Tensor, Parameter) and value.layout == torch.strided:
+        return _SameMemory(value)
+    if hasattr(kind, "get_text_config"):
+        return _SameConfig(value)
+    return _SameObject(value) if kind.__weakrefoffset__ else value
 
 
 def _copied(value: Any) -> Any:

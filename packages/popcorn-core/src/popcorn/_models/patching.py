@@ -16,7 +16,7 @@ from popcorn._models.float8.choice import Precision, check_precision, use_float8
 from popcorn._models.generation import sessions
 from popcorn._models.layers import swap_layer
 from popcorn._models.loss import Loss, swap_loss
-from popcorn._models.mixers import kind_of, swap_mixer
+from popcorn._models.mixers.matching import kind_of, swap_mixer
 from popcorn._models.mlps import projections_of, swap_mlp
 from popcorn._models.multimodal import Multimodal, swap_multimodal
 from popcorn._models.norms import swap_norm
@@ -31,14 +31,14 @@ _OPS = (
     *("rms_norm", "add_rms_norm", "layer_norm", "rms_norm_gated", "swiglu", "geglu", "moe", "rope"),
     *("clamped_moe", "grouped_matmul", "rotary_embedding", "kda", "mamba2_scan", "selective_scan"),
     *("attn", "attn_varlen"),
-    *("causal_conv1d", "l2_norm", "gated_delta_rule", "linear_cross_entropy", "cross_entropy"),
+    *("causal_conv1d", "l2_norm", "kda_gate", "gated_delta_rule", "linear_cross_entropy", "cross_entropy"),
     *ADAPTER_OPS,
     "linear_log_probs",
 )
 # The fast loop of `generate`, and the ops that only it calls. Skipping any of them skips the loop.
 _GENERATE = (
     *("generate", "rms_norm_projections", "rms_norm_glu", "linear_add", "rope_cache_update", "sample"),
-    *("causal_conv1d_update", "gated_delta_rule_update"),
+    *("attn_update", "causal_conv1d_update", "gated_delta_rule_update"),
 )
 _HEAD = r"For(CausalLM|ConditionalGeneration)\b"
 

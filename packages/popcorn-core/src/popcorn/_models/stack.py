@@ -33,7 +33,7 @@ from popcorn._models.generation import sessions
 from popcorn._models.layer_graphs import LayerGraphs
 from popcorn._models.layers import WIDTH, Layer, mixers_of, norm_stand_in
 from popcorn._models.masks import FROM_ROUTE, KeepingApart, Packed, with_recurrence_as_mask
-from popcorn._models.mixers import Mixer
+from popcorn._models.mixers.mixer import Mixer
 from popcorn._models.norms import Unsummed, absorbs_add
 from popcorn._models.observers import (
     is_compiled,

@@ -10,7 +10,7 @@ import torch
 from popcorn._runtime.autocast import autocast_dtype
 
 
-def capture(run: Callable[[], object], stream: torch.cuda.Stream, pool: Any = None) -> torch.cuda.CUDAGraph:
+def _capture(run: Callable[[], object], stream: torch.cuda.Stream, pool: Any) -> torch.cuda.CUDAGraph:
     """The graph of what `run` launches. If that raises, so does this, and the device stays usable."""
     graph = torch.cuda.CUDAGraph()
     # Other threads, such as a data loader's, may use the device meanwhile.
@@ -24,6 +24,25 @@ def capture(run: Callable[[], object], stream: torch.cuda.Stream, pool: Any = No
             _abandon(graph)
             raise
     return graph
+
+
+class Pool:
+    """Captures graphs that share their memory, so only one of them may run at a time."""
+
+    def __init__(self) -> None:
+        self.size = 0  # the bytes that its captures have reserved
+        self._stream: torch.cuda.Stream | None = None
+        self._last: torch.cuda.CUDAGraph | None = None  # PyTorch reuses a pool only while one of its graphs lives
+
+    def capture(self, run: Callable[[], object]) -> Any:
+        self._stream, before = self._stream or torch.cuda.Stream(), torch.cuda.memory_reserved()
+        self._last = _capture(run, self._stream, self._last and self._last.pool())
+        self.size += torch.cuda.memory_reserved() - before
+        return self._last
+
+    def drop(self) -> None:
+        """Lets PyTorch reclaim the memory once the graphs are gone. Later captures get new memory."""
+        self._last, self.size = None, 0
 
 
 def kernel_switches(device: torch.device) -> Hashable:

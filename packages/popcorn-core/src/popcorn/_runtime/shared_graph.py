@@ -15,19 +15,18 @@ from torch import Tensor
 
 from popcorn._autograd import direct_apply
 from popcorn._compat import are_functorch_transforms_active, foreach_copy_, len_torch_dispatch_stack
-from popcorn._runtime.graphs import capture, generator_of
+from popcorn._runtime.graphs import Pool, generator_of
 
 Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
-class Arena:
-    """The memory that graphs share, as only one runs at a time."""
+class Arena(Pool):
+    """A pool with buffers for its graphs' inputs and results."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.lock = threading.RLock()
         self._buffers: dict[Hashable, Tensor] = {}
-        self._stream: Any = None
-        self._first: Any = None  # the graph whose pool the others share; PyTorch reuses a pool only while a graph lives
 
     def like(self, role: str, tensors: Sequence[Tensor | None]) -> list[Any]:
         return [x if x is None else self._like((role, slot), x) for slot, x in enumerate(tensors)]
@@ -37,12 +36,6 @@ class Arena:
         if (key := (name, x.dtype, size)) not in self._buffers:
             self._buffers[key] = x.new_zeros(size)
         return self._buffers[key][: x.numel()].view(x.shape)
-
-    def capture(self, run: Callable[[], object]) -> Any:
-        self._stream = self._stream or torch.cuda.Stream()
-        graph = capture(run, self._stream, self._first and self._first.pool())
-        self._first = self._first or graph
-        return graph
 
 
 class _Buffers:

@@ -3,14 +3,13 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from popcorn._compat import pop_torch_dispatch_stack, push_on_torch_dispatch_stack
-from popcorn._runtime.graphs import capture
+from popcorn._runtime.graphs import Pool
 
 # Held during a capture, which another thread's random draw or synchronisation would break, and during a replay, which
 # would overwrite the results that another thread has yet to copy out of the shared memory.
@@ -23,14 +22,7 @@ class Waits(RuntimeError):
     """A step needs a value on the host, so it cannot be captured."""
 
 
-@dataclass
-class _Pool:
-    stream: torch.cuda.Stream  # on which graphs are captured
-    last: torch.cuda.CUDAGraph | None = None  # PyTorch reuses a pool only while one of its graphs lives
-    size: int = 0
-
-
-_POOLS: dict[torch.cuda.Stream, _Pool] = {}
+_POOLS: dict[torch.cuda.Stream, Pool] = {}  # by the stream on which their graphs replay
 
 
 @contextlib.contextmanager
@@ -100,13 +92,7 @@ def capture_step(run: Callable[[], object], device: torch.device, may_wait: bool
             run()
 
     with LOCK, torch.cuda.device(device):
-        current = torch.cuda.current_stream()
-        if current not in _POOLS:
-            _POOLS[current] = _Pool(torch.cuda.Stream())
-        pool, before = _POOLS[current], torch.cuda.memory_reserved()
-        pool.last = capture(guarded, pool.stream, pool.last and pool.last.pool())
-        pool.size += torch.cuda.memory_reserved() - before
-        return pool.last
+        return _POOLS.setdefault(torch.cuda.current_stream(), Pool()).capture(guarded)
 
 
 def drop_large_pools() -> bool:
@@ -114,7 +100,7 @@ def drop_large_pools() -> bool:
     with LOCK:
         large = [pool for pool in _POOLS.values() if pool.size > _SMALL_POOL_BYTES]
         for pool in large:
-            pool.last, pool.size = None, 0
+            pool.drop()
         return bool(large)
 
 

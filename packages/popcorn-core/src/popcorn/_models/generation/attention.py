@@ -15,22 +15,25 @@ from torch import Tensor
 from popcorn._compat import children_of, version_of
 from popcorn._models.families import CACHES, are_known, source_of
 from popcorn._models.generation.cache import Ring, StepCache
+from popcorn._models.generation.prefetching import prefetched, prefetches
 from popcorn._models.generation.products import norm_and_project, norm_settings
 from popcorn._models.norms import absorbs_add
 from popcorn._models.rebinding import Proxy, Redirected, rebound
 from popcorn._models.rotary import Rotation, stand_in_for
 from popcorn._models.swap import Unfit, swap_of
-from popcorn.kernels import attn, rope_cache_update
+from popcorn.kernels import attn, attn_update, rope_cache_update
 
 _ROTARY, _NORMS = "apply_rotary_pos_emb", ("q_norm", "k_norm")
 _INPUTS = (("q_proj", "k_proj", "v_proj"), ("qkv_proj",))
+_NO_NORM = 1e-6, 0.0  # the ops' defaults for eps and offset
+_MOST_FUSED = 2**19  # channels of one head's keys; a longer cache needs `attn`, which spreads it over the whole GPU
 
 
 class _InBetween(Exception):
     """The module uses a value that has been put off."""
 
 
-def _identity(x: Tensor) -> tuple[Any, ...]:
+def identity(x: Tensor) -> tuple[Any, ...]:
     """Equal for one token's heads in any order of axes, as long as nothing writes to them."""
     return x.data_ptr(), x.numel(), x.shape[-1], version_of(x)
 
@@ -38,9 +41,9 @@ def _identity(x: Tensor) -> tuple[Any, ...]:
 class _Call:
     """Takes the place of the cache in one call, and attends."""
 
-    def __init__(self, module: Any, cache: StepCache, ends: dict[int, Tensor], defers: bool) -> None:
-        self.module, self.cache, self.ends, self.defers = module, cache, ends, defers
-        self.ring: Any = cache.layers[module.layer_idx]
+    def __init__(self, module: Any, step: "StepAttention", defers: bool) -> None:
+        self.module, self.step, self.cache, self.defers = module, step, step.cache, defers
+        self.ring: Any = step.cache.layers[module.layer_idx]
         self.seen: dict[str, set[Any]] = {"q": set(), "k": set(), "v": set()}  # identities, when something was put off
         self.norms: dict[str, Any] = {}
         self.tables: tuple[Tensor, ...] = ()
@@ -55,7 +58,7 @@ class _Call:
             or norm.weight.dtype != x.dtype
         ):
             raise _InBetween
-        self.seen[name].add(_identity(x))
+        self.seen[name].add(identity(x))
         return x
 
     def rotate(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,7 +70,7 @@ class _Call:
 
     def _see(self, **tensors: Tensor) -> None:
         for name, x in tensors.items():
-            self.seen[name].add(_identity(x))
+            self.seen[name].add(identity(x))
 
     def update(self, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         self.is_cached = True
@@ -81,7 +84,8 @@ class _Call:
         )
         return keys.transpose(1, 2), values.transpose(1, 2)
 
-    def _catch_up(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _put_off(self, q: Tensor, k: Tensor, v: Tensor) -> list[Any]:
+        """The arguments of `rope_cache_update`."""
         self._see(q=q, k=k, v=v)
         settings = {norm_settings(norm, q) for norm in self.norms.values()}
         dtypes = {x.dtype for x in (q, k, v, self.ring.keys, self.ring.values, *self.tables)}
@@ -90,24 +94,26 @@ class _Call:
         tables, gains = self.tables or (None, None), [getattr(self.norms.get(name), "weight", None) for name in "qk"]
         if self.tables and swap_of(self.module).rotations[_ROTARY].tables == "once":
             tables = tuple(torch.cat([table, table], -1) for table in self.tables)
-        others: list[Any] = [self.cache.counts, *tables, *gains, *min(settings, default=())]
-        return rope_cache_update(q[:, :, 0], k[:, :, 0], v[:, :, 0], self.ring.keys, self.ring.values, *others)[:, None]
+        others = self.cache.counts, *tables, *gains, *min(settings, default=_NO_NORM)
+        return [q[:, :, 0], k[:, :, 0], v[:, :, 0], self.ring.keys, self.ring.values, *others]
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, kwargs: dict[str, Any]) -> Tensor:
-        swap, size = swap_of(self.module), self.ring.keys.shape[1]
+        swap = swap_of(self.module)
         extras = swap.interface.extras if self.module.config._attn_implementation == "eager" else ()
         if kwargs.get("dropout") or not are_known(kwargs, ("dropout", "scaling", "sliding_window", *extras)):
             raise Unfit("its attention takes unknown keywords")
         if not self.is_cached or mask.window != self.ring.window:
             raise Unfit("its attention does not see what its cache holds")
+        scale, softcap, sinks = kwargs.get("scaling"), kwargs.get("softcap"), kwargs.get("s_aux")
         if self.defers:
-            q, k, v = self._catch_up(q, k, v), self.ring.keys, self.ring.values
+            arguments, (_, slots, _, width) = self._put_off(q, k, v), self.ring.keys.shape
+            whole: list[Any] = [*arguments, scale, softcap, sinks]
+            if slots * width <= _MOST_FUSED and prefetches(attn_update, *whole):
+                return prefetched(attn_update, *whole)[:, None]
+            q, k, v = rope_cache_update(*arguments)[:, None], self.ring.keys, self.ring.values
         else:
             q, k, v = q.transpose(1, 2).to(v.dtype), k.transpose(1, 2).to(v.dtype), v.transpose(1, 2)
-        if size not in self.ends:
-            self.ends[size] = self.cache.ends.clamp_max(size) if size == self.ring.window else self.cache.ends
-        options = kwargs.get("scaling"), None, None, kwargs.get("softcap"), kwargs.get("s_aux")
-        return attn(q, k, v, True, *options, kv_starts=self.cache.starts, kv_ends=self.ends[size])
+        return attn(q, k, v, True, scale, None, None, softcap, sinks, self.cache.starts, self.step.ends(self.ring))
 
 
 class _Interface:
@@ -156,18 +162,23 @@ class StepAttention:
     """For the attention layers of one step."""
 
     def __init__(self, cache: StepCache) -> None:
-        self._cache, self._ends = cache, dict[int, Tensor]()
+        self.cache, self._ends = cache, dict[int, Tensor]()
+
+    def ends(self, ring: Ring) -> Tensor:
+        if (size := ring.keys.shape[1]) not in self._ends:
+            self._ends[size] = self.cache.ends.clamp_max(size) if size == ring.window else self.cache.ends
+        return self._ends[size]
 
     def __call__(self, module: Any, *args: Any, popcorn_children: Any = None, **kwargs: Any) -> Any:
         """Stands in for a call of the module."""
-        if not isinstance(self._cache.layers[module.layer_idx], Ring):
+        if not isinstance(self.cache.layers[module.layer_idx], Ring):
             raise Unfit("its cache has no keys for an attention layer")
         if _may_defer(module, kwargs):
             try:
-                return _run(module, _Call(module, self._cache, self._ends, True), popcorn_children or {}, args, kwargs)
+                return _run(module, _Call(module, self, True), popcorn_children or {}, args, kwargs)
             except (_InBetween, AttributeError, TypeError):  # the last two come from using the tables' stand-in
                 pass
-        return _run(module, _Call(module, self._cache, self._ends, False), popcorn_children or {}, args, kwargs)
+        return _run(module, _Call(module, self, False), popcorn_children or {}, args, kwargs)
 
     def after_norm(self, module: Any, x: Tensor, norm: Any, kwargs: dict[str, Any]) -> tuple[Tensor, Any]:
         """The result for `norm(x)` and None, or else what goes into the output layer and that layer."""

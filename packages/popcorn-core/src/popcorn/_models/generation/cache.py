@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 MOST_PROMPT_TOKENS = 512
+COUNTER = "cumulative_length_linear"  # of a recurrent cache layer, in newer versions of `transformers`
 _FIRST_BYTES, _FEWEST_SLOTS, _MOST_FIRST_SLOTS = 2**26, 256, 2048
 
 
@@ -39,9 +40,23 @@ class States:
     convolution: Any
     recurrence: Any
 
+    def give(self, layer: Any, batch: int, tokens: int) -> None:
+        """Writes the first rows into a cache layer of `transformers`, which has then seen so many tokens."""
+        if self.convolution is None:
+            return
+        layer.update_conv_state(self.convolution[:batch])  # as long as the convolution, so it replaces the state
+        if self.recurrence is not None:
+            layer.update_recurrent_state(self.recurrence[:batch])
+        if hasattr(layer, COUNTER):
+            getattr(layer, COUNTER).fill_(tokens)
+
     def beside(self, layer: Any) -> Iterator[tuple[Tensor, Tensor]]:
         pairs = zip((self.convolution, self.recurrence), _tensors(layer), strict=True)
         return (pair for pair in pairs if pair[0] is not None)
+
+
+def states_of(layer: Any) -> States:
+    return States(*_tensors(layer))
 
 
 def _attends(layer: Any) -> bool:
@@ -155,10 +170,7 @@ class StepCache:
         real = F.pad(real, (0, steps), value=True)
         for own, layer, (rows, slots) in zip(self.layers, cache.layers, self._places(real), strict=True):
             if isinstance(own, States):
-                for state, given in own.beside(layer):
-                    given.copy_(state[:batch])
-                if own.convolution is not None and hasattr(layer, "cumulative_length_linear"):
-                    layer.cumulative_length_linear.add_(steps)
+                own.give(layer, batch, real.shape[1])
                 continue
             kept = slice(1 - own.window if own.window else 0, None)
             k, v = (

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from popcorn._compat import (
     are_functorch_transforms_active,
-    buffers_of,
     children_of,
     descendants,
     is_hooked,
@@ -23,11 +22,11 @@ from popcorn._models.float8.linears import Float8Linear
 from popcorn._models.float8.mlps import Float8Experts
 from popcorn._models.layers import Layer, mixers_of
 from popcorn._models.linear import is_plain
-from popcorn._models.mixers import Mixer
-from popcorn._models.module_state import MACHINERY, frozen, has_foreign_forward
+from popcorn._models.mixers.mixer import Mixer
+from popcorn._models.module_state import HOOKS, Snapshot, has_foreign_forward
 from popcorn._models.observers import is_compiled, is_intercepted, is_sdpa_replaced
 from popcorn._models.stack import Stack, is_causal
-from popcorn._models.swap import Swap, Unfit, stock_class, swap_of
+from popcorn._models.swap import Unfit, stock_class, swap_of
 from popcorn._runtime.graphs import kernel_switches
 
 # Each of these is a function of its arguments alone, so steps past the end leave no trace in it.
@@ -59,8 +58,8 @@ _MOST_ROWS = 1000  # from 1,024 on, FP8 layers use their scales in evaluation to
 _FEWEST_TOKENS = 3  # that pay for a capture
 _PASSED_IN = "_is_user_defined"
 
-# Attributes that a step doesn't depend on, and that trainers make anew around each call.
-_IGNORED = MACHINERY | {
+# Trainers make these anew around each call. A step doesn't depend on them, once `check_model` has seen the hooks.
+_IGNORED = HOOKS | {
     "generation_config",
     "_gradient_checkpointing_func",
     "_require_grads_hook",
@@ -202,28 +201,12 @@ def check_cache(cache: Any, length: int, mask: Tensor | None) -> None:
     _require(mask is None or mask.shape[1] == length, "its mask does not match its cache")
 
 
-def state_of(model: Any, device: torch.device) -> Hashable:
-    """Every module's class and settings, the address of every weight, and the modes that select kernels.
+def snapshot_of(model: Any) -> Snapshot:
+    """What a graph takes for granted about the model. It reads the weights themselves, so their values may change."""
+    return Snapshot(model, _IGNORED)
 
-    A graph reads the weights themselves and keeps no copy, so their values need not be here.
-    """
-    configs: dict[int, Hashable] = {}
 
-    def other(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return value.data_ptr(), value.dtype, value.shape, value.stride()
-        if isinstance(value, Swap):
-            return value.stock.forward is value.probed, id(value)
-        if not hasattr(type(value), "get_text_config"):
-            return type(value), id(value)
-        if id(value) not in configs:
-            configs[id(value)] = frozen(vars(value), other)
-        return configs[id(value)]
-
-    state: list[Any] = []
-    for module in descendants([model]):
-        settings = {name: value for name, value in vars(module).items() if name not in _IGNORED}
-        state += type(module), type(module).forward, *children_of(module), frozen(settings, other)
-        state += [x if x is None else other(x) for x in (*parameters_of(module).values(), *buffers_of(module).values())]
+def modes_of(device: torch.device) -> Hashable:
+    """Those that select a graph's kernels, and its stream."""
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-    return *state, SCOPE.get(), kernel_switches(device), device, stream
+    return SCOPE.get(), kernel_switches(device), device, stream

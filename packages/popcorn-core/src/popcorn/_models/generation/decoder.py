@@ -1,8 +1,9 @@
 """Runs a model's steps for one call of `generate`, from a graph once it has one."""
 
 import contextlib
+import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,8 +14,8 @@ from popcorn._config import for_a_graph
 from popcorn._errors import one_line
 from popcorn._models.generation import sessions
 from popcorn._models.generation.cache import StepCache, empty_out, layout_of, rows_for, windows_of
-from popcorn._models.generation.coverage import precision_of, state_of
-from popcorn._models.generation.prompt import padded, padded_length, prefill, run_prompt
+from popcorn._models.generation.coverage import check_model, modes_of, precision_of, snapshot_of
+from popcorn._models.generation.prompt import is_plain_prompt, padded, padded_lengths, prefill, run_prompt
 from popcorn._models.generation.sessions import Capture, Session
 from popcorn._models.generation.step import step
 from popcorn._models.swap import Unfit
@@ -35,57 +36,83 @@ class Decoder:
         self._model, self._own_cache, self._device = model, own_cache, input_ids.device
         self._rows, self._room = rows_for(len(input_ids)), min(most_new, _FIRST_TOKENS)
         self._precision, self._session = precision_of(model), Session(None)
-        self._tokens = 0  # the length that a plain prompt is padded to
+        self._lengths: list[int] = []  # that a plain prompt may be padded to
+        self._longest = 0
+        self.check = functools.cache(partial(check_model, model, self._device))
 
     @contextlib.contextmanager
     def _modes(self) -> Iterator[None]:
         with self._precision, stepping(), for_a_graph():
             yield
 
+    def _key(self) -> Hashable:
+        with self._precision:
+            return self._rows, windows_of(self._own_cache), modes_of(self._device)
+
     def _take_session(self) -> Session:
-        if self._session.owner is None:  # a new one is taken again after the prompt, which may leave marks on modules
-            with self._precision:
-                key = self._rows, windows_of(self._own_cache), state_of(self._model, self._device)
-            self._session = sessions.take(self._model, key)
+        """A new one comes after the prompt, which may leave marks on modules."""
+        if self._session.owner is None:
+            key = self._key()
+            self._session = sessions.take(self._model, key) or Session(key, snapshot_of(self._model))
         return self._session
 
-    def replay_prompt(self, input_ids: Tensor) -> Tensor | None:
-        """The logits that follow a plain prompt, if an earlier call has prepared for that."""
-        session, length = self._take_session(), input_ids.shape[1]
-        known = session.prompt_tokens
-        self._tokens = padded_length(self._model, self._own_cache) if known is None else known
-        if not session.cache or length > (known or 0):
+    def replay_prompt(self, input_ids: Tensor, config: Any, inputs: dict[str, Any]) -> Tensor | None:
+        """The logits that follow a plain prompt, if an earlier call has prepared for that.
+
+        A graph runs none of the model's code, so `check` may come after it, while the device is busy.
+        """
+        if len(input_ids) > 1:
             return None
-        self.cache, self._length, self._real = session.cache, length, torch.ones_like(input_ids, dtype=torch.bool)
+        session = self._session = sessions.take(self._model, self._key()) or self._session
+        if not session.prompts:
+            self.check()
+        if not is_plain_prompt(self._model, input_ids, config, inputs):
+            self.leave()  # such a prompt may change the model, as when it switches the rotary frequencies
+            return None
+        self._lengths = padded_lengths(self._model, self._own_cache) if session.prompts is None else [*session.prompts]
+        self._longest, length = max(self._lengths, default=0), input_ids.shape[1]
+        if not (session.cache and session.prompts and (tokens := self._padded_length(length))):
+            return None
+        self.cache, self._length = session.cache, length
         with self._precision, stepping():
-            self.cache.prompt[:, : self._tokens] = padded(input_ids, self._tokens)
-            self._run_prompt(length)
+            self.cache.prompt[:, :tokens] = padded(input_ids, tokens)
+            self._run_prompt(session.prompts[tokens], length, tokens)
         self.cache.active.fill_(True)
+        self._real = torch.ones_like(input_ids, dtype=torch.bool)
         return self.cache.logits
+
+    def _padded_length(self, length: int) -> int:
+        return next((tokens for tokens in self._lengths if 0 < length <= tokens), 0)
 
     def prefill(self, input_ids: Tensor) -> Any:
         """The outputs for a prompt that a later call could replay, and None for any other."""
-        if not 0 < input_ids.shape[1] <= self._tokens:
+        if not (tokens := self._padded_length(input_ids.shape[1])):
             return None
         with self._precision:
-            return prefill(self._model, input_ids, self._tokens, self._own_cache)
+            return prefill(self._model, input_ids, tokens, self._own_cache)
 
-    def _run_prompt(self, length: int) -> None:
-        self._reserve(max(self._tokens, length + self._room))
+    def _run_prompt(self, capture: Capture, length: int, tokens: int) -> None:
+        self._reserve(max(self._longest, length + self._room))
         self.cache.start_after(length)
-        self._replay(self._session.prompt, partial(run_prompt, self._model, self.cache, self._tokens))
+        if capture.graph is None:
+            self.check()
+        self._replay(capture, partial(run_prompt, self._model, self.cache, tokens, self._own_cache))
 
     def _prepare_for_prompts(self) -> None:
-        """Captures the prompt's graph at the end of the first call, so that no later call waits for its kernels."""
+        """Captures the prompts' graphs at the end of the first call, so that no later call waits for their kernels."""
         session = self._session
+        session.prompts = {tokens: Capture() for tokens in self._lengths}
         try:
-            with self._precision, stepping():
-                self.cache.start_after(1)
-                run_prompt(self._model, self.cache, self._tokens)
-                self._run_prompt(1)
-            session.prompt_tokens = 0 if session.prompt.is_possible is False else self._tokens
+            for tokens, capture in session.prompts.items():
+                with self._precision, stepping():
+                    self.cache.start_after(1)
+                    run_prompt(self._model, self.cache, tokens, self._own_cache)
+                    self._run_prompt(capture, 1, tokens)
+                if capture.is_possible is False:
+                    session.prompts = {}
+                    break
         except Exception as error:  # as in `take_over`
-            session.prompt_tokens = 0
+            session.prompts = {}
             LOG.info("generate runs each prompt without a graph, as a padded one raised %s", one_line(error))
 
     def take_over(self, real: Tensor, positions: Tensor, logits: Tensor) -> None:
@@ -100,7 +127,7 @@ class Decoder:
                     session.free()
                     session.cache = StepCache(filled, self._rows, logits, autocast_dtype(self._device))
                 self.cache = session.cache
-                self._reserve(max(self._length + self._room, self._tokens))
+                self._reserve(max(self._length + self._room, self._longest))
                 self.cache.load(filled, real, positions)
                 if self.cache.slots not in session.warm_slots:
                     self._warm_up()  # with no row active, so that a failure can still take the ordinary path
@@ -108,7 +135,6 @@ class Decoder:
             reason = str(error) if isinstance(error, Unfit) else f"its step raised {one_line(error)}"
             session.refusal, self.cache = "" if lacks_memory(error) else reason, None
             session.free()
-            sessions.keep(self._model, session, self._device)
             raise Unfit(reason) from None
         self.cache.active[: len(real)] = True
         empty_out(filled)
@@ -156,6 +182,11 @@ class Decoder:
     def finish(self, returns_cache: bool, has_failed: bool) -> None:
         if returns_cache:
             self.cache.store(self._own_cache, self._real)
-        if self._tokens and self._session.prompt_tokens is None and not has_failed:
+        if self._lengths and self._session.prompts is None and not has_failed:
             self._prepare_for_prompts()
-        sessions.keep(self._model, self._session, self._device)
+        self.leave()
+
+    def leave(self) -> None:
+        if self._session.snapshot:
+            sessions.keep(self._model, self._session, self._device)
+        self._session = Session(None)

@@ -14,7 +14,6 @@ from popcorn._models.families import CACHES, cache_in
 from popcorn._models.generation import coverage
 from popcorn._models.generation.choosing import Chooser
 from popcorn._models.generation.decoder import LOG, Decoder
-from popcorn._models.generation.prompt import is_plain_prompt
 from popcorn._models.structure import HostCopy
 from popcorn._models.swap import Unfit
 from popcorn._runtime.graphs import generator_of
@@ -96,16 +95,23 @@ def _begin(
 ) -> tuple[Decoder, Tensor]:
     """Runs the prompt, and returns its logits too. If `transformers` ran it, `prompted` gets its outputs."""
     cache, mask, positions = cache_in(inputs), inputs.get("attention_mask"), inputs["position_ids"]
-    coverage.check_model(model, input_ids.device)
-    coverage.check_lengths(model, cache, mask, positions, most_new)
     decoder = Decoder(model, cache, input_ids, most_new)
-    if is_plain_prompt(model, input_ids, config, inputs) and (logits := decoder.replay_prompt(input_ids)) is not None:
-        return decoder, logits
-    prompted.append(decoder.prefill(input_ids) or model._prefill(input_ids, config, inputs, is_first_iteration=True))
-    logits, length = prompted[0].logits[:, -1], int(cache.get_seq_length())
-    coverage.check_cache(cache, length, mask)
-    real = logits.new_ones(len(logits), length, dtype=torch.bool) if mask is None else mask.to(logits.device).bool()
-    decoder.take_over(real, positions[:, -1] + 1, logits)
+    try:
+        logits = decoder.replay_prompt(input_ids, config, inputs)
+        decoder.check()
+        if logits is not None:
+            return decoder, logits
+        coverage.check_lengths(model, cache, mask, positions, most_new)
+        prompted.append(
+            decoder.prefill(input_ids) or model._prefill(input_ids, config, inputs, is_first_iteration=True)
+        )
+        logits, length = prompted[0].logits[:, -1], int(cache.get_seq_length())
+        coverage.check_cache(cache, length, mask)
+        real = logits.new_ones(len(logits), length, dtype=torch.bool) if mask is None else mask.to(logits.device).bool()
+        decoder.take_over(real, positions[:, -1] + 1, logits)
+    except Unfit:
+        decoder.leave()
+        raise
     return decoder, logits
 
 

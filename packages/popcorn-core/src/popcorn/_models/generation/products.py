@@ -1,11 +1,12 @@
 """A step's linear layers, with the norm before them or the residual add after them fused in where nothing can tell."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from popcorn._models.generation.prefetching import prefetched
 from popcorn._models.linear import is_bare_linear, product_dtype
 from popcorn._models.mlps import GatedMLP, is_unchanged
 from popcorn._models.norms import absorbs_add
@@ -39,7 +40,7 @@ def norm_and_project(x: Tensor, norm: Any, linears: Sequence[Any]) -> Sequence[T
         absent = [None] * (3 - len(group))
         weights, biases = [linear.weight for linear in group] + absent, [linear.bias for linear in group] + absent
         arguments: list[Any] = [*weights, *biases, *norm_settings(norm, x)]
-        results += rms_norm_projections(x, norm.weight, *arguments)[: len(group)]
+        results += prefetched(rms_norm_projections, x, norm.weight, *arguments)[: len(group)]
     return results
 
 
@@ -47,7 +48,7 @@ def add_projected(residual: Tensor, x: Tensor, linear: Any, after: Any) -> Tenso
     """`residual + after(linear(x))`. Either module may be None."""
     after = None if type(after) is torch.nn.Dropout else after  # a model that drops anything is not covered
     if linear is not None and after is None and x.dtype == residual.dtype and _fuses(x, [linear]):
-        return linear_add(x, linear.weight, residual, linear.bias)
+        return prefetched(linear_add, x, linear.weight, residual, linear.bias)
     x = x if linear is None else project(x, [linear])[0]
     return residual + (x if after is None else after(x))
 
@@ -59,6 +60,6 @@ def norm_and_mlp(x: Tensor, norm: Any, mlp: Any) -> tuple[Tensor, Any]:
         *inward, down = [getattr(mlp, name) for name in swap.projections]
         if _fuses(x, inward, norm) and all(linear.bias is None for linear in inward):
             gate, up = inward[0].weight.chunk(2) if len(inward) == 1 else (linear.weight for linear in inward)
-            return rms_norm_glu(x, norm.weight, gate, up, cast(Any, swap.op), *norm_settings(norm, x)), down
+            return prefetched(rms_norm_glu, x, norm.weight, gate, up, swap.op, *norm_settings(norm, x)), down
     y = mlp(norm(x))
     return (y[0].view(x.shape) if isinstance(y, tuple) else y), None  # with the router's scores

@@ -29,17 +29,18 @@ class Capture:
 class Session:
     """The cache and graphs for one state of a model, used by one call at a time. It holds no module or weight."""
 
-    key: Hashable  # all that its graphs take for granted
+    key: Hashable  # with the snapshot, all that its graphs take for granted
+    snapshot: Any = None
     cache: StepCache | None = None
     step: Capture = field(default_factory=Capture)
-    prompt: Capture = field(default_factory=Capture)
-    prompt_tokens: int | None = None  # the length that a prompt is padded to, or 0 if that cannot be done
+    prompts: dict[int, Capture] | None = None  # by the lengths that a prompt is padded to, once they have been tried
     refusal: str = ""  # why the model's step is not covered
     warm_slots: set[int] = field(default_factory=set)  # the sizes of the cache at which the step has run
     owner: Any = None
 
     def drop_graphs(self) -> None:
-        self.step.graph = self.prompt.graph = None
+        for capture in (self.step, *(self.prompts or {}).values()):
+            capture.graph = None
 
     def free(self) -> None:
         self.drop_graphs()
@@ -49,12 +50,13 @@ class Session:
 IDLE: list[Session] = []  # the most recent first
 
 
-def take(model: Any, key: Hashable) -> Session:
+def take(model: Any, key: Hashable) -> Session | None:
     with LOCK:
-        found = next((session for session in [*IDLE] if session.owner() is model and session.key == key), None)
-        if found:
-            IDLE.remove(found)
-        return found or Session(key)
+        for session in [*IDLE]:
+            if session.owner() is model and session.key == key and session.snapshot.matches(model):
+                IDLE.remove(session)
+                return session
+    return None
 
 
 def keep(model: Any, session: Session, device: torch.device) -> None:

@@ -1,0 +1,1 @@
+"""Recurrent layers: projections, a short convolution, a recurrence over the tokens, and an output gate."""

@@ -405,10 +405,10 @@ def test_adapters_are_switched_and_merged():
     assert_same(stock.merge_and_unload(), patched.merge_and_unload())
 
 
-def _error(model, exact, context=contextlib.nullcontext, pads=(0, 0, 0, 0)):
+def _error(model, exact, context=contextlib.nullcontext):
     """Of the logits, against those of the `exact` model for the same tokens."""
     with context(), reasons() as found:
-        outputs = generate(model, **prompt(pads), max_new_tokens=16)
+        outputs = generate(model, **prompt((0, 0, 0, 0)), max_new_tokens=16)
     assert found == []
     truth = exact(outputs.sequences).logits[:, 6:-1]
     return (torch.stack(outputs.logits, 1) - truth).norm()
@@ -502,16 +502,25 @@ def test_the_kernels_give_stock_tokens_from_a_graph(family):
 @needs_gpu
 @pytest.mark.parametrize("family", ["qwen3", "gemma2", "qwen3_5_text"])
 def test_the_kernels_that_prefetch_are_as_close_to_float32_as_stock(family):
+    def typical_error(model):
+        """The median over tokens, as a few of a tiny model's logits are ill-conditioned."""
+        errors = []
+        for length in range(4, 12):
+            outputs = generate(model, **prompt([0], length))
+            errors += (torch.cat(outputs.logits) - exact(outputs.sequences).logits[0, length - 1 : -1]).norm(dim=1)
+        return torch.stack(errors).median()
+
+    torch.manual_seed(0)
     exact = build(family, head_dim=64).eval()
     stock, patched = (copy.deepcopy(exact).bfloat16() for _ in range(2))
     popcorn.patch(patched)
     with contextlib.ExitStack() as forced, calls() as seen:
         for op in ("rms_norm_projections", "rms_norm_glu", "linear_add", "attn_update"):
             forced.enter_context(popcorn.KERNELS[op]["popcorn_cuda"])
-        errors = [_error(patched, exact, pads=[0]) for _ in range(2)]
+        error = typical_error(patched)
     assert all(call["prefetch"] for op in ("rms_norm_glu", "attn_update") for call in seen[op])
     assert seen["attn_update"]
-    assert max(errors) < 1.5 * _error(stock, exact, pads=[0])
+    assert error < 1.5 * typical_error(stock)
 
 
 @needs_gpu

@@ -32,9 +32,12 @@ def _mixer_inputs(mixer: Any, x: Tensor, norm: Any) -> tuple[list[Tensor], list[
     """`Mixer.inputs` for `norm(x)`, or for x if there is no norm."""
     swap, children = swap_of(mixer), children_of(mixer)
     if norm is not None and type(swap) is GatedDelta and children.keys() & {"in_proj_qkv", "in_proj_qkvz"}:
-        names = ("qkv", "z", "b", "a") if "in_proj_qkv" in children else ("qkvz", "ba")
+        # The small product comes first, where it runs while the large one's weights arrive.
+        names = ("b", "a", "qkv", "z") if "in_proj_qkv" in children else ("qkvz", "ba")
         results = norm_and_project(x, norm, [children[f"in_proj_{name}"] for name in names])
-        *parts, z, b, a = results if len(results) == 4 else mixer.fix_query_key_value_ordering(*results)
+        *parts, z, b, a = (
+            (*results[2:], *results[:2]) if len(names) == 4 else mixer.fix_query_key_value_ordering(*results)
+        )
         return [part.flatten(2) for part in parts], [b, a], z.flatten(2)
     return swap.inputs(mixer, x if norm is None else norm(x))
 

@@ -103,7 +103,7 @@ _UPDATE = (
 )
 _ONE_ROW = (
     _HALF,
-    Rule("is for decoding, so takes one row and has no gradient", lambda rows, grad: rows == 1 and not grad),
+    Rule("is for decoding, so takes one row and has no gradient", lambda rows, grad: rows <= 1 and not grad),
     Rule(
         "holds a weight's rows in registers, so takes widths up to 28672 that are divisible by 8",
         lambda hidden: 0 < hidden <= 28672 and hidden % 8 == 0,

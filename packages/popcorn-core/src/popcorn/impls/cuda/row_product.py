@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from popcorn._runtime.launch import can_start_early
-from popcorn.impls._layout import dense_if_given
+from popcorn.impls._layout import count_rows, dense_if_given, multiprocessors
 from popcorn.impls.cuda.common.kernel import PACK, kernel
 from popcorn.plugin import dense
 
@@ -14,12 +14,22 @@ _multiply_row = kernel("row_product.cu", "multiply_row", "P" * 13 + "i" * 5 + "f
 
 _GATES = ("", "swiglu", "geglu")
 _MOST_WARPS = 8
-_MOST_HELD = 24  # packs of weights in a thread's registers; 16 made a layer of TinyLlama slower on an H100
-_MOST_PAIRS = 8
+_HELD = 24  # packs of weights in a thread's registers, with which two thread blocks share a multiprocessor
+_FEWEST_BLOCKS = 32
 
 
 def _pairs(packs: int, width: int, rows: int, device: int) -> int:
-    return min(1 << max((_MOST_HELD // (2 * packs)).bit_length() - 1, 0), _MOST_PAIRS)
+    """Of rows for each thread block. This was fitted to whole layers of nine models on an H100.
+
+    Blocks twice as large hold more of the next weights while they wait. That gains up to 13% for rows of one pack a
+    thread, and for a weight that then fits on the device at once.
+    """
+    pairs = min(1 << max((_HELD // (2 * packs)).bit_length() - 1, 0), 8)
+    blocks = rows // (2 * pairs)
+    if blocks < _FEWEST_BLOCKS:  # a small block finds room sooner
+        return 1
+    then_fits = 2 * pairs * packs <= _HELD and blocks / 2 <= multiprocessors(device) < blocks
+    return 2 * pairs if (width >= 128 if packs == 1 else then_fits) else pairs
 
 
 def _multiply(
@@ -43,7 +53,7 @@ def _multiply(
     pairs = _pairs(packs, width, sum(heights) * (2 if gate else 1), device)
     variant, threads = (x.dtype, packs, pairs, gain is not None, _GATES.index(gate)), 32 * -(-width // (32 * packs))
     _multiply_row(device, variant, threads, 4 * _MOST_WARPS * (1 + 2 * pairs), early=can_start_early(device))(
-        sum(-(-height // (pairs if gate else 2 * pairs)) for height in heights),
+        sum(-(-height // (pairs if gate else 2 * pairs)) for height in heights) * count_rows(x),
         (*results, *linear, dense(x), gain, up, dense_if_given(residual)),
         (*heights, hidden, prefetch, *norm[1:]),
     )

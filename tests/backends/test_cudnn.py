@@ -4,9 +4,14 @@ import contextlib
 import os
 from types import SimpleNamespace
 
+import pytest
 import torch
 
+import popcorn
 from backends import interpreter, rehearsal
+from popcorn.bench._cases.inputs import draw
+from popcorn.bench._cases.text import parse_case
+from popcorn.bench._grading.problem import Problem
 
 
 def patch():
@@ -15,7 +20,7 @@ def patch():
     rehearsal.compile_cute_for_hopper()
     import cudnn
     from cudnn import _device
-    from cudnn.linear_attention.ops import gdn
+    from cudnn.linear_attention.ops import gdn, kda
     from cudnn.ops.norm import layernorm, rmsnorm
     from cudnn.sdpa.fwd import torch_op as sdpa
 
@@ -26,8 +31,9 @@ def patch():
     _device._driver = lambda: None
     lowerable = cudnn.pygraph._backend_lowerable  # a norm's graph would be handed to cuDNN itself, which needs a GPU
     cudnn.pygraph._backend_lowerable = lambda self: "NORM" not in self._nodes[0].node_type.name and lowerable(self)
-    gdn.select_plan = lambda graph, name: graph.validate()
-    gdn.make_execution_resources, gdn.execute_graph = lambda *_: (None, None), lambda *_: None
+    for rule in (gdn, kda):
+        rule.select_plan = lambda graph, name: graph.validate()
+        rule.make_execution_resources, rule.execute_graph = lambda *_: (None, None), lambda *_: None
     rmsnorm._lib.impl("rmsnorm", rmsnorm._rmsnorm_impl_on_device, "CPU")
     rmsnorm._lib.impl("rmsnorm_bwd", rmsnorm._rmsnorm_bwd_impl_on_device, "CPU")
     layernorm._lib.impl("layernorm", layernorm._layernorm_impl_on_device, "CPU")
@@ -51,12 +57,31 @@ def patch_convolutions():
 
 
 HEADS = {"key_dim": 128, "value_dim": 128, "heads": 1, "v_heads": 2}
-SIZES = {"gated_delta_rule": HEADS, "delta_rule": HEADS, "causal_conv1d": {"kernel_size": 4}}
+SIZES = {"gated_delta_rule": HEADS, "delta_rule": HEADS, "kda": HEADS, "causal_conv1d": {"kernel_size": 4}}
 STAGE = rehearsal.Stage("cudnn", "cudnn", patch, SIZES | {"causal_conv1d_step": {"kernel_size": 4}})
 
 
 def test_the_frontend_accepts_every_call():
     interpreter.check(STAGE, __file__)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_spreading_steep_tokens_changes_no_result_or_gradient(seed, monkeypatch):
+    """The reference stands in for cuDNN's KDA, and like it takes no gate below −5."""
+    adapter, spec = pytest.importorskip("popcorn_cudnn._kda"), popcorn.KERNELS["kda"]._spec
+
+    def scan(tokens, offsets, scale, state, final):
+        assert tokens[3].min() >= -5.0001
+        o, last = spec.reference(*(x[None] for x in tokens), scale, state.mT, True, offsets)
+        return o[0], last.mT
+
+    monkeypatch.setattr(adapter, "_scan", scan)
+    sizes = "batch=1,seq=14,boundaries=5,heads=1,v_heads=2,key_dim=4,value_dim=3"
+    case = f"{sizes},q+k+v+g+beta+initial_state=fp32,cu_seqlens=int32,output_final_state=True,grad"
+    arguments = draw(spec, parse_case(spec, case), torch.device("cpu"))
+    chosen = torch.randperm(14, generator=torch.Generator().manual_seed(seed))[:4]
+    arguments["g"][0, chosen, seed % 2, :2] = torch.tensor([-5.5, -12, -1e4, -torch.inf])[:, None]
+    assert Problem(spec, arguments, True).attempt(adapter.kda) < 1
 
 
 if __name__ == "__main__":

@@ -39,11 +39,16 @@ SANITIZER += "--report-api-errors", "no"
 _STEP = "q_heads=6, kv_heads=2, head_dim=128, value_dim=64, q+k+v=bf16, causal=True"
 # For kernels that take no gradient, or that work differently at other sizes than the odd ones.
 FURTHER = {
+    "gla": ["batch=2, seq=1001, heads=3, key_dim=128, value_dim=128, q+k+v+g=fp16, grad"],
+    "kda": [
+        "batch=1, seq=3001, boundaries=6, heads=1, v_heads=2, key_dim=128, value_dim=128, q+k+v+beta=bf16, "
+        "g+initial_state=fp32, cu_seqlens=int32, output_final_state=True, grad"
+    ],
     "attn": [
         f"batch=3, seq=1, kv_seq=3001, {_STEP}, kv_starts+kv_ends=int32",
         f"batch=131, seq=1, kv_seq=37, {_STEP}",
         f"batch=97, seq=5, kv_seq=1001, window=700, {_STEP}, kv_ends=int64, sinks=fp32, return_lse=True",
-    ]
+    ],
 }
 
 

@@ -57,6 +57,15 @@ template <typename T> void warp_product(float* d, const unsigned* a, unsigned b0
     }
 }
 
+inline void start_copy_or_clear(Pack* to, const Pack* from, bool exists) {
+    if (exists) start_copy(to, from);
+    else *to = {};
+}
+
+inline void store_if(Pack* to, Pack pack, bool exists) {
+    if (exists) *to = pack;
+}
+
 inline void prefetch_line(const void*) {}
 inline void prefetch_bytes(const void*, int) {}
 

@@ -154,7 +154,7 @@ inline void store_matrices(unsigned address, const unsigned* words) {
     for (int i = 0; i < 4; ++i) ((unsigned*)(tile_memory + rows[8 * i + cpu::lane() / 4]))[cpu::lane() % 4] = words[i];
 }
 
-inline void begin_products() { meet(8 + threadIdx.x / 128, 128); }  // the four warps of a group multiply as one
+inline void begin_products() { meet(12 + threadIdx.x / 128, 128); }  // the four warps of a group multiply as one
 inline void end_products() { ++cpu::unit().products.ended; }
 template <typename Array> void pin(Array&) {}
 template <int PENDING, typename... Arrays> void await_products(Arrays&...) { cpu::unit().products.finish(PENDING); }

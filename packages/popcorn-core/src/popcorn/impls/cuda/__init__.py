@@ -24,6 +24,11 @@ def _maps(rows: int, *widths: int) -> bool:
     return rows * max(widths) <= 2**33
 
 
+def _fit(tokens: int, heads: int) -> bool:
+    """A head's float32 gates are 256 words of a map, and places inside a chunk are counted in 32 bits."""
+    return _maps(tokens * heads, 256) and heads <= 2**19
+
+
 _AMPERE = Rule("needs an NVIDIA GPU from Ampere on", lambda arch: arch.startswith("sm_") and int(arch[3:]) >= 80)
 _HELD = Rule(
     "holds a row in shared memory, so takes widths from 1 to 262144 on Hopper and data-centre Blackwell, "
@@ -111,6 +116,11 @@ _ONE_ROW = (
     Rule("counts outputs in 32 bits, so takes up to 2**28", lambda out_features: out_features <= 2**28),
 )
 _GAIN = Rule("needs a norm weight of the row's dtype", lambda dtype, norm_weight: norm_weight == dtype)
+_GATES = "reaches 16 GiB of gates through a tensor map, so takes up to 2**25 tokens × heads, and 2**19 heads"
+_CHANNELS = (
+    *_RECURRENCE,
+    Rule("needs key_dim and value_dim of 128", lambda key_dim, value_dim: key_dim == value_dim == 128),
+)
 
 POPCORN_CUDA = Backend(
     "popcorn_cuda", devices=("cuda",), limits=[_AMPERE], records=RECORDS, unavailable=_unavailable, _first_party=True
@@ -129,6 +139,8 @@ _add("attn_varlen", "attention", *_ATTENTION, *_PACKED, checks_indices=True)
 _add("cross_entropy", "cross_entropy", Rule(_SHORT, lambda vocab: vocab <= 2**30))
 _add("delta_rule", "recurrence", *_RECURRENCE, _KEYS, _VALUE_HEADS)
 _add("gated_delta_rule", "recurrence", *_RECURRENCE, _KEYS, _VALUE_HEADS)
+_add("gla", "channel_recurrences", *_CHANNELS, Rule(_GATES, lambda batch, seq, heads: _fit(batch * seq, heads)))
+_add("kda", "channel_recurrences", *_CHANNELS, Rule(_GATES, lambda batch, seq, v_heads: _fit(batch * seq, v_heads)))
 _add("layer_norm", "norms", _HELD)
 _add("lightning_attn", "recurrence", *_RECURRENCE, _KEYS, _HEADS)
 _add("linear_add", "row_product", *_ONE_ROW)

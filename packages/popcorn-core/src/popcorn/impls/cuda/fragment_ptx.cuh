@@ -36,6 +36,19 @@ template <typename T> void warp_product(float* d, const unsigned* a, unsigned b0
 #undef PRODUCT
 }
 
+// `start_copy`, which gives zeros where the source does not exist.
+inline void start_copy_or_clear(Pack* to, const Pack* from, bool exists) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(16 * exists)
+                 : "memory");
+}
+
+// Without a branch, so that the loads of several such packs are in flight together.
+inline void store_if(Pack* to, Pack pack, bool exists) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }"
+                 ::"l"(to), "r"(pack.words[0]), "r"(pack.words[1]), "r"(pack.words[2]), "r"(pack.words[3]),
+                   "r"(int(exists)));
+}
+
 inline void prefetch_line(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
 inline void prefetch_bytes(const void* from, int bytes) {

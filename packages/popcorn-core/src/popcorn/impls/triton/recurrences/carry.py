@@ -125,18 +125,18 @@ def _sweep(
             read = _times(queries, rounded, None, FLIP)
             if FINE:
                 read = _times(queries, state - rounded, read, FLIP)
-            even = tl.where(tokens % 2 == 0, read, 0.0).to(x.dtype)
-            if FINE:
-                read = _times(scores, tl.where(tokens % 2 == 0, read - even, 0.0), read, FLIP)
-            else:  # the product cancels most of an even row, but only as rounded
-                read = tl.where(tokens % 2 == 0, even.to(tl.float32), read)
-            read = _times(scores, x, _times(scores, even, read, FLIP), FLIP)
+            even, found = tl.where(tokens % 2 == 0, read, 0.0), _times(scores, x, None, FLIP)
             state = _times(tl.trans(writes), x, state * across, FLIP)
+            if FINE:
+                found = _times(scores, even - even.to(x.dtype), found, FLIP)
+            found = _times(scores, even, found, FLIP)
+            state = _times(tl.trans(writes), tl.where(tokens % 2 == 0, found, 0.0), state, FLIP)
+            # Were the odd reads the start of a product's sum, ptxas would run all the products' parts one at a time.
+            found = tl.where(tokens % 2 == 0, found, found + read)
             if Found is not None:
-                store_first(Found, first, count, tokens, values, V_HEADS, VALUE_DIM, STEPS, read)
+                store_first(Found, first, count, tokens, values, V_HEADS, VALUE_DIM, STEPS, found)
             if Out is not None:
-                store_last(Out, None, first, count, tokens, values, V_HEADS, VALUE_DIM, STEPS, read)
-            state = _times(tl.trans(writes), tl.where(tokens % 2 == 0, read, 0.0), state, FLIP)
+                store_last(Out, None, first, count, tokens, values, V_HEADS, VALUE_DIM, STEPS, found)
         elif BACKWARD:
             found = _times(tl.trans(scores), x, _times(writes, rounded, None, FLIP) * to_end, FLIP)
             if Solved is not None:

@@ -214,13 +214,6 @@ def _summed(x: Tensor | None, parts: int, cols: int) -> Tensor | None:
     return total
 
 
-def _tiling(sizes: Sizes) -> tuple[int, int, int, int | None]:
-    """Keys and values at a time, warps and registers."""
-    # Narrower 16-bit tiles were no faster on an H100, where Triton 3.6 made some of them read out of bounds.
-    keys, values = (32, 64) if sizes.itemsize == 4 else (64, 128)
-    return keys, min(values, max(keys, block_for(sizes.value_dim))), 4, None
-
-
 def token_gradients(
     sizes: Sizes, q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, beta: Tensor | None, variant: Variant,
     offsets: Tensor | None, decays: Tensor | None, carried: Carried, d_out: Tensor, scale: float, needs_g: bool,
@@ -235,7 +228,9 @@ def token_gradients(
     dg, d_beta = (x if x is None else empty(x.shape, dtype=x.dtype) for x in (g if needs_g else None, beta))
     programs = sizes.slots * sizes.heads * parts if v.numel() else 0
     pairs = q.new_empty((programs, 2, sizes.chunk, sizes.chunk)) if sizes.per_channel and beta is not None else None
-    keys, values, warps, registers = _tiling(sizes)
+    # Narrower 16-bit tiles were no faster on an H100, where Triton 3.6 made some of them read out of bounds.
+    keys, values = (32, 64) if sizes.itemsize == 4 else (64, 128)
+    values = min(values, max(keys, block_for(sizes.value_dim)))
     shares = sizes.slots * -(-sizes.value_dim // values) if programs else 2
     sums = Sums([variant.bonus], True, shares)
     if sums.buffer is not None and (offsets is not None or not programs):  # unused slots write nothing
@@ -243,12 +238,11 @@ def token_gradients(
     given = q, k, v, g, beta, *variant, offsets, decays, *carried[:4], d_out, pairs
     _gradients_kernel(
         programs,
-        warps,
+        4,
         (*given, dq, dk, dg, d_beta, dp, db, *sums.grads, sums.buffer),
         (sizes.seq, sizes.sequences, shares),
         (scale,),
         (*sizes.model, parts, sizes.steps, sizes.chunk, keys, values),
-        registers=registers,
     )
     dq, dk, dp, db = (_summed(x, parts, sizes.key_block) for x in (dq, dk, dp, db))
     return dq, dk, dg, d_beta, dp, db, None if sums.buffer is None else sums.finish()[0]

@@ -32,7 +32,7 @@ class Prepared(NamedTuple):
     queries: Tensor  # Q̃, or q
     reads: Tensor | None  # K̃ or p, if the delta rule needs it and `writes` cannot serve
     writes: Tensor  # K̂, or k
-    scores: Tensor  # P, or C for paired rows
+    scores: Tensor  # P, or E + C for paired rows
     solved: Tensor | None  # N
     decays: Tensor | None  # by slot: each channel's over the chunk, or each token's from the start, then to the end
     rates: Tensor | None  # by slot: β in float32
@@ -68,7 +68,7 @@ def _fine_product(a, b, onto, dtype: tl.constexpr):
 
 @triton.jit
 def _solve_pairs(scores, dtype: tl.constexpr, CHUNK: tl.constexpr):
-    """C = M (I − E M)⁻¹, where E keeps the even rows. Each round joins two diagonal blocks: (I + C E) M (I + E C).
+    """E + C, where E keeps the even rows. Each round joins two diagonal blocks of C by (I + C E) M (I + E C).
 
     The operands are rounded as C will be, so far entries make up for the errors of near ones. For alike tokens, an
     exact C that is rounded afterwards gives gradients several times further off.
@@ -80,7 +80,8 @@ def _solve_pairs(scores, dtype: tl.constexpr, CHUNK: tl.constexpr):
         right = tl.where(row == col, 1.0, tl.where(row % 2 == 0, solved, 0.0))
         corners = product(left.to(dtype), lower).to(dtype) * ((row >> level) ^ 1 == col >> level).to(dtype)
         solved = product(corners, right.to(dtype), solved)
-    return solved
+    # C cancels most of an even row's read. With E added here, what it cancels has been rounded in the same way.
+    return tl.where((row == col) & (row % 2 == 0), 1.0, solved)
 
 
 @Launcher
@@ -184,9 +185,11 @@ def _scores_kernel(
         store_tile(Solved, first_row, rows, row, col, V_HEADS, CHUNK, solved)
 
 
-def _tiling(sizes: Sizes) -> tuple[int, int, int]:
-    """Warps, pipeline stages and registers. On an H100, no other setting that was tried gained 2%."""
-    return (4, 1, 255) if sizes.per_channel or sizes.itemsize == 4 or sizes.paired else (4, 2, 168)
+def _tiling(sizes: Sizes, dtype: torch.dtype) -> tuple[int, int]:
+    """Pipeline stages and registers. On an H100, no other setting that was tried gained 2%."""
+    if sizes.paired and dtype == torch.bfloat16:  # its gates are seldom steep, and only that path spills much
+        return 1, 168
+    return (1, 255) if sizes.per_channel or sizes.itemsize == 4 or sizes.paired else (2, 168)
 
 
 def prepare(
@@ -205,16 +208,14 @@ def prepare(
     if sizes.per_channel or sizes.paired:
         queries = q.new_empty((*rows, sizes.v_heads if sizes.per_channel else sizes.heads, sizes.key_dim))
         reads, writes = torch.empty_like(queries) if delta else None, torch.empty_like(queries)
-    warps, stages, registers = _tiling(sizes)
     _scores_kernel(
         programs,
-        warps,
+        4,
         (q, k, g, beta, *variant, offsets, queries, reads, writes, scores, solved, decays, rates),
         (sizes.seq, sizes.sequences),
         (scale,),
         (*sizes.model, sizes.steps, sizes.chunk, 128 // sizes.itemsize),
-        stages,
-        registers,
+        *_tiling(sizes, q.dtype),
     )
     if queries is None or writes is None:
         queries, reads, writes = q, variant.p, k

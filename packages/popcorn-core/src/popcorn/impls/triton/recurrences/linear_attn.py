@@ -92,7 +92,7 @@ def _fwd(
     values, out = v.new_empty((*v.shape[:3], front + v.shape[3]), dtype=dtype), empty_rows(v)
     _by_rows(_with_ones_kernel, (dense(v), values), (), v, front)
     given = cast(q, dtype), cast(k, dtype), values, None, None, _padded(first, front), offsets
-    result, saved = passes._fwd(needs, *given, softmax_scale, output_final_state)
+    result, saved = passes.forward(needs, *given, softmax_scale, output_final_state)
     sums = result[0] if output_final_state else result
     _by_rows(_divide_kernel, (sums, out, None), (LINEAR_EPS,), v, front)
     return (out, _columns(result[1], front - 1, torch.float32)) if output_final_state else out, (sums, *saved)
@@ -102,7 +102,7 @@ def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tenso
     sums, d_out, dtype = saved[0], dense(grads[0]), grads[0].dtype
     d_sums, d_last = torch.empty_like(sums), _padded(grads[1], _FRONT) if len(grads) > 1 else None
     _by_rows(_divide_kernel, (sums, d_out, d_sums), (LINEAR_EPS,), d_out, _FRONT)
-    dq, dk, dv, _, _, d_first = passes._bwd((False,) * 4, (d_sums, d_last), saved[1:], None, None, *constants)
+    dq, dk, dv, _, _, d_first = passes.backward(d_sums, d_last, saved[1:], constants[5], False)[:6]
     d_first = None if d_first is None else _columns(d_first, _FRONT - 1, d_first.dtype)
     return cast(dq, dtype), cast(dk, dtype), _columns(dv, _FRONT, dtype), d_first
 

@@ -125,12 +125,13 @@ def _tiling(x: Tensor) -> tuple[int, int, int, int]:
     return x.shape[2], x.shape[3], _TILE // cols, cols
 
 
-def _transposed(state: Tensor | None) -> Tensor | None:
+def _transposed(state: Tensor | None) -> Any:
     return None if state is None else state.mT.clone(memory_format=torch.contiguous_format)
 
 
 def _fwd(needs: Needs, *arguments: Any) -> tuple[Result, Tensors]:
-    x, dt, A, B, C, D, bias, first, offsets = tensors = [*map(dense_if_given, arguments[:9])]
+    tensors: list[Any] = [*map(dense_if_given, arguments[:9])]
+    x, dt, A, B, C, D, bias, first, offsets = tensors
     (softplus, output_final_state), (batch, seq, heads, width), (groups, size) = arguments[9:], x.shape, B.shape[2:]
     sequences = batch if offsets is None else offsets.shape[0] - 1
     if passes.is_decoding(needs, seq, sequences, offsets):
@@ -142,8 +143,8 @@ def _fwd(needs: Needs, *arguments: Any) -> tuple[Result, Tensors]:
     v, g, tiling = empty_rows(x), dt.new_empty(dt.shape, dtype=torch.float32), _tiling(x)
     programs = -(-g.numel() // tiling[2])
     _values_kernel(programs, 4, (x, dt, A, bias, v, g), (g.numel(),), (), (softplus, *tiling))
-    result, saved = passes._fwd(needs, C, B, v, g, None, _transposed(first), offsets, 1.0, output_final_state)
-    y = result[0] if output_final_state else result
+    result, saved = passes.forward(needs, C, B, v, g, None, _transposed(first), offsets, 1.0, output_final_state)
+    y = result if isinstance(result, Tensor) else result[0]
     if D is not None:
         _skip_kernel(programs, 4, (x, D, y), (g.numel(),), (), tiling)
     return (y, _transposed(result[1])) if output_final_state else y, (x, dt, A, D, bias, *saved)
@@ -151,8 +152,8 @@ def _fwd(needs: Needs, *arguments: Any) -> tuple[Result, Tensors]:
 
 def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tensors:
     (x, dt, A, D, bias), (softplus, output_final_state), dy = saved[:5], constants[9:], dense(grads[0])
-    upstream = dy, _transposed(grads[1]) if output_final_state else None
-    dC, dB, dx, dg, _, d_first = passes._bwd((True,) * 4, upstream, saved[5:], *[None] * 7, 1.0, output_final_state)
+    d_last = _transposed(grads[1]) if output_final_state else None
+    dC, dB, dx, dg, _, d_first = passes.backward(dy, d_last, saved[5:], 1.0, True)[:6]
     tokens, heads, tiling, d_dt = x.shape[0] * x.shape[1], x.shape[2], _tiling(x), empty_rows(dt)
     shares = count_shares(x.get_device(), tokens, heads, -(-tokens // tiling[2]), 8)
     sums = Sums([A, D, bias], True, shares)

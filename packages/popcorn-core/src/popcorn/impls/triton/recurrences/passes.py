@@ -27,7 +27,7 @@ def is_decoding(needs: Needs, seq: int, sequences: int, offsets: Tensor | None) 
     return not any(needs) and seq <= max(_FEW_TOKENS, 0 if offsets is None else 2 * sequences)
 
 
-def _fwd(
+def forward(
     needs: Needs,
     q: Tensor,
     k: Tensor,
@@ -57,26 +57,33 @@ def _fwd(
     return result, (q, k, v, g, beta, first, offsets, *prepared, *variant, *cuts)
 
 
-def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tensors:
+def backward(
+    d_out: Tensor, d_last: Tensor | None, saved: Tensors, softmax_scale: float | None, needs_g: bool
+) -> Tensors:
+    """The gradients of q, k, v, g, beta and the first state, then those of the variant."""
     (q, k, v, g, beta, first, offsets), prepared = saved[:7], Prepared(*saved[7:14])
     variant, cuts = Variant(*saved[14:17]), Cuts(*saved[17:])
-    softmax_scale, output_final_state = constants[7:9]
-    d_out, d_last = _dense(grads[0], grads[1] if output_final_state else None)
+    d_out, d_last = _dense(d_out, d_last)
     sizes = sizes_of(q, v, g, beta, offsets, variant)
     scale = sizes.key_dim**-0.5 if softmax_scale is None else float(softmax_scale)
     carried = carry_backward(sizes, prepared, cuts, offsets, v, first, d_out, d_last, scale)
     dq, dk, dg, d_beta, *d_variant = token_gradients(
-        sizes, q, k, v, g, beta, variant, offsets, prepared.decays, carried, d_out, scale, needs[3]
+        sizes, q, k, v, g, beta, variant, offsets, prepared.decays, carried, d_out, scale, needs_g
     )
-    found = dq, dk, carried.dv, dg, d_beta, carried.d_first
-    return (*found, None, None, None, *d_variant)[: len(constants)] if len(constants) > 9 else found
+    return dq, dk, carried.dv, dg, d_beta, carried.d_first, *d_variant
+
+
+def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tensors:
+    softmax_scale, output_final_state = constants[7:9]
+    found = backward(grads[0], grads[1] if output_final_state else None, saved, softmax_scale, needs[3])
+    return (*found[:6], None, None, None, *found[6:])[: len(constants)]
 
 
 def _fixed_fwd(
     needs: Needs, q: Tensor, k: Tensor, v: Tensor, slope: float | None, *others: Any
 ) -> tuple[Result, Tensors]:
-    return _fwd(needs, q, k, v, fixed_gates(q, slope), *others)
+    return forward(needs, q, k, v, fixed_gates(q, slope), *others)
 
 
-recurrence = differentiable(_fwd, _bwd)
+recurrence = differentiable(forward, _bwd)
 fixed_gate_recurrence = differentiable(_fixed_fwd, _bwd)

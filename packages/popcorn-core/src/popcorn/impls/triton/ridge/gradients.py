@@ -12,8 +12,8 @@ from popcorn.impls.triton.ridge.statistics import ACROSS, BETA, FROM_START, TO_E
 @Launcher
 @triton.jit(do_not_specialize=["seq", "sequences"])
 def gradients_kernel(
-    K, V, X, Y, DOut, Gates, Offsets, A, B, DA, DB, DFromStart, DK, DV, DG, DBeta, seq, sequences,
-    HEADS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, WIDTH: tl.constexpr,
+    K, V, X, Y, DOut, Gates, Offsets, DA, DB, DAcross, DFromStart, DK, DV, DG, DBeta, seq, sequences,
+    HEADS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
     """Tiles of pairs have the writing token j along their rows, and the reading token t along their columns.
 
@@ -26,7 +26,8 @@ def gradients_kernel(
     k, v = load_tile(K, first, count, j, whole, HEADS, DIM), load_tile(V, first, count, j, whole, HEADS, DIM)
     beta, to_end = gate_row(Gates, place, BETA, CHUNK), gate_row(Gates, place, TO_END, CHUNK)
     reads = product(k, tl.trans(load_tile(X, first, count, j, whole, HEADS, DIM)))
-    errors = product(v, tl.trans(load_tile(DOut, first, count, j, whole, HEADS, DIM)))
+    d_out = load_tile(DOut, first, count, j, whole, HEADS, DIM)
+    errors = product(v, tl.trans(d_out))
     errors -= product(k, tl.trans(load_tile(Y, first, count, j, whole, HEADS, DIM)))
     errors *= tl.trans(decays_within(Gates, place, dtype, CHUNK))
     d_beta = tl.sum(errors * reads, 1)
@@ -38,27 +39,20 @@ def gradients_kernel(
     errors = (errors * beta[:, None]).to(dtype)
 
     written = (beta * to_end)[:, None]
-    d_written, d_across = tl.zeros((CHUNK,), tl.float32), tl.zeros((WIDTH,), tl.float32)
-    for start in tl.range(0, DIM, CHUNK, num_stages=1):
-        part, down = start + tl.arange(0, CHUNK), channel[:, None]
-        db = load_tile(DB, place * DIM, rows, down, part[None, :], 1, DIM)
-        d_across += tl.sum(db.to(tl.float32) * load_tile(B, place * DIM, rows, down, part[None, :], 1, DIM), 1)
-        d_out = load_tile(DOut, first, count, j, part[None, :], HEADS, DIM)
-        dv = product(reads, d_out, product(k, db) * written)
-        store_tile(DV, first, count, j, part[None, :], HEADS, DIM, dv)
+    db = load_tile(DB, place * DIM, rows, channel[:, None], whole, 1, DIM)
+    store_tile(DV, first, count, j, whole, HEADS, DIM, product(reads, d_out, product(k, db) * written))
+    # Until the last product, `total` is minus the gradient of k.
+    total = -product(v, tl.trans(db))
+    da = load_tile(DA, place * DIM, rows, channel[:, None], whole, 1, DIM)
+    total = product(k, tl.trans(da), total)
+    d_written = -tl.sum(total * load_tile(K, first, count, j, whole, HEADS, DIM), 1) * to_end
+    total = product(k, da) * written + total * written
+    total = product(reads, load_tile(Y, first, count, j, whole, HEADS, DIM), total)
+    dk = product(errors, load_tile(X, first, count, j, whole, HEADS, DIM), -total)
+    store_tile(DK, first, count, j, whole, HEADS, DIM, dk)
 
-        da = load_tile(DA, place * DIM, rows, down, part[None, :], 1, DIM)
-        d_across -= tl.sum(da.to(tl.float32) * load_tile(A, place * DIM, rows, down, part[None, :], 1, DIM), 1)
-        dk = product(k, tl.trans(load_tile(DA, place * DIM, rows, part[:, None], whole, 1, DIM)))
-        dk = product(v, tl.trans(load_tile(DB, place * DIM, rows, part[:, None], whole, 1, DIM)), -dk)
-        d_written += tl.sum(dk * load_tile(K, first, count, j, part[None, :], HEADS, DIM), 1)
-        dk = product(k, da) * written - dk * written
-        dk = product(reads, load_tile(Y, first, count, j, part[None, :], HEADS, DIM), dk)
-        dk = product(errors, load_tile(X, first, count, j, part[None, :], HEADS, DIM), -dk)
-        store_tile(DK, first, count, j, part[None, :], HEADS, DIM, dk)
-
-    d_written *= to_end
+    d_across = tl.sum(tl.load(DAcross + place * PARTS + tl.arange(0, PARTS), count > 0, 0.0), 0)
     dg = tl.sum(tl.where(t >= j, d_sums[None, :], (d_written * beta)[None, :]), 1)
-    dg += tl.sum(d_across, 0) * gate_row(Gates, place, ACROSS, CHUNK)
+    dg += d_across * gate_row(Gates, place, ACROSS, CHUNK)
     tl.store(DG + first + token * HEADS, dg, token < count)
     tl.store(DBeta + first + token * HEADS, d_beta + d_written, token < count)

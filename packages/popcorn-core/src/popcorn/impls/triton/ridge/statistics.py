@@ -46,17 +46,18 @@ def gates_kernel(G, Beta, Offsets, Gates, seq, sequences, HEADS: tl.constexpr, C
 @Launcher
 @triton.jit(do_not_specialize=["seq"])
 def sweep_kernel(
-    Left, RightA, RightB, Gates, Offsets, Entering, Leaving, KeptA, KeptB, seq,
-    HEADS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
-    BACKWARD: tl.constexpr, STAGES: tl.constexpr,
+    Left, RightA, RightB, Gates, Offsets, Entering, Leaving, KeptA, KeptB, A, B, DAcross, seq,
+    HEADS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+    COLS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """One tile of each of two decayed sums of left_t right_tᵀ. Entering and Leaving may be None.
 
     Forward, these are k kᵀ and k vᵀ. Backward they are x yᵀ, whose sum is minus the transpose of A's gradient, and x
-    times the gradient of o.
+    times the gradient of o; DAcross then gets each row's share of the gradient of the chunk's whole decay.
     """
-    DOWN: tl.constexpr = (DIM + ROWS - 1) // ROWS
-    ALONG: tl.constexpr = (DIM + COLS - 1) // COLS
+    BACKWARD: tl.constexpr = DAcross is not None
+    DOWN: tl.constexpr = WIDTH // ROWS
+    ALONG: tl.constexpr = WIDTH // COLS
     tile, owner = tl.program_id(0) % (DOWN * ALONG), tl.program_id(0) // (DOWN * ALONG)
     start, length, first_slot = find_sequence(Offsets, owner // HEADS, seq, CHUNK)
     row, col = tile // ALONG * ROWS + tl.arange(0, ROWS), tile % ALONG * COLS + tl.arange(0, COLS)
@@ -82,6 +83,10 @@ def sweep_kernel(
         across = tl.load(Gates + (place * GATE_ROWS + ACROSS) * CHUNK + tl.arange(0, ROWS) % CHUNK)[:, None]
         store_tile(KeptA, place * DIM, DIM, rows, cols, 1, DIM, a)
         store_tile(KeptB, place * DIM, DIM, rows, cols, 1, DIM, b)
+        if BACKWARD:
+            d_across = b * load_tile(B, place * DIM, DIM, rows, cols, 1, DIM)
+            d_across -= a * load_tile(A, place * DIM, DIM, rows, cols, 1, DIM)
+            tl.store(DAcross + (place * ALONG + tile % ALONG) * WIDTH + row, tl.sum(d_across, 1))
         weighted = transposed_sums(left) * weights[None, :]
         rounded = weighted.to(left.dtype)
         a, b = product(rounded, right_a, a * across), product(rounded, right_b, b * across)

@@ -1,12 +1,14 @@
 """Test-time training: a linear layer W that takes a gradient step after each block of tokens.
 
-    x_j = Wᵀ k_j + z        u_j = the error of N(x_j), taken back through N
-    y_t = a_t Wᵀ q_t + b_t Pᵀ q_t + z + Σ_j M_tj (q_t·k_j) u_j
-    W ← a_last W + b_last P + Σ_j M_(last,j) k_j u_jᵀ        P ← e P + Σ_j d_j k_j u_jᵀ
+A layer has either a bias z, which is the row of W for a feature of 1, or a momentum P. Take a span of a few blocks
+that starts from that layer. With s the last token of the block before t's,
 
-A layer has either a bias z, which is the row of W for a feature of 1, or a momentum P. Its own file turns its rates
-into the shares M, a, b, d and e, and their gradients back. u is not linear in W, so `sweeps` goes block by block. All
-that can wait is left to `readout` and `gradients`, which take all blocks at once.
+    y_t = a_t Wᵀ q_t + b_t Pᵀ q_t + Σ_j M_tj (q_t·k_j) u_j        x_t = a_s Wᵀ k_t + b_s Pᵀ k_t + Σ_j M_sj (k_t·k_j) u_j
+    W ← a_last W + b_last P + Σ_j M_(last,j) k_j u_jᵀ             P ← e P + Σ_j d_j k_j u_jᵀ
+
+The shares M, a, b, d and e follow from the op's rates. u_t is the error of N(x_t), taken back through N. It is not
+linear in x_t, so `sweeps` finds it, and the gradient of x, block by block. All else is linear attention, which
+`readout` and `gradients` take for all spans at once.
 """
 
 from popcorn.impls.triton._backend import family

@@ -1,90 +1,86 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""The gradients of each block's tokens and shares, from its first layer and the gradient of its last."""
+"""The gradients of each span's queries, keys and shares, from its first layer and the gradient of its last."""
 
 import triton
 import triton.language as tl
 
 from popcorn._runtime.launch import Launcher
-from popcorn.impls.triton.fast_weights.blocks import (
+from popcorn.impls.triton.fast_weights.readout import overlaps
+from popcorn.impls.triton.fast_weights.shares import (
     KEPT,
     OF_MEMORY,
     OF_MOMENTUM,
     WRITTEN,
-    columns_at,
-    load_channels,
-    load_columns,
-    overlaps,
-    own_block,
-    row_at,
-    square_at,
-    store_columns,
-    table_at,
+    at_block_ends,
+    block_writes,
+    load_row,
+    matrix,
+    of_layer,
+    put_matrix_gradient,
+    store_row,
 )
-from popcorn.impls.triton.fast_weights.errors import back_through_gradient, inner_gradient, mean, unpadded
-from popcorn.impls.triton.fast_weights.readout import load_kept, put_norm_gradients
-from popcorn.impls.triton.fast_weights.sweeps import state_at
+from popcorn.impls.triton.fast_weights.spans import load_kept, load_rows, own_span, span_tokens, store_rows
 from popcorn.impls.triton.recurrences.tiles import product
 
 
 @triton.jit
-def _inner(a, b):
-    return tl.sum(a.to(tl.float32) * b.to(tl.float32))
+def _at_last(state, d_state, SPAN: tl.constexpr):
+    """The gradient of a share of the whole state, in the span's last row."""
+    return tl.where(tl.arange(0, SPAN) == SPAN - 1, tl.sum(state.to(tl.float32) * d_state.to(tl.float32)), 0.0)
+
+
+@triton.jit
+def _through_state(state, d_memory, q, k, dy, dx, DRates, place, row, TILE: tl.constexpr):
+    """What the gradients of q and k get through W or P, short of its shares, whose own gradients this stores."""
+    dq, dk = product(dy, state), product(dx, state)
+    d_shares = tl.sum(dq * q, 1) + tl.sum(at_block_ends(tl.sum(dk * k, 1)[:, None], TILE), 1)
+    store_row(DRates, place, row, d_shares + _at_last(state, d_memory, q.shape[0]))
+    return dq, dk
 
 
 @Launcher
 @triton.jit(do_not_specialize=["seq", "sequences"])
 def gradients_kernel(
-    Q, K, V, W, B, Shares, Offsets, X, DY, DU, States, DStates, DBiases, DQ, DK, DV, DShares, Parts,
-    seq, sequences, scale, eps,
+    Q, K, Rates, Offsets, U, Memories, Others, DY, DMemories, DOthers, DX, DV, DQ, DK, DRates, seq, sequences, scale,
     HEADS: tl.constexpr, DIM: tl.constexpr, SIZE: tl.constexpr, MOMENTUM: tl.constexpr, WIDTH: tl.constexpr,
-    TILE: tl.constexpr,
+    TILE: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
-    operand: tl.constexpr = States.dtype.element_ty
-    place, head, first, count = own_block(Offsets, seq, sequences, HEADS, SIZE)
-    Table, DTable = table_at(Shares, place, MOMENTUM, TILE), table_at(DShares, place, MOMENTUM, TILE)
-    used, is_last = count > 0, tl.arange(0, TILE) == TILE - 1
-    w, b = load_channels(W, head, DIM, WIDTH), load_channels(B, head, DIM, WIDTH)
-    q = load_columns(Q, first, count, HEADS, DIM, WIDTH, TILE).to(operand)
-    k = load_columns(K, first, count, HEADS, DIM, WIDTH, TILE).to(operand)
-    target = load_columns(V, first, count, HEADS, DIM, WIDTH, TILE).to(tl.float32) - k.to(tl.float32)
-    x, du = load_kept(X, place, count, WIDTH, TILE), load_kept(DU, place, count, WIDTH, TILE)
-    u, normed, e, inverse, level, slope = inner_gradient(x, target, w, b, eps, DIM, MOMENTUM)
-    de, dx = back_through_gradient(du, normed, e, inverse, level, slope, w, DIM, MOMENTUM)
-    if MOMENTUM:
-        # dx sums to zero. This W has a large mean, which would magnify what rounding leaves of that sum.
-        dx = unpadded(dx - mean(dx, DIM), DIM)
-    put_norm_gradients(Parts, 1, head, de * (2 * w * normed + (b - target)), w * de, HEADS, DIM)
-    store_columns(DV, first, count, HEADS, DIM, -w * de)
+    place, _, first, count = own_span(Offsets, seq, sequences, HEADS, SPAN // TILE * SIZE)
+    token, u = span_tokens(SIZE, TILE, SPAN), load_kept(U, place, count, SPAN, WIDTH)
+    q = load_rows(Q, first, count, token, HEADS, DIM, WIDTH).to(u.dtype)
+    k = load_rows(K, first, count, token, HEADS, DIM, WIDTH).to(u.dtype)
+    dy, dx = load_kept(DY, place, count, SPAN, WIDTH), load_kept(DX, place, count, SPAN, WIDTH)
+    memory, d_memory = load_kept(Memories, place, count, WIDTH, WIDTH), load_kept(DMemories, place, count, WIDTH, WIDTH)
 
-    dy, rounded_u = tl.load(columns_at(DY, place, WIDTH, TILE)), u.to(operand)
-    d_scores = product(tl.trans(dy), rounded_u)
-    d_overlaps = (d_scores * tl.load(square_at(Table, 0, TILE)) * scale).to(operand)
-    memory = tl.load(state_at(States, place, 0, MOMENTUM, WIDTH), used, 0.0)
-    d_memory = tl.load(state_at(DStates, place, 0, MOMENTUM, WIDTH), used, 0.0)
-    dq = product(tl.trans(memory), dy)
-    dk = product(tl.trans(d_memory), rounded_u) * tl.load(row_at(Table, -1, TILE))[None, :] + w * de
-    dk = product(tl.trans(memory), dx.to(operand), dk)
-    # The terms of this sum over u cancel, so u is not rounded.
-    recalled = product(d_memory, k)
+    d_last = tl.sum(product(u, d_memory) * k, 1)
+    if not MOMENTUM:
+        d_last += tl.sum(u * load_kept(DOthers, place, count, 1, WIDTH), 1)
+    of_y, of_x = product(dy, tl.trans(u)), product(dx, tl.trans(u))
+    d_qk = matrix(Rates, place, first, count, token, HEADS, SIZE, MOMENTUM, TILE, False)
+    d_qk = (d_qk * of_y * scale).to(u.dtype)
+    d_kk = (matrix(Rates, place, first, count, token, HEADS, SIZE, MOMENTUM, TILE, True) * of_x).to(u.dtype)
+    of_y, of_x = of_y * overlaps(q, k, scale, MOMENTUM), of_x * overlaps(k, k, 1.0, MOMENTUM)
+    put_matrix_gradient(DRates, place, first, count, token, of_y, of_x, d_last, HEADS, SIZE, MOMENTUM, TILE)
+
     if MOMENTUM:
-        d_kept = tl.sum(dq * q, 0) + tl.where(is_last, _inner(memory, d_memory), 0.0)
-        tl.store(row_at(DTable, OF_MEMORY, TILE), d_kept)
-        momentum = tl.load(state_at(States, place, 1, MOMENTUM, WIDTH), used, 0.0)
-        d_read = product(tl.trans(momentum), dy)
-        d_kept = tl.sum(d_read * q, 0) + tl.where(is_last, _inner(momentum, d_memory), 0.0)
-        tl.store(row_at(DTable, OF_MOMENTUM, TILE), d_kept)
-        dq *= tl.load(row_at(Table, OF_MEMORY, TILE))[None, :]
-        dq += d_read * tl.load(row_at(Table, OF_MOMENTUM, TILE))[None, :]
-        d_momentum = tl.load(state_at(DStates, place, 1, MOMENTUM, WIDTH), used, 0.0)
-        tl.store(row_at(DTable, KEPT, TILE), tl.where(is_last, _inner(momentum, d_momentum), 0.0))
-        d_written = product(tl.trans(d_momentum), rounded_u)
-        tl.store(row_at(DTable, WRITTEN, TILE), tl.sum(d_written * k, 0))
-        dk += d_written * tl.load(row_at(Table, WRITTEN, TILE))[None, :]
+        momentum, d_momentum = (
+            load_kept(Others, place, count, WIDTH, WIDTH),
+            load_kept(DOthers, place, count, WIDTH, WIDTH),
+        )
+        a_t, b_t = of_layer(Rates, place, TILE, SPAN, False)
+        a_s, b_s = of_layer(Rates, place, TILE, SPAN, True)
+        dq, dk = _through_state(memory, d_memory, q, k, dy, dx, DRates, place, OF_MEMORY, TILE)
+        more_dq, more_dk = _through_state(momentum, d_memory, q, k, dy, dx, DRates, place, OF_MOMENTUM, TILE)
+        dq, dk, d_written = dq * a_t + more_dq * b_t, dk * a_s + more_dk * b_s, product(u, d_momentum)
+        store_row(DRates, place, WRITTEN, tl.sum(d_written * k, 1))
+        store_row(DRates, place, KEPT, _at_last(momentum, d_momentum, SPAN))
+        dk += d_written * load_row(Rates, place, WRITTEN, SPAN)[:, None]
+        last = load_row(Rates, place, -1, SPAN)
     else:
-        dq *= scale
-        recalled += load_kept(DBiases, place, count, WIDTH, 1)
-    store_columns(DQ, first, count, HEADS, DIM, product(k, tl.trans(d_overlaps), dq))
-    store_columns(DK, first, count, HEADS, DIM, product(q, d_overlaps, dk))
-    d_shares = d_scores * overlaps(q, k, scale, MOMENTUM)
-    d_shares += tl.where(is_last[:, None], tl.sum(recalled * u, 0)[None, :], 0.0)
-    tl.store(square_at(DTable, 0, TILE), d_shares)
+        dq = product(dy, memory) * scale
+        last = block_writes(Rates, place, first, count, tl.arange(0, SPAN), HEADS, SIZE, MOMENTUM, TILE, SPAN)
+    store_rows(DQ, first, count, token, HEADS, DIM, product(d_qk, k, dq))
+    total = product(u, d_memory) * last[:, None] - load_rows(DV, first, count, token, HEADS, DIM, WIDTH).to(tl.float32)
+    total = total + dk if MOMENTUM else product(dx, memory, total)
+    total = product(tl.trans(d_qk), q, total)
+    store_rows(DK, first, count, token, HEADS, DIM, product(tl.trans(d_kk), k, product(d_kk, k, total)))

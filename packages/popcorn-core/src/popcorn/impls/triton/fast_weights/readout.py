@@ -1,66 +1,104 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""o = y + w ⊙ N(y) + b for all blocks at once, and all of the backward pass that comes before the sweep."""
+"""o = y + w ⊙ N(y) + b for all spans at once, and all of the backward pass that comes before the sweep."""
 
 import triton
 import triton.language as tl
 
 from popcorn._runtime.launch import Launcher
-from popcorn.impls.triton.fast_weights.blocks import columns_at, load_channels, load_columns, own_block, store_columns
-from popcorn.impls.triton.fast_weights.errors import back_through_norm, effective, inner_gradient, standardise
+from popcorn.impls.triton.fast_weights.errors import back_through_norm, cancelled_means, effective, standardise
+from popcorn.impls.triton.fast_weights.shares import matrix, of_layer
+from popcorn.impls.triton.fast_weights.spans import (
+    load_channels,
+    load_kept,
+    load_rows,
+    own_span,
+    put_norm_gradients,
+    rows_at,
+    span_tokens,
+    store_rows,
+)
+from popcorn.impls.triton.recurrences.tiles import product
 
 
 @triton.jit
-def load_kept(X, place, count, WIDTH: tl.constexpr, TILE: tl.constexpr):
-    """A tile that a sweep has left, or zeros in a slot that no block uses."""
-    return tl.load(columns_at(X, place, WIDTH, TILE), count > 0, 0.0)
+def overlaps(rows, k, scale, MOMENTUM: tl.constexpr):
+    """Each row's product with each key, with the feature of 1 if there is a bias."""
+    return product(rows, tl.trans(k)) * scale + (0.0 if MOMENTUM else 1.0)
 
 
 @triton.jit
-def put_norm_gradients(Parts, part, head, dw, db, HEADS: tl.constexpr, DIM: tl.constexpr):
-    """Sums a block's terms of the gradients of w and b into one of its slot's two rows of Parts."""
-    channel, slot = tl.arange(0, dw.shape[0]), (tl.program_id(0) // HEADS).to(tl.int64)
-    Own = Parts + (2 * slot + part) * (2 * HEADS * DIM) + head * DIM + channel
-    tl.store(Own, tl.sum(dw, 1), channel < DIM)
-    tl.store(Own + HEADS * DIM, tl.sum(db, 1), channel < DIM)
+def _read(
+    rows, k, u, memory, Others, Rates, place, first, count, token, scale,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, MOMENTUM: tl.constexpr, TILE: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """y from queries, or x from KEYS, and the weight of each u in it."""
+    WIDTH: tl.constexpr = rows.shape[1]
+    total = product(rows, tl.trans(memory))
+    if MOMENTUM:
+        of_memory, of_momentum = of_layer(Rates, place, TILE, rows.shape[0], KEYS)
+        total = total * of_memory + product(rows, tl.trans(load_kept(Others, place, count, WIDTH, WIDTH))) * of_momentum
+    else:
+        total = total * scale + load_kept(Others, place, count, 1, WIDTH)
+    scores = matrix(Rates, place, first, count, token, HEADS, SIZE, MOMENTUM, TILE, KEYS)
+    scores = (scores * overlaps(rows, k, scale, MOMENTUM)).to(u.dtype)
+    return product(scores, u, total), scores
 
 
 @Launcher
 @triton.jit(do_not_specialize=["seq", "sequences"])
 def output_kernel(
-    Y, W, B, Offsets, Out, seq, sequences, eps,
+    Q, K, W, B, Rates, Offsets, U, Memories, Others, Out, seq, sequences, scale, eps,
     HEADS: tl.constexpr, DIM: tl.constexpr, SIZE: tl.constexpr, MOMENTUM: tl.constexpr, WIDTH: tl.constexpr,
-    TILE: tl.constexpr,
+    TILE: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
-    place, head, first, count = own_block(Offsets, seq, sequences, HEADS, SIZE)
-    y = load_kept(Y, place, count, WIDTH, TILE)
-    out = y + load_channels(W, head, DIM, WIDTH) * standardise(y, eps, DIM)[0] + load_channels(B, head, DIM, WIDTH)
-    store_columns(Out, first, count, HEADS, DIM, out)
+    place, head, first, count = own_span(Offsets, seq, sequences, HEADS, SPAN // TILE * SIZE)
+    token, u = span_tokens(SIZE, TILE, SPAN), load_kept(U, place, count, SPAN, WIDTH)
+    q = load_rows(Q, first, count, token, HEADS, DIM, WIDTH).to(u.dtype)
+    k = load_rows(K, first, count, token, HEADS, DIM, WIDTH).to(u.dtype)
+    memory = load_kept(Memories, place, count, WIDTH, WIDTH)
+    y = _read(q, k, u, memory, Others, Rates, place, first, count, token, scale, HEADS, SIZE, MOMENTUM, TILE, False)[0]
+    w, b = load_channels(W, head, DIM, WIDTH)[None, :], load_channels(B, head, DIM, WIDTH)[None, :]
+    store_rows(Out, first, count, token, HEADS, DIM, y + w * standardise(y, eps, DIM, 1)[0] + b)
 
 
 @Launcher
 @triton.jit(do_not_specialize=["seq", "sequences"])
 def errors_kernel(
-    K, V, W, B, Offsets, First, X, Y, DOut, U, Normed, E, Moments, DY, Parts, seq, sequences, eps,
+    Q, K, V, W, B, Rates, Offsets, First, U, Memories, Others, DOut, Normed, Misses, Moments, DY, DU, Parts,
+    seq, sequences, scale, eps,
     HEADS: tl.constexpr, DIM: tl.constexpr, SIZE: tl.constexpr, MOMENTUM: tl.constexpr, WIDTH: tl.constexpr,
-    TILE: tl.constexpr,
+    TILE: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
-    """Finds the gradient of y, and again what `inner_gradient` gave, so that the sweep waits for fewer sums."""
-    place, head, first, count = own_block(Offsets, seq, sequences, HEADS, SIZE)
-    w, b = load_channels(W, head, DIM, WIDTH), load_channels(B, head, DIM, WIDTH)
-    d_out = load_columns(DOut, first, count, HEADS, DIM, WIDTH, TILE).to(tl.float32)
-    normed, inverse = standardise(load_kept(Y, place, count, WIDTH, TILE), eps, DIM)
-    dy = effective(d_out, First, DIM, MOMENTUM) + back_through_norm(w * d_out, normed, inverse, DIM)
-    tl.store(columns_at(DY, place, WIDTH, TILE), dy)
-    put_norm_gradients(Parts, 0, head, d_out * normed, d_out, HEADS, DIM)
+    """Finds the gradient of y, and again the terms of u, so that the sweep waits for fewer sums."""
+    place, head, first, count = own_span(Offsets, seq, sequences, HEADS, SPAN // TILE * SIZE)
+    token, u = span_tokens(SIZE, TILE, SPAN), load_kept(U, place, count, SPAN, WIDTH)
+    q = load_rows(Q, first, count, token, HEADS, DIM, WIDTH).to(u.dtype)
+    k = load_rows(K, first, count, token, HEADS, DIM, WIDTH).to(u.dtype)
+    memory, d_out = (
+        load_kept(Memories, place, count, WIDTH, WIDTH),
+        load_rows(DOut, first, count, token, HEADS, DIM, WIDTH),
+    )
+    v = load_rows(V, first, count, token, HEADS, DIM, WIDTH)
+    w, b = load_channels(W, head, DIM, WIDTH)[None, :], load_channels(B, head, DIM, WIDTH)[None, :]
 
-    target = load_columns(V, first, count, HEADS, DIM, WIDTH, TILE).to(tl.float32)
-    target -= load_columns(K, first, count, HEADS, DIM, WIDTH, TILE).to(tl.float32)
-    x = load_kept(X, place, count, WIDTH, TILE)
-    u, normed, e, inverse, level, slope = inner_gradient(x, target, w, b, eps, DIM, MOMENTUM)
-    tl.store(columns_at(U, place, WIDTH, TILE), u)
-    tl.store(columns_at(Normed, place, WIDTH, TILE), normed)
-    tl.store(columns_at(E, place, WIDTH, TILE), e)
-    Own = Moments + place * (3 * TILE) + tl.arange(0, TILE)[None, :]
-    tl.store(Own, inverse)
-    tl.store(Own + TILE, level)
-    tl.store(Own + 2 * TILE, slope)
+    y, scores = _read(
+        q, k, u, memory, Others, Rates, place, first, count, token, scale, HEADS, SIZE, MOMENTUM, TILE, False
+    )
+    normed, inverse = standardise(y, eps, DIM, 1)
+    d_out = d_out.to(tl.float32)
+    put_norm_gradients(Parts, place // HEADS, head, tl.sum(d_out * normed, 0), tl.sum(d_out, 0), HEADS, DIM)
+    level, slope = cancelled_means(w * d_out, normed, DIM, 1)
+    dy = back_through_norm(w * d_out, normed, inverse, level, slope, DIM, 1, False)
+    dy = (dy + effective(d_out, First, DIM, 1, MOMENTUM)).to(u.dtype)
+    tl.store(rows_at(DY, place * SPAN, SPAN, WIDTH), dy)
+    tl.store(rows_at(DU, place * SPAN, SPAN, WIDTH), product(tl.trans(scores), dy))
+
+    x = _read(k, k, u, memory, Others, Rates, place, first, count, token, 1.0, HEADS, SIZE, MOMENTUM, TILE, True)[0]
+    normed, inverse = standardise(x, eps, DIM, 1)
+    misses = w * normed + b + (k.to(tl.float32) - v.to(tl.float32))
+    level, slope = cancelled_means(w * misses, normed, DIM, 1)
+    tl.store(rows_at(Normed, place * SPAN, SPAN, WIDTH), normed)
+    tl.store(rows_at(Misses, place * SPAN, SPAN, WIDTH), misses)
+    tl.store(rows_at(Moments, 3 * place * SPAN, SPAN, 1), inverse)
+    tl.store(rows_at(Moments, (3 * place + 1) * SPAN, SPAN, 1), level)
+    tl.store(rows_at(Moments, (3 * place + 2) * SPAN, SPAN, 1), slope)

@@ -1,46 +1,31 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs
-"""`ttt`: the layer with a bias, and with M_tj = −η_t."""
+"""`ttt`: the layer with a bias."""
+
+from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from popcorn._runtime.launch import Launcher
-from popcorn.impls.triton.fast_weights.blocks import own_block, put_shares, square_at, table_at
-from popcorn.impls.triton.fast_weights.passes import layer
+from popcorn.impls._layout import Needs, Tensors, dense_if_given
+from popcorn.impls.triton.fast_weights.passes import backward, forward
+from popcorn.impls.triton.fast_weights.spans import sizes_of
+from popcorn.plugin import differentiable
 
 
-@Launcher
-@triton.jit(do_not_specialize=["seq", "sequences"])
-def _shares_kernel(
-    Q, K, Eta, Offsets, Shares, Scores, seq, sequences, scale,
-    HEADS: tl.constexpr, DIM: tl.constexpr, SIZE: tl.constexpr, MOMENTUM: tl.constexpr, WIDTH: tl.constexpr,
-    TILE: tl.constexpr,
-):  # fmt: skip
-    place, _, first, count = own_block(Offsets, seq, sequences, HEADS, SIZE)
-    row, col = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
-    eta = tl.load(Eta + first + tl.minimum(row, count - 1) * HEADS, count > 0, 0.0).to(tl.float32)
-    shares = tl.where((col <= row) & (col < count), -eta, 0.0)
-    put_shares(Q, K, Shares, Scores, place, first, count, shares, scale, HEADS, DIM, MOMENTUM, WIDTH, TILE)
+def _fwd(needs: Needs, *arguments: Any) -> tuple[Any, Tensors]:
+    *tensors, eps, size, output_final_state = arguments
+    q, k, v, w, b, first, eta, offsets = map(dense_if_given, tensors)
+    inputs = q, k, v, w, b, eta.float(), offsets, first  # a loop prefetches no single 16-bit numbers
+    sizes = sizes_of(q, offsets, size, momentum=False)
+    result, saved = forward(sizes, inputs, eps, torch.float32 if output_final_state else None)
+    return result, (*saved, eta)
 
 
-@Launcher
-@triton.jit(do_not_specialize=["seq", "sequences"])
-def _rates_kernel(
-    Eta, Offsets, DShares, DEta, seq, sequences,
-    HEADS: tl.constexpr, DIM: tl.constexpr, SIZE: tl.constexpr, MOMENTUM: tl.constexpr, WIDTH: tl.constexpr,
-    TILE: tl.constexpr,
-):  # fmt: skip
-    place, _, first, count = own_block(Offsets, seq, sequences, HEADS, SIZE)
-    token = tl.arange(0, TILE)
-    used = (token[None, :] <= token[:, None]) & (token[None, :] < count)
-    d_eta = -tl.sum(tl.load(square_at(table_at(DShares, place, MOMENTUM, TILE), 0, TILE), used, 0.0), 1)
-    d_eta += tl.where(token == count - 1, tl.sum(tl.where(token >= count, d_eta, 0.0), 0), 0.0)
-    tl.store(DEta + first + token * HEADS, d_eta, token < count)
+def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tensors:
+    (eps, size, _), d_eta = constants[-3:], torch.empty_like(saved[-1])
+    return *backward(sizes_of(saved[0], saved[6], size, momentum=False), saved[:-1], grads, eps, d_eta), d_eta
 
 
-_layer = layer(_shares_kernel, _rates_kernel, momentum=False)
+_apply = differentiable(_fwd, _bwd)
 
 
 def ttt(
@@ -56,5 +41,4 @@ def ttt(
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    last_dtype = torch.float32 if output_final_state else None
-    return _layer(q, k, v, w, b, initial_state, eta, cu_seqlens, eps, mini_batch_size, last_dtype)
+    return _apply(q, k, v, w, b, initial_state, eta, cu_seqlens, eps, mini_batch_size, output_final_state)

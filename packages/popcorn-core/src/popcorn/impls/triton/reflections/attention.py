@@ -78,7 +78,7 @@ def forward_kernel(
 @triton.jit(do_not_specialize=["seq", "levels"])
 def query_kernel(
     Queries, Keys, V, Scores, Gates, Tree, Lse, DOut, Deltas, DSums, DQueries,
-    Out, K, W, OfKeys, OfEarlier, DScores, DAlong, DStarts, DQ, seq, levels, scale,
+    Out, K, Normals, OfKeys, OfEarlier, DScores, DAlong, DStarts, DQ, seq, levels, scale,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     lane, turn, chunks = _own_turn(seq, CHUNK)
@@ -113,7 +113,7 @@ def query_kernel(
         pairs = tl.where(token[:, None] > token[None, :], d_own, 0.0)
         tl.store(DSums + lane * seq + token, (d_sums + tl.sum(pairs, 1) - tl.sum(pairs, 0)) * scale, token < seq)
     put_query_gradient(
-        K, W, OfKeys, OfEarlier, DScores, DAlong, DStarts, DQ, d_own * scale, dq * scale, lane, chunk, seq,
+        K, Normals, OfKeys, OfEarlier, DScores, DAlong, DStarts, DQ, d_own * scale, dq * scale, lane, chunk, seq,
         HEADS, GROUP, DIM, CHUNK, WIDTH,
     )  # fmt: skip
 

@@ -29,16 +29,17 @@ def _rates_at(Beta, lane, chunk, seq, HEADS: tl.constexpr, CHUNK: tl.constexpr):
 @Launcher
 @triton.jit(do_not_specialize=["seq", "levels"])
 def amounts_kernel(
-    K, W, Beta, Inverses, OfKeys, OfEarlier, Tree, seq, levels,
+    K, W, Beta, Normals, Inverses, OfKeys, OfEarlier, Tree, seq, levels,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """N, F, U and Δ. HEADS counts the heads of the keys."""
+    """W in the dtype of the keys, N, F, U and Δ. HEADS counts the heads of the keys."""
     dtype: tl.constexpr = K.dtype.element_ty
     index, chunks = tl.program_id(0).to(tl.int64), tl.cdiv(seq, CHUNK)
     lane, chunk = index // chunks, tl.program_id(0) % chunks
     row, col = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     k = load_chunk(K, lane, chunk, seq, HEADS, DIM, CHUNK, WIDTH)
     w = load_chunk(W, lane, chunk, seq, HEADS, DIM, CHUNK, WIDTH).to(dtype)
+    tl.store(tile_at(Normals, index, CHUNK, WIDTH), w)
     Rates, inside = _rates_at(Beta, lane, chunk, seq, HEADS, CHUNK)
     beta = tl.load(Rates, inside, 0.0).to(tl.float32)
     solved = _solve(tl.where(row > col, product(w, tl.trans(w)), 0.0), beta, dtype, CHUNK)
@@ -70,7 +71,7 @@ def _put_gates(Sums, Gates, lane, chunk, seq, levels, CHUNK: tl.constexpr):
 @Launcher
 @triton.jit(do_not_specialize=["seq", "levels"])
 def carry_kernel(
-    Q, K, W, Sums, OfKeys, OfEarlier, Tree, Scores, Gates, Queries, Keys, seq, levels,
+    Q, K, Normals, Sums, OfKeys, OfEarlier, Tree, Scores, Gates, Queries, Keys, seq, levels,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """A chunk has a program for each head of the group, which also finds the scores, and one for the keys."""
@@ -78,7 +79,7 @@ def carry_kernel(
     own, member, chunks = tl.program_id(0) // (GROUP + 1), tl.program_id(0) % (GROUP + 1), tl.cdiv(seq, CHUNK)
     index, kv_lane, chunk = own.to(tl.int64), (own // chunks).to(tl.int64), own % chunks
     k = load_chunk(K, kv_lane, chunk, seq, HEADS, DIM, CHUNK, WIDTH)
-    w = load_chunk(W, kv_lane, chunk, seq, HEADS, DIM, CHUNK, WIDTH).to(dtype)
+    w = tl.load(tile_at(Normals, index, CHUNK, WIDTH))
     of_keys = tl.load(tile_at(OfKeys, index, CHUNK, CHUNK))
     if member == GROUP:
         climb(
@@ -98,7 +99,7 @@ def carry_kernel(
 
 @triton.jit
 def put_query_gradient(
-    K, W, OfKeys, OfEarlier, DScores, DAlong, DStarts, DQ, d_scores, d_start, lane, chunk, seq,
+    K, Normals, OfKeys, OfEarlier, DScores, DAlong, DStarts, DQ, d_scores, d_start, lane, chunk, seq,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """From the gradients of a chunk's scores and of its Q̃, which are kept along with that of A."""
@@ -112,7 +113,7 @@ def put_query_gradient(
     d_along = tl.where(tl.arange(0, CHUNK)[:, None] >= tl.arange(0, CHUNK)[None, :], -d_along, 0.0).to(dtype)
     tl.store(tile_at(DAlong, index, CHUNK, CHUNK), d_along)
     dq = product(d_scores, load_chunk(K, lane // GROUP, chunk, seq, HEADS, DIM, CHUNK, WIDTH), d_start)
-    dq = product(d_along, load_chunk(W, lane // GROUP, chunk, seq, HEADS, DIM, CHUNK, WIDTH).to(dtype), dq)
+    dq = product(d_along, tl.load(tile_at(Normals, kv_index, CHUNK, WIDTH)), dq)
     store_chunk(DQ, lane, chunk, seq, HEADS * GROUP, DIM, dq)
 
 
@@ -138,8 +139,8 @@ def _from_queries(Q, Pairs, lane, chunk, seq, HEADS: tl.constexpr, GROUP: tl.con
 @Launcher
 @triton.jit(do_not_specialize=["seq", "levels"])
 def gradients_kernel(
-    Q, K, W, Beta, Inverses, OfKeys, OfEarlier, DScores, DAlong, DStarts, DEnds, DValues, DTree, DK, DV, DW, DBeta,
-    seq, levels,
+    Q, K, Beta, Normals, Inverses, OfKeys, OfEarlier, DScores, DAlong, DStarts, DEnds, DValues, DTree,
+    DK, DV, DW, DBeta, seq, levels,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """DEnds and DValues have each query head's share of the gradients of K̃ and V."""
@@ -150,7 +151,7 @@ def gradients_kernel(
     if GROUP > 1:
         store_chunk(DV, lane, chunk, seq, HEADS, DIM, _group_sum(DValues, lane, chunk, seq, HEADS, GROUP, DIM, zeros))
     d_ends = _group_sum(DEnds, lane, chunk, seq, HEADS, GROUP, DIM, zeros).to(dtype)
-    w = load_chunk(W, lane, chunk, seq, HEADS, DIM, CHUNK, WIDTH).to(dtype)
+    w = tl.load(tile_at(Normals, index, CHUNK, WIDTH))
     d_change = tl.load(tile_at(DTree, node_at(lane, 0, chunk, levels), WIDTH, WIDTH), levels > 1, 0.0)
 
     # Minus the gradients of F and U, and then of the right-hand sides that N turns into them.

@@ -14,7 +14,7 @@ from popcorn.impls.triton.reflections.chunks import amounts_kernel, carry_kernel
 from popcorn.impls.triton.reflections.tree import join_kernel, split_kernel
 from popcorn.plugin import dense, differentiable
 
-_STAGES = [2, 2, 2, 4]
+_STAGES = [2, 2, 2, 4, None, None, None]
 
 
 class _Sizes(NamedTuple):
@@ -46,9 +46,10 @@ def _fwd(needs: Needs, *arguments: Any) -> tuple[Tensor, Tensors]:
     q, k, v, w, beta, g = map(dense_if_given, arguments[:-1])
     kv_lanes, lanes, chunks, levels, chunk, width, side, lengths, model = sizes = _sizes_of(q, k)
     scale = float(default_scale(arguments[-1], q))
-    inverses, of_keys, of_earlier = (k.new_empty((kv_lanes, chunks, chunk, n)) for n in (chunk, chunk, width))
+    amounts = [k.new_empty((kv_lanes, chunks, chunk, n)) for n in (width, chunk, chunk, width)]
+    normals, _, of_keys, of_earlier = amounts
     tree = k.new_empty((kv_lanes, 2 << levels, width, width))
-    amounts_kernel(kv_lanes * chunks, 4, (k, w, beta, inverses, of_keys, of_earlier, tree), lengths, (), model)
+    amounts_kernel(kv_lanes * chunks, 4, (k, w, beta, *amounts, tree), lengths, (), model)
     for level in range(1, levels - 1):
         join_kernel(sizes.tiles(level), 4, (tree,), (level, chunks, levels), (), (width, side))
 
@@ -57,37 +58,37 @@ def _fwd(needs: Needs, *arguments: Any) -> tuple[Tensor, Tensors]:
     scores, sums, gates = q.new_empty((lanes, chunks, chunk, chunk), dtype=torch.float32), None, None
     if g is not None:
         sums, gates = running_sums(q, k, g, scale, chunk)[0], scores.new_empty((lanes, levels, chunks, chunk))
-    tensors = q, k, w, sums, of_keys, of_earlier, tree, scores, gates, queries, keys
+    tensors = q, k, normals, sums, of_keys, of_earlier, tree, scores, gates, queries, keys
     carry_kernel((kv_lanes + lanes) * chunks, 4, tensors, lengths, (), model)
     out, lse, attended = (
         torch.empty_like(q),
         scores.new_empty((lanes, chunks, chunk)),
         (queries, keys, v, scores, gates),
     )
-    forward_kernel(lanes * chunks, 4, (*attended, out, lse), lengths, (scale,), model, _STAGES[0])
-    return out, (q, k, w, beta, g, inverses, of_keys, of_earlier, out, *attended, tree, lse)
+    forward_kernel(lanes * chunks, 4, (*attended, out, lse), lengths, (scale,), model, _STAGES[0], _STAGES[4])
+    return out, (q, k, w, beta, g, *amounts, out, *attended, tree, lse)
 
 
 def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tensors:
-    q, k, w, beta, g, inverses, of_keys, of_earlier, out, queries, keys, v, _, _, tree, lse = saved
+    q, k, w, beta, g, normals, inverses, of_keys, of_earlier, out, queries, keys, v, _, _, tree, lse = saved
     kv_lanes, lanes, chunks, levels, chunk, width, side, lengths, model = sizes = _sizes_of(q, k)
     scale, group = float(default_scale(constants[-1], q)), model[1]
     d_sums = None if g is None else lse.new_empty((lanes, q.shape[1]))
-    shared = *saved[9:], dense(grads[0]), torch.empty_like(lse), d_sums
+    shared = *saved[10:], dense(grads[0]), torch.empty_like(lse), d_sums
     dq, dk, dw, d_beta, d_queries, d_tree, d_ends, d_values = map(
         torch.empty_like, (q, k, w, beta, queries, tree, q, q)
     )
     local = [q.new_empty((lanes, chunks, chunk, n)) for n in (chunk, chunk, width)]
-    tensors: Tensors = *shared, d_queries, out, k, w, of_keys, of_earlier, *local, dq
-    query_kernel(lanes * chunks, 4, tensors, lengths, (scale,), model, _STAGES[1])
+    tensors: Tensors = *shared, d_queries, out, k, normals, of_keys, of_earlier, *local, dq
+    query_kernel(lanes * chunks, 4, tensors, lengths, (scale,), model, _STAGES[1], _STAGES[5])
     d_keys = k.new_empty((lanes, *keys.shape[1:]))
-    key_kernel(lanes * chunks, 4, (*shared, d_keys, d_ends, d_values), lengths, (scale,), model, _STAGES[2])
+    key_kernel(lanes * chunks, 4, (*shared, d_keys, d_ends, d_values), lengths, (scale,), model, _STAGES[2], _STAGES[6])
     for level in reversed(range(levels - 1)):
         tensors, constants = (tree, queries, keys, d_queries, d_keys, d_tree), (group, chunk, width, side)
         split_kernel(sizes.tiles(level), 4, tensors, (level, chunks, levels), (), constants, _STAGES[3])
     dv = d_values if group == 1 else torch.empty_like(v)
-    tensors = q, k, w, beta, inverses, of_keys, of_earlier, *local, d_ends, d_values, d_tree, dk, dv, dw, d_beta
-    gradients_kernel(kv_lanes * chunks, 4, tensors, lengths, (), model)
+    tensors = q, k, beta, normals, inverses, of_keys, of_earlier, *local, d_ends, d_values, d_tree
+    gradients_kernel(kv_lanes * chunks, 4, (*tensors, dk, dv, dw, d_beta), lengths, (), model)
     return dq, dk, dv, dw, d_beta, None if d_sums is None else gate_gradient(g, d_sums)
 
 

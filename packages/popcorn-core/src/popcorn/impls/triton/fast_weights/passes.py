@@ -14,7 +14,6 @@ from popcorn.impls.triton.fast_weights.sweeps import backward_kernel, forward_ke
 from popcorn.plugin import dense
 
 _STAGES = 2
-_REGISTERS = [None] * 5
 
 
 def _sweep_warps(sizes: Sizes) -> int:
@@ -40,10 +39,10 @@ def forward(sizes: Sizes, inputs: Tensors, eps: float, last_dtype: torch.dtype |
     )
     forward_kernel(
         sizes.sequences * sizes.heads, _sweep_warps(sizes), (k, v, w, b, rates, offsets, first, last, *kept),
-        (sizes.seq,), (float(eps),), (*sizes.model, _STAGES), registers=_REGISTERS[0],
+        (sizes.seq,), (float(eps),), (*sizes.model, _STAGES),
     )  # fmt: skip
     tensors, floats = (q, k, w, b, rates, offsets, *kept, out), (sizes.scale, float(eps))
-    output_kernel(places, 4, tensors, (sizes.seq, sizes.sequences), floats, sizes.model, registers=_REGISTERS[1])
+    output_kernel(places, 4, tensors, (sizes.seq, sizes.sequences), floats, sizes.model)
     return out if last is None else (out, last), (*inputs, *kept)
 
 
@@ -51,7 +50,11 @@ def backward(sizes: Sizes, saved: Tensors, grads: Tensors, eps: float, d_rates: 
     """The gradients of q, k, v, w, b and the first state. That of the rates goes in `d_rates`."""
     (q, k, v, w, b, rates, offsets, first, u, memories, others), places = saved, sizes.places
     d_out, d_last, lengths = dense(grads[0]), dense(grads[1]) if len(grads) > 1 else None, (sizes.seq, sizes.sequences)
-    dy, dx, moments = torch.empty_like(u), torch.empty_like(u), u.new_empty((places, 3, sizes.span), dtype=torch.float32)
+    dy, dx, moments = (
+        torch.empty_like(u),
+        torch.empty_like(u),
+        u.new_empty((places, 3, sizes.span), dtype=torch.float32),
+    )
     errors = torch.empty_like(u), torch.empty_like(u), moments, dy
     sums = Sums([w, b], True, sizes.slots + sizes.sequences)
     errors_kernel(
@@ -61,7 +64,6 @@ def backward(sizes: Sizes, saved: Tensors, grads: Tensors, eps: float, d_rates: 
         lengths,
         (sizes.scale, float(eps)),
         sizes.model,
-        registers=_REGISTERS[2],
     )
 
     dv, d_memories, d_others = map(torch.empty_like, (v, memories, others))
@@ -69,11 +71,11 @@ def backward(sizes: Sizes, saved: Tensors, grads: Tensors, eps: float, d_rates: 
     backward_kernel(
         sizes.sequences * sizes.heads, _sweep_warps(sizes),
         (q, k, w, rates, offsets, first, *errors, d_last, *swept, d_first, sums.buffer),
-        (sizes.seq, sizes.slots), (sizes.scale,), (*sizes.model, _STAGES), registers=_REGISTERS[3],
+        (sizes.seq, sizes.slots), (sizes.scale,), (*sizes.model, _STAGES),
     )  # fmt: skip
     del errors
     dq, dk = torch.empty_like(q), torch.empty_like(k)
     tensors = q, k, rates, offsets, u, memories, others, dy, *swept, dq, dk, d_rates
-    gradients_kernel(places, 4, tensors, lengths, (sizes.scale,), sizes.model, registers=_REGISTERS[4])
+    gradients_kernel(places, 4, tensors, lengths, (sizes.scale,), sizes.model)
     dw, db = sums.finish() if places else map(torch.zeros_like, (w, b))
     return dq, dk, dv, dw, db, d_first

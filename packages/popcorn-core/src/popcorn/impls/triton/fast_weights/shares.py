@@ -1,8 +1,8 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 """Where the kernels get their shares, and leave the gradients of those.
 
-Without momentum, Rates is η in float32: M_tj is −η_t within a block, and for an earlier j minus the η that ends j's block. With
-momentum, Rates is a table for each span, with the rows of M and then those named here.
+Without momentum, Rates is η in float32: M_tj is −η_t within a block, and for an earlier j minus the η that ends
+j's block. With momentum, Rates is a table for each span, with the rows of M and then those named here.
 """
 
 import triton

@@ -27,36 +27,23 @@ from popcorn.impls.triton.fast_weights.shares import (
     OF_MOMENTUM,
     WRITTEN,
     load_row,
-    matrix_at,
+    row_at,
     store_row,
 )
 from popcorn.impls.triton.fast_weights.spans import own_span, sizes_of, span_tokens
-from popcorn.impls.triton.recurrences.tiles import product
 from popcorn.plugin import differentiable
 
 
 @triton.jit
-def _products(factors, SPAN: tl.constexpr):
-    """The product of the factors from j + 1 to t at (t, j), and from the start to t."""
-    row, col = tl.arange(0, SPAN)[:, None], tl.arange(0, SPAN)[None, :]
-    between = tl.cumprod(tl.where(row > col, factors[:, None], 1.0), 0)
-    return tl.where(row >= col, between, 0.0), tl.cumprod(factors, 0)
-
-
-@triton.jit
 def _rates(Theta, Alpha, Eta, at, inside):
-    """−2 θ, 1 − α and η."""
+    """−2 θ, 1 − α and η, and 1 where P is added to W. Rows of padding change nothing."""
     theta, alpha = tl.load(Theta + at, inside, 0.0).to(tl.float32), tl.load(Alpha + at, inside, 0.0).to(tl.float32)
-    return -2 * theta, 1 - alpha, tl.load(Eta + at, inside, 1.0).to(tl.float32)
+    return -2 * theta, 1 - alpha, tl.load(Eta + at, inside, 1.0).to(tl.float32), inside.to(tl.float32)
 
 
 @triton.jit
-def _shares(step, keep, eta, inside, SPAN: tl.constexpr):
-    """For W_t: M, a, b and the products of 1 − α. For P_t: the shares of the writes and of P, and the products of η."""
-    keeps, of_memory = _products(keep, SPAN)
-    carries, kept = _products(eta, SPAN)
-    written, adds = carries * step[None, :], tl.where(inside[None, :], keeps, 0.0)
-    return product(adds, written), of_memory, tl.sum(adds * kept[None, :], 1), keeps, written, kept, carries
+def _entry(x, t):
+    return tl.sum(tl.where(tl.arange(0, x.shape[0]) == t, x, 0.0), 0)
 
 
 @Launcher
@@ -65,58 +52,83 @@ def _shares_kernel(
     Theta, Alpha, Eta, Offsets, Table, seq, sequences,
     HEADS: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
+    """Every entry of a, b and e follows the recurrence up to its own row, and a block's shares only within it."""
     place, _, first, count = own_span(Offsets, seq, sequences, HEADS, SPAN // TILE * SIZE)
-    token, t, j = span_tokens(SIZE, TILE, SPAN), tl.arange(0, SPAN)[:, None], tl.arange(0, SPAN)[None, :]
-    step, keep, eta = _rates(Theta, Alpha, Eta, first + token * HEADS, token < count)
-    shares, of_memory, of_momentum, keeps, written, kept, carries = _shares(step, keep, eta, token < count, SPAN)
-    tl.store(matrix_at(Table, place, SPAN), shares)
-    store_row(Table, place, OF_MEMORY, of_memory)
-    store_row(Table, place, OF_MOMENTUM, of_momentum)
-    store_row(Table, place, WRITTEN, tl.sum(tl.where(t == SPAN - 1, written, 0.0), 0))
-    store_row(Table, place, KEPT, kept)
-
-    # A block's own shares, as if it began at j. The sweeps read those of W and P at its first row.
-    ends_block = t == j // TILE * TILE + TILE - 1
-    keeps_to_end = tl.sum(tl.where(ends_block, keeps, 0.0), 0)
-    adds = tl.where((t // TILE == j // TILE) & (token < count)[:, None], keeps_to_end[:, None] * carries, 0.0)
-    into_memory, into_momentum = tl.sum(adds, 0), tl.sum(tl.where(ends_block, carries, 0.0), 0)
-    store_row(Table, place, BLOCK_LAST, into_memory * step)
-    store_row(Table, place, BLOCK_WRITTEN, into_momentum * step)
-    store_row(Table, place, BLOCK_OF_MEMORY, keeps_to_end * keep)
-    store_row(Table, place, BLOCK_OF_MOMENTUM, into_memory * eta)
-    store_row(Table, place, BLOCK_KEPT, into_momentum * eta)
+    token, j, zeros = span_tokens(SIZE, TILE, SPAN), tl.arange(0, SPAN), tl.zeros((SPAN,), tl.float32)
+    steps, keeps, etas, adds = _rates(Theta, Alpha, Eta, first + token * HEADS, token < count)
+    shares, written, a, b, e = zeros, zeros, zeros + 1, zeros, zeros + 1
+    block_shares, block_written, block_a, block_b, block_e = shares, written, a, b, e
+    for t in range(SPAN):
+        keep, eta, add = _entry(keeps, t), _entry(etas, t), _entry(adds, t)
+        written = tl.where(j == t, steps, eta * written)
+        shares = keep * shares + add * written
+        store_row(Table, place, t - SPAN, shares)
+        e = tl.where(j >= t, eta * e, e)
+        a, b = tl.where(j >= t, keep * a, a), tl.where(j >= t, keep * b + add * e, b)
+        own = j // TILE == t // TILE
+        block_shares, block_written = tl.where(own, shares, block_shares), tl.where(own, written, block_written)
+        block_e = tl.where(own, eta * block_e, block_e)
+        block_a, block_b = (
+            tl.where(own, keep * block_a, block_a),
+            tl.where(own, keep * block_b + add * block_e, block_b),
+        )
+    store_row(Table, place, OF_MEMORY, a)
+    store_row(Table, place, OF_MOMENTUM, b)
+    store_row(Table, place, WRITTEN, written)
+    store_row(Table, place, KEPT, e)
+    store_row(Table, place, BLOCK_OF_MEMORY, block_a)
+    store_row(Table, place, BLOCK_OF_MOMENTUM, block_b)
+    store_row(Table, place, BLOCK_WRITTEN, block_written)
+    store_row(Table, place, BLOCK_KEPT, block_e)
+    store_row(Table, place, BLOCK_LAST, block_shares)
 
 
 @triton.jit
-def _factor_gradients(pairs, d_start, SPAN: tl.constexpr):
-    """A factor multiplies the row before its own. `pairs` has each row's gradient times each row's values."""
-    token = tl.arange(0, SPAN)
-    return tl.sum(tl.where(token[:, None] == token[None, :] + 1, pairs, 0.0), 1) + tl.where(token == 0, d_start, 0.0)
+def _before(Table, place, row, start, SPAN: tl.constexpr):
+    """One of a, b and e, as each token finds it."""
+    j = tl.arange(0, SPAN)
+    return tl.load(row_at(Table, place, row, SPAN) + j - 1, j > 0, start)
 
 
 @Launcher
 @triton.jit(do_not_specialize=["seq", "sequences"])
 def _rates_kernel(
-    Theta, Alpha, Eta, Offsets, DTable, DTheta, DAlpha, DEta, seq, sequences,
+    Theta, Alpha, Eta, Offsets, Table, DTable, DTheta, DAlpha, DEta, seq, sequences,
     HEADS: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
+    """Goes back through the rows, leaving the gradients of P's shares in DTable, and then finds those shares again."""
     place, _, first, count = own_span(Offsets, seq, sequences, HEADS, SPAN // TILE * SIZE)
-    token, t, j = span_tokens(SIZE, TILE, SPAN), tl.arange(0, SPAN)[:, None], tl.arange(0, SPAN)[None, :]
+    token, j, zeros = span_tokens(SIZE, TILE, SPAN), tl.arange(0, SPAN), tl.zeros((SPAN,), tl.float32)
     at, inside = first + token * HEADS, token < count
-    step, keep, eta = _rates(Theta, Alpha, Eta, at, inside)
-    shares, of_memory, of_momentum, keeps, written, kept, carries = _shares(step, keep, eta, inside, SPAN)
-    d_shares = product(tl.trans(keeps), tl.load(matrix_at(DTable, place, SPAN)))
-    d_memory = tl.sum(keeps * load_row(DTable, place, OF_MEMORY, SPAN)[:, None], 0)
-    d_momentum = tl.sum(keeps * load_row(DTable, place, OF_MOMENTUM, SPAN)[:, None], 0)
-    pairs = d_memory[:, None] * of_memory[None, :] + d_momentum[:, None] * of_momentum[None, :]
-    tl.store(DAlpha + at, -_factor_gradients(product(d_shares, tl.trans(shares), pairs), d_memory, SPAN), inside)
+    steps, keeps, etas, adds = _rates(Theta, Alpha, Eta, at, inside)
+    given_a, given_b = load_row(DTable, place, OF_MEMORY, SPAN), load_row(DTable, place, OF_MOMENTUM, SPAN)
+    d_shares, d_written, d_steps, d_keeps = zeros, load_row(DTable, place, WRITTEN, SPAN), zeros, zeros
+    da, db, de = zeros, zeros, zeros + tl.load(row_at(DTable, place, KEPT, SPAN) + SPAN - 1)
+    for done in tl.range(SPAN, num_stages=4):
+        t = SPAN - 1 - done
+        keep, eta, add = _entry(keeps, t), _entry(etas, t), _entry(adds, t)
+        d_shares += load_row(DTable, place, t - SPAN, SPAN)
+        earlier = tl.load(row_at(Table, place, t - 1 - SPAN, SPAN) + j, t > 0, 0.0)
+        d_written += add * d_shares
+        d_keeps, d_steps = (
+            tl.where(j == t, tl.sum(d_shares * earlier, 0), d_keeps),
+            tl.where(j == t, d_written, d_steps),
+        )
+        store_row(DTable, place, t - SPAN, d_written)
+        d_shares, d_written = keep * d_shares, eta * d_written
+        da, db = tl.where(j <= t, da + _entry(given_a, t), da), tl.where(j <= t, db + _entry(given_b, t), db)
+        de = tl.where(j <= t, de + add * db, de)
+        da, db, de = tl.where(j < t, keep * da, da), tl.where(j < t, keep * db, db), tl.where(j < t, eta * de, de)
+    d_keeps += da * _before(Table, place, OF_MEMORY, 1.0, SPAN) + db * _before(Table, place, OF_MOMENTUM, 0.0, SPAN)
+    tl.store(DAlpha + at, -d_keeps, inside)
+    tl.store(DTheta + at, -2 * d_steps, inside)
 
-    d_written = tl.where(t == SPAN - 1, load_row(DTable, place, WRITTEN, SPAN)[None, :], 0.0)
-    d_written = product(tl.trans(carries), d_written + tl.where(inside[:, None], d_shares, 0.0))
-    d_kept = tl.sum(carries * (load_row(DTable, place, KEPT, SPAN) + tl.where(inside, d_momentum, 0.0))[:, None], 0)
-    pairs = product(d_written, tl.trans(written), d_kept[:, None] * kept[None, :])
-    tl.store(DEta + at, _factor_gradients(pairs, d_kept, SPAN), inside)
-    tl.store(DTheta + at, -2 * tl.sum(tl.where(t == j, d_written, 0.0), 1), inside)
+    tl.debug_barrier()  # an entry may be read by another thread than the one that wrote it
+    written, d_etas = zeros, de * _before(Table, place, KEPT, 1.0, SPAN)
+    for t in tl.range(SPAN, num_stages=4):
+        d_etas += tl.where(j == t, tl.sum(load_row(DTable, place, t - SPAN, SPAN) * written, 0), 0.0)
+        written = tl.where(j == t, steps, _entry(etas, t) * written)
+    tl.store(DEta + at, d_etas, inside)
 
 
 def _fwd(needs: Needs, *arguments: Any) -> tuple[Any, Tensors]:
@@ -125,7 +137,7 @@ def _fwd(needs: Needs, *arguments: Any) -> tuple[Any, Tensors]:
     sizes = sizes_of(q, offsets, size, momentum=True)
     table = q.new_empty((sizes.places, sizes.span + NAMED_ROWS.value, sizes.span), dtype=torch.float32)
     lengths, model = (sizes.seq, sizes.sequences), (sizes.heads, size, sizes.tile, sizes.span)
-    _shares_kernel(sizes.places, sizes.span // 16, (*rates, offsets, table), lengths, (), model)
+    _shares_kernel(sizes.places, 1, (*rates, offsets, table), lengths, (), model)
     result, saved = forward(sizes, (q, k, v, w, b, table, offsets, first), eps, q.dtype if output_final_state else None)
     return result, (*saved, *rates)
 
@@ -136,7 +148,7 @@ def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tenso
     d_table = torch.empty_like(saved[5])
     found = backward(sizes, saved[:-3], grads, eps, d_table)
     lengths, model = (sizes.seq, sizes.sequences), (sizes.heads, size, sizes.tile, sizes.span)
-    _rates_kernel(sizes.places, sizes.span // 16, (*rates, offsets, d_table, *d_rates), lengths, (), model)
+    _rates_kernel(sizes.places, 1, (*rates, offsets, saved[5], d_table, *d_rates), lengths, (), model)
     return *found, *d_rates
 
 

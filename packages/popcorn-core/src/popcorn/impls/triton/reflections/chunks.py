@@ -152,7 +152,8 @@ def gradients_kernel(
         store_chunk(DV, lane, chunk, seq, HEADS, DIM, _group_sum(DValues, lane, chunk, seq, HEADS, GROUP, DIM, zeros))
     d_ends = _group_sum(DEnds, lane, chunk, seq, HEADS, GROUP, DIM, zeros).to(dtype)
     w = tl.load(tile_at(Normals, index, CHUNK, WIDTH))
-    d_change = tl.load(tile_at(DTree, node_at(lane, 0, chunk, levels), WIDTH, WIDTH), levels > 1, 0.0)
+    Change = tile_at(DTree, node_at(lane, 0, chunk, levels), WIDTH, WIDTH)
+    d_change = tl.load(Change, levels > 1, 0.0)
 
     # Minus the gradients of F and U, and then of the right-hand sides that N turns into them.
     d_keys, d_earlier = product(w, tl.trans(d_ends)), product(w, tl.trans(d_change))
@@ -182,7 +183,10 @@ def gradients_kernel(
     tl.store(_rates_at(DBeta, lane, chunk, seq, HEADS, CHUNK)[0], d_beta, inside)
 
     d_keys, d_lower = (d_keys * -beta).to(dtype), (d_lower * beta).to(dtype)
+    # These two tiles are read again, so that they have shared memory only while they need it.
+    d_change = tl.load(Change, levels > 1, 0.0)
     dw = -product(of_earlier, d_change, product(of_keys, d_ends, d_earlier * beta))
+    k = load_chunk(K, lane, chunk, seq, HEADS, DIM, CHUNK, WIDTH)
     dw = product(d_keys, k, product(tl.trans(d_lower), w, product(d_lower, w, dw)))
     store_chunk(DW, lane, chunk, seq, HEADS, DIM, _from_queries(Q, DAlong, lane, chunk, seq, HEADS, GROUP, DIM, dw))
     dk = product(tl.trans(d_keys), w, d_ends.to(tl.float32))

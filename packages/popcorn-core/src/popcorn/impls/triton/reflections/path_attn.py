@@ -1,5 +1,6 @@
 """The forward and backward pass of `path_attn`."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,8 @@ from popcorn.impls.triton.reflections.chunks import amounts_kernel, carry_kernel
 from popcorn.impls.triton.reflections.tree import join_kernel, split_kernel
 from popcorn.plugin import dense, differentiable
 
-_STAGES = [2, 2, 2, 4, None, None, None]
+# Stages and a cap on registers for the forward, query and key kernels, as timed on an H100.
+_NARROW, _WIDE, _FLOAT32 = [(3, 128), (3, 168), (3, 168)], [(3, None), (2, None), (2, None)], [(2, None)] * 3
 
 
 class _Sizes(NamedTuple):
@@ -27,6 +29,7 @@ class _Sizes(NamedTuple):
     side: int  # of the tiles that Δ is cut into
     lengths: tuple[int, int]
     model: tuple[int, ...]
+    settings: Sequence[tuple[int, int | None]]
 
     def tiles(self, level: int) -> int:
         return self.kv_lanes * (self.chunks >> level) * (self.width // self.side) ** 2
@@ -39,12 +42,13 @@ def _sizes_of(q: Tensor, k: Tensor) -> _Sizes:
     chunks = count_tiles(seq, chunk)
     levels, side = max(chunks - 1, 0).bit_length(), min(width, 128 // q.element_size())
     model = heads, q_heads // heads, dim, chunk, width
-    return _Sizes(batch * heads, batch * q_heads, chunks, levels, chunk, width, side, (seq, levels), model)
+    settings = _FLOAT32 if q.element_size() == 4 else _NARROW if width == 64 else _WIDE
+    return _Sizes(batch * heads, batch * q_heads, chunks, levels, chunk, width, side, (seq, levels), model, settings)
 
 
 def _fwd(needs: Needs, *arguments: Any) -> tuple[Tensor, Tensors]:
     q, k, v, w, beta, g = map(dense_if_given, arguments[:-1])
-    kv_lanes, lanes, chunks, levels, chunk, width, side, lengths, model = sizes = _sizes_of(q, k)
+    kv_lanes, lanes, chunks, levels, chunk, width, side, lengths, model, settings = sizes = _sizes_of(q, k)
     scale = float(default_scale(arguments[-1], q))
     amounts = [k.new_empty((kv_lanes, chunks, chunk, n)) for n in (width, chunk, chunk, width)]
     normals, _, of_keys, of_earlier = amounts
@@ -65,13 +69,13 @@ def _fwd(needs: Needs, *arguments: Any) -> tuple[Tensor, Tensors]:
         scores.new_empty((lanes, chunks, chunk)),
         (queries, keys, v, scores, gates),
     )
-    forward_kernel(lanes * chunks, 4, (*attended, out, lse), lengths, (scale,), model, _STAGES[0], _STAGES[4])
+    forward_kernel(lanes * chunks, 4, (*attended, out, lse), lengths, (scale,), model, *settings[0])
     return out, (q, k, w, beta, g, *amounts, out, *attended, tree, lse)
 
 
 def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tensors:
     q, k, w, beta, g, normals, inverses, of_keys, of_earlier, out, queries, keys, v, _, _, tree, lse = saved
-    kv_lanes, lanes, chunks, levels, chunk, width, side, lengths, model = sizes = _sizes_of(q, k)
+    kv_lanes, lanes, chunks, levels, chunk, width, side, lengths, model, settings = sizes = _sizes_of(q, k)
     scale, group = float(default_scale(constants[-1], q)), model[1]
     d_sums = None if g is None else lse.new_empty((lanes, q.shape[1]))
     shared = *saved[10:], dense(grads[0]), torch.empty_like(lse), d_sums
@@ -80,12 +84,12 @@ def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tenso
     )
     local = [q.new_empty((lanes, chunks, chunk, n)) for n in (chunk, chunk, width)]
     tensors: Tensors = *shared, d_queries, out, k, normals, of_keys, of_earlier, *local, dq
-    query_kernel(lanes * chunks, 4, tensors, lengths, (scale,), model, _STAGES[1], _STAGES[5])
+    query_kernel(lanes * chunks, 4, tensors, lengths, (scale,), model, *settings[1])
     d_keys = k.new_empty((lanes, *keys.shape[1:]))
-    key_kernel(lanes * chunks, 4, (*shared, d_keys, d_ends, d_values), lengths, (scale,), model, _STAGES[2], _STAGES[6])
+    key_kernel(lanes * chunks, 4, (*shared, d_keys, d_ends, d_values), lengths, (scale,), model, *settings[2])
     for level in reversed(range(levels - 1)):
         tensors, constants = (tree, queries, keys, d_queries, d_keys, d_tree), (group, chunk, width, side)
-        split_kernel(sizes.tiles(level), 4, tensors, (level, chunks, levels), (), constants, _STAGES[3])
+        split_kernel(sizes.tiles(level), 4, tensors, (level, chunks, levels), (), constants)
     dv = d_values if group == 1 else torch.empty_like(v)
     tensors = q, k, beta, normals, inverses, of_keys, of_earlier, *local, d_ends, d_values, d_tree
     gradients_kernel(kv_lanes * chunks, 4, (*tensors, dk, dv, dw, d_beta), lengths, (), model)

@@ -6,23 +6,34 @@ import triton.language as tl
 
 from popcorn._runtime.launch import Launcher
 from popcorn.impls.triton.recurrences.tiles import load_tile, product, store_tile
+from popcorn.impls.triton.ridge.prefetch import prefetch_tile
+from popcorn.impls.triton.ridge.solve import row_products
 from popcorn.impls.triton.ridge.statistics import ACROSS, BETA, FROM_START, TO_END, decays_within, gate_row, own_chunk
 
 
 @Launcher
 @triton.jit(do_not_specialize=["seq", "sequences"])
 def gradients_kernel(
-    K, V, X, Y, DOut, Gates, Offsets, DA, DB, DAcross, DFromStart, DK, DV, DG, DBeta, seq, sequences,
+    K, V, X, Y, DOut, Gates, Offsets, DA, DB, DAcross, DFromStart, Held, DK, DV, DG, DBeta, seq, sequences,
     HEADS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ):  # fmt: skip
     """Tiles of pairs have the writing token j along their rows, and the reading token t along their columns.
 
-    DA has minus the transpose of the gradient of A, which is symmetric.
+    DA has minus the transpose of the gradient of A, which is symmetric. The sums of the pairs wait in Held, as the
+    compiler would put them off to the end, and spill their terms.
     """
     dtype: tl.constexpr = K.dtype.element_ty
     place, _, first, count = own_chunk(Offsets, seq, sequences, HEADS, CHUNK)
     token, channel, rows = tl.arange(0, CHUNK), tl.arange(0, WIDTH), tl.where(count > 0, DIM, 0)
     j, t, whole = token[:, None], token[None, :], channel[None, :]
+    if PREFETCH:
+        prefetch_tile(V, first, count, HEADS, DIM, CHUNK, WIDTH)
+        prefetch_tile(X, first, count, HEADS, DIM, CHUNK, WIDTH)
+        prefetch_tile(DOut, first, count, HEADS, DIM, CHUNK, WIDTH)
+        prefetch_tile(Y, first, count, HEADS, DIM, CHUNK, WIDTH)
+        prefetch_tile(DB, place * DIM, rows, 1, DIM, WIDTH, WIDTH)
+        prefetch_tile(DA, place * DIM, rows, 1, DIM, WIDTH, WIDTH)
     k, v = load_tile(K, first, count, j, whole, HEADS, DIM), load_tile(V, first, count, j, whole, HEADS, DIM)
     beta, to_end = gate_row(Gates, place, BETA, CHUNK), gate_row(Gates, place, TO_END, CHUNK)
     reads = product(k, tl.trans(load_tile(X, first, count, j, whole, HEADS, DIM)))
@@ -30,29 +41,34 @@ def gradients_kernel(
     errors = product(v, tl.trans(d_out))
     errors -= product(k, tl.trans(load_tile(Y, first, count, j, whole, HEADS, DIM)))
     errors *= tl.trans(decays_within(Gates, place, dtype, CHUNK))
-    d_beta = tl.sum(errors * reads, 1)
+    Own = Held + place * (3 * CHUNK) + token
+    tl.store(Own, tl.sum(errors * reads, 1))
     # A gate bears on the pairs with j < it ≤ t. Those of a token with itself would cancel, so they are left out.
     pairs = tl.where(j < t, errors * reads * beta[:, None], 0.0)
-    d_sums = tl.sum(pairs, 0) - tl.sum(pairs, 1)
-    d_sums += tl.load(DFromStart + place * CHUNK + token) * gate_row(Gates, place, FROM_START, CHUNK)
+    tl.store(Own + CHUNK, tl.sum(pairs, 0))
+    tl.store(Own + 2 * CHUNK, tl.sum(pairs, 1))
     reads = (reads * tl.trans(decays_within(Gates, place, dtype, CHUNK)) * beta[:, None]).to(dtype)
     errors = (errors * beta[:, None]).to(dtype)
 
     written = (beta * to_end)[:, None]
     db = load_tile(DB, place * DIM, rows, channel[:, None], whole, 1, DIM)
     store_tile(DV, first, count, j, whole, HEADS, DIM, product(reads, d_out, product(k, db) * written))
-    # Until the last product, `total` is minus the gradient of k.
-    total = -product(v, tl.trans(db))
+    through_b = product(v, tl.trans(db))
+    d_written = row_products(through_b, k)
+    # Until the last product, `total` is minus the gradient of k. A's part comes twice, once for each of its k.
     da = load_tile(DA, place * DIM, rows, channel[:, None], whole, 1, DIM)
-    total = product(k, tl.trans(da), total)
-    d_written = -tl.sum(total * load_tile(K, first, count, j, whole, HEADS, DIM), 1) * to_end
-    total = product(k, da) * written + total * written
+    total = product(k, da, product(k, tl.trans(da), -through_b))
+    d_written = (d_written - row_products(total, k)) * (0.5 * to_end)
+    total *= written
     total = product(reads, load_tile(Y, first, count, j, whole, HEADS, DIM), total)
     dk = product(errors, load_tile(X, first, count, j, whole, HEADS, DIM), -total)
     store_tile(DK, first, count, j, whole, HEADS, DIM, dk)
 
+    tl.debug_barrier()  # other threads wrote Held
+    d_sums = tl.load(DFromStart + place * CHUNK + token) * gate_row(Gates, place, FROM_START, CHUNK)
+    d_sums += tl.load(Own + CHUNK) - tl.load(Own + 2 * CHUNK)
     d_across = tl.sum(tl.load(DAcross + place * PARTS + tl.arange(0, PARTS), count > 0, 0.0), 0)
     dg = tl.sum(tl.where(t >= j, d_sums[None, :], (d_written * beta)[None, :]), 1)
     dg += d_across * gate_row(Gates, place, ACROSS, CHUNK)
     tl.store(DG + first + token * HEADS, dg, token < count)
-    tl.store(DBeta + first + token * HEADS, d_beta + d_written, token < count)
+    tl.store(DBeta + first + token * HEADS, tl.load(Own) + d_written, token < count)

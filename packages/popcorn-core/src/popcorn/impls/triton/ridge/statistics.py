@@ -1,5 +1,10 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""A and B at the start of each chunk, and the gradients of those at its end."""
+"""A and B at the start of each chunk, and the gradients of those at its end.
+
+The solve gets A and the keys with each channel divided by √λ. The ridge is then the identity, and all eigenvalues are 1
+but those of the recent keys. Both are also divided by a peak, which brings them into the range of float16: the 8 bits
+of bfloat16 would not do for long keys.
+"""
 
 import triton
 import triton.language as tl
@@ -9,9 +14,9 @@ from popcorn.impls.triton.common.accumulators import transposed_sums
 from popcorn.impls.triton.recurrences.decay import HEAD_ROWS, pair_decays, sum_head_gates
 from popcorn.impls.triton.recurrences.tiles import find_chunk, find_sequence, load_tile, product, store_tile
 
-# A chunk's rows in Gates: those of `sum_head_gates`, then β.
-FROM_START, TO_END, _COARSE, _FINE, ACROSS, BETA = map(tl.constexpr, range(HEAD_ROWS.value + 1))
-GATE_ROWS = tl.constexpr(BETA.value + 1)
+# A chunk's rows in Gates: those of `sum_head_gates`, β, the two peaks, and the most that the chunk adds to that of A.
+GATE_ROWS = tl.constexpr(HEAD_ROWS.value + 4)
+FROM_START, TO_END, _COARSE, _FINE, ACROSS, BETA, KEY_PEAK, A_PEAK, _GROWTH = map(tl.constexpr, range(GATE_ROWS.value))
 
 
 @triton.jit
@@ -34,19 +39,42 @@ def decays_within(Gates, place, dtype: tl.constexpr, CHUNK: tl.constexpr):
     return tl.where(tl.arange(0, CHUNK)[:, None] >= tl.arange(0, CHUNK)[None, :], decays, 0.0)
 
 
+@triton.jit
+def _roots(Lamb, head, channel, DIM: tl.constexpr):
+    return tl.rsqrt(tl.load(Lamb + head * DIM + channel, channel < DIM, 1.0).to(tl.float32))
+
+
 @Launcher
 @triton.jit(do_not_specialize=["seq", "sequences"])
-def gates_kernel(G, Beta, Offsets, Gates, seq, sequences, HEADS: tl.constexpr, CHUNK: tl.constexpr):
-    place, _, first, count = own_chunk(Offsets, seq, sequences, HEADS, CHUNK)
-    token, Own = tl.arange(0, CHUNK), Gates + place * (GATE_ROWS * CHUNK)
+def prepare_kernel(
+    K, G, Beta, Lamb, Offsets, Gates, Keys, Roots, seq, sequences,
+    HEADS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """Fills Gates, in which the sweep then sets A_PEAK, and scales the keys. Roots gets each head's 1 / √λ and √λ."""
+    place, head, first, count = own_chunk(Offsets, seq, sequences, HEADS, CHUNK)
+    token, channel, Own = tl.arange(0, CHUNK), tl.arange(0, WIDTH), Gates + place * (GATE_ROWS * CHUNK)
+    roots = _roots(Lamb, head, channel, DIM)
+    keys = load_tile(K, first, count, token[:, None], channel[None, :], HEADS, DIM) * roots[None, :]
+    beta = tl.load(Beta + first + token * HEADS, token < count, 0.0).to(tl.float32)
     sum_head_gates(tl.load(G + first + token * HEADS, token < count, 0.0), Own, CHUNK)
-    tl.store(Own + BETA * CHUNK + token, tl.load(Beta + first + token * HEADS, token < count, 0.0).to(tl.float32))
+    # As a power of two, the peak does not let later keys bear on the rounding of earlier ones.
+    peak = tl.exp2(tl.ceil(tl.log2(tl.maximum(tl.max(tl.abs(keys)), 2.0**-12))))
+    tl.store(Keys + (place * CHUNK + token[:, None]) * WIDTH + channel[None, :], keys * (1 / peak))
+    tl.store(Own + BETA * CHUNK + token, beta)
+    tl.store(Own + KEY_PEAK * CHUNK + token, peak)
+    tl.store(Own + A_PEAK * CHUNK + token, 0.0)
+    if place < HEADS:
+        tl.store(Roots + 2 * head * WIDTH + channel, roots)
+        tl.store(Roots + (2 * head + 1) * WIDTH + channel, 1 / roots)
+    tl.debug_barrier()  # other threads wrote the decays
+    written = beta * gate_row(Gates, place, TO_END, CHUNK)
+    tl.store(Own + _GROWTH * CHUNK + token, tl.sum(tl.max(keys * keys, 1) * tl.abs(written), 0))
 
 
 @Launcher
 @triton.jit(do_not_specialize=["seq"])
 def sweep_kernel(
-    Left, RightA, RightB, Gates, Offsets, Entering, Leaving, KeptA, KeptB, A, B, DAcross, seq,
+    Left, RightA, RightB, Lamb, Gates, Offsets, Entering, Leaving, KeptA, KeptB, A, B, DAcross, seq,
     HEADS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
     COLS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
@@ -65,14 +93,22 @@ def sweep_kernel(
     rows, cols = row[:, None], col[None, :]
     a_rows, a_cols, sign = cols if BACKWARD else rows, rows if BACKWARD else cols, -1.0 if BACKWARD else 1.0
     a, b = tl.zeros((ROWS, COLS), tl.float32), tl.zeros((ROWS, COLS), tl.float32)
+    head, peak = owner % HEADS, tl.zeros((ROWS, 1), tl.float32)
+    scales = _roots(Lamb, head, rows, DIM) * _roots(Lamb, head, cols, DIM)
+    scales = 1 / scales if BACKWARD else scales
     if Entering is not None:
         a = load_tile(Entering, own, DIM, a_rows, a_cols, 2, DIM).to(tl.float32) * sign
         b = load_tile(Entering, own + 1, DIM, rows, cols, 2, DIM).to(tl.float32)
+        if not BACKWARD:
+            channel = tl.arange(0, WIDTH)
+            diagonal = tl.load(Entering + own * DIM + channel * (2 * DIM + 1), channel < DIM, 0.0).to(tl.float32)
+            roots = _roots(Lamb, head, channel, DIM)
+            peak += tl.max(diagonal * roots * roots, 0)
     chunks = tl.cdiv(length, CHUNK)
     for step in tl.range(chunks, num_stages=STAGES):
         chunk = chunks - 1 - step if BACKWARD else step
-        first, count = (start + chunk * CHUNK) * HEADS + owner % HEADS, length - chunk * CHUNK
-        place = (first_slot + chunk) * HEADS + owner % HEADS
+        first, count = (start + chunk * CHUNK) * HEADS + head, length - chunk * CHUNK
+        place = (first_slot + chunk) * HEADS + head
         left = load_tile(Left, first, count, token, row[None, :], HEADS, DIM)
         right_a = load_tile(RightA, first, count, token, cols, HEADS, DIM)
         right_b = load_tile(RightB, first, count, token, cols, HEADS, DIM)
@@ -80,17 +116,23 @@ def sweep_kernel(
             weights = gate_row(Gates, place, FROM_START, CHUNK)
         else:
             weights = gate_row(Gates, place, TO_END, CHUNK) * gate_row(Gates, place, BETA, CHUNK)
-        across = tl.load(Gates + (place * GATE_ROWS + ACROSS) * CHUNK + tl.arange(0, ROWS) % CHUNK)[:, None]
-        store_tile(KeptA, place * DIM, DIM, rows, cols, 1, DIM, a)
+        Own = Gates + place * (GATE_ROWS * CHUNK) + tl.arange(0, ROWS) % CHUNK
+        across = tl.load(Own + ACROSS * CHUNK)[:, None]
         store_tile(KeptB, place * DIM, DIM, rows, cols, 1, DIM, b)
         if BACKWARD:
             d_across = b * load_tile(B, place * DIM, DIM, rows, cols, 1, DIM)
-            d_across -= a * load_tile(A, place * DIM, DIM, rows, cols, 1, DIM)
-            tl.store(DAcross + (place * ALONG + tile % ALONG) * WIDTH + row, tl.sum(d_across, 1))
+            kept = load_tile(A, place * DIM, DIM, rows, cols, 1, DIM) * scales * tl.load(Own + A_PEAK * CHUNK)[:, None]
+            tl.store(DAcross + (place * ALONG + tile % ALONG) * WIDTH + row, tl.sum(d_across - a * kept, 1))
+            store_tile(KeptA, place * DIM, DIM, rows, cols, 1, DIM, a)
+        else:
+            peak = tl.maximum(peak, 1e-30)
+            store_tile(KeptA, place * DIM, DIM, rows, cols, 1, DIM, a * (1 / peak) * scales)
+            tl.store((Own + A_PEAK * CHUNK)[:, None], peak, (tile == 0) & (rows < CHUNK))
+            peak = peak * across + tl.load(Own + _GROWTH * CHUNK)[:, None]
         weighted = transposed_sums(left) * weights[None, :]
         rounded = weighted.to(left.dtype)
         a, b = product(rounded, right_a, a * across), product(rounded, right_b, b * across)
-        if KeptA.dtype.element_ty != left.dtype:
+        if left.dtype != tl.float32 and not BACKWARD:
             # The solve magnifies the errors of A by up to its condition number, so this adds back the rounding.
             a = product((weighted - rounded).to(left.dtype), right_a, a)
     if Leaving is not None:

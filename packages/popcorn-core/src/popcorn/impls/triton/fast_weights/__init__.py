@@ -11,23 +11,21 @@ linear in x_t, so `sweeps` finds it, and the gradient of x, block by block. All 
 `readout` and `gradients` take for all spans at once.
 """
 
+import torch
+
 from popcorn.impls.triton._backend import family
 from popcorn.plugin import Rule
 
+
+def _fits(size: int, dtype: torch.dtype) -> bool:
+    return size <= (64 if dtype == torch.bfloat16 else 32)
+
+
 _STATE = Rule("holds a head's state in registers, so takes head_dim up to 128", lambda head_dim: head_dim <= 128)
+_BLOCK = "holds a block in shared memory, so takes {} up to 64 in bfloat16, and otherwise up to 32"
+_CHUNK = Rule(_BLOCK.format("chunk_size"), lambda chunk_size, dtype: _fits(chunk_size, dtype))
+_MINI_BATCH = Rule(_BLOCK.format("mini_batch_size"), lambda mini_batch_size, dtype: _fits(mini_batch_size, dtype))
 
 add = family(__name__)
-add(
-    "titans_linear",
-    "titans",
-    _STATE,
-    Rule("holds a chunk in registers, so takes chunk_size up to 64", lambda chunk_size: chunk_size <= 64),
-)
-add(
-    "ttt",
-    "ttt",
-    _STATE,
-    Rule(
-        "holds a block in registers, so takes mini_batch_size up to 64", lambda mini_batch_size: mini_batch_size <= 64
-    ),
-)
+add("titans_linear", "titans", _STATE, _CHUNK)
+add("ttt", "ttt", _STATE, _MINI_BATCH)

@@ -132,8 +132,8 @@ def _rates_kernel(
 
 
 def _fwd(needs: Needs, *arguments: Any) -> tuple[Any, Tensors]:
-    *tensors, eps, size, output_final_state = arguments
-    q, k, v, w, b, first, *rates, offsets = map(dense_if_given, tensors)
+    tensors: Tensors = tuple(map(dense_if_given, arguments[:-3]))
+    (q, k, v, w, b, first, *rates, offsets), (eps, size, output_final_state) = tensors, arguments[-3:]
     sizes = sizes_of(q, offsets, size, momentum=True)
     table = q.new_empty((sizes.places, sizes.span + NAMED_ROWS.value, sizes.span), dtype=torch.float32)
     lengths, model = (sizes.seq, sizes.sequences), (sizes.heads, size, sizes.tile, sizes.span)

@@ -12,8 +12,8 @@ from popcorn.plugin import differentiable
 
 
 def _fwd(needs: Needs, *arguments: Any) -> tuple[Any, Tensors]:
-    *tensors, eps, size, output_final_state = arguments
-    q, k, v, w, b, first, eta, offsets = map(dense_if_given, tensors)
+    tensors: Tensors = tuple(map(dense_if_given, arguments[:-3]))
+    (q, k, v, w, b, first, eta, offsets), (eps, size, output_final_state) = tensors, arguments[-3:]
     inputs = q, k, v, w, b, eta.float(), offsets, first  # a loop prefetches no single 16-bit numbers
     sizes = sizes_of(q, offsets, size, momentum=False)
     result, saved = forward(sizes, inputs, eps, torch.float32 if output_final_state else None)

@@ -47,7 +47,8 @@ def _sizes_of(q: Tensor, k: Tensor) -> _Sizes:
 
 
 def _fwd(needs: Needs, *arguments: Any) -> tuple[Tensor, Tensors]:
-    q, k, v, w, beta, g = map(dense_if_given, arguments[:-1])
+    given: Tensors = tuple(map(dense_if_given, arguments[:-1]))
+    q, k, v, w, beta, g = given
     kv_lanes, lanes, chunks, levels, chunk, width, side, lengths, model, settings = sizes = _sizes_of(q, k)
     scale = float(default_scale(arguments[-1], q))
     amounts = [k.new_empty((kv_lanes, chunks, chunk, n)) for n in (width, chunk, chunk, width)]

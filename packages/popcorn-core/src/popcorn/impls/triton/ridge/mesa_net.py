@@ -51,8 +51,8 @@ def _sizes_of(k: Tensor, offsets: Tensor | None) -> _Sizes:
 
 
 def _fwd(needs: Needs, *arguments: Any) -> tuple[Any, Tensors]:
-    *tensors, output_final_state = arguments
-    q, k, v, g, beta, lamb, first, offsets = map(dense_if_given, tensors)
+    tensors: Tensors = tuple(map(dense_if_given, arguments[:-1]))
+    (q, k, v, g, beta, lamb, first, offsets), output_final_state = tensors, arguments[-1]
     _, sequences, slots, heads, dim, chunk, width = sizes = _sizes_of(k, offsets)
     gates = k.new_empty((slots, heads, GATE_ROWS.value, chunk), dtype=torch.float32)
     keys = k.new_empty((slots, heads, chunk, width), dtype=torch.float16 if k.element_size() == 2 else k.dtype)

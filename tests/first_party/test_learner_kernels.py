@@ -34,7 +34,7 @@ def test_kernels_pass_in_the_interpreter():
 
 
 def test_kernels_compile_for_hopper_without_a_race(tmp_path):
-    ttt = "ttt@batch=1,seq=64,heads=2,head_dim=64,mini_batch_size=16,q+k+v+w+b+eta=bf16,grad"
+    ttt = "ttt@batch=1,seq=64,heads=2,head_dim=64,mini_batch_size=64,q+k+v+w+b+eta=bf16,grad"
     mesa_net = "mesa_net@batch=1,seq=128,heads=2,key_dim=64,q+k+v+beta+lamb=bf16,g=fp32"
     run("compile", f"--dump={tmp_path}", ttt, mesa_net)
     kernels = {path.name: path.read_text() for path in tmp_path.glob("*/*.ttgir")}

@@ -9,6 +9,7 @@ more solve gives y_t, the gradient of q_t, and that of M_t is −y_t x_tᵀ. `st
 gradients, from chunk to chunk, and `gradients` finds the rest for all chunks at once.
 """
 
+from popcorn._records.record import installed_version
 from popcorn.impls.triton._backend import family
 from popcorn.plugin import Rule
 
@@ -17,4 +18,11 @@ add(
     "mesa_net",
     "mesa_net",
     Rule("holds a chunk's systems in registers, so takes key_dim up to 128", lambda key_dim: key_dim <= 128),
+    Rule(
+        "needs a Triton after 3.6 for 16-bit gradients on data-centre Blackwell",
+        lambda arch, dtype, grad: (
+            not (arch.startswith("sm_10") and dtype.itemsize == 2 and grad)
+            or not str(installed_version("triton")).startswith("3.6.")
+        ),
+    ),
 )

@@ -6,7 +6,6 @@ import triton.language as tl
 
 from popcorn._runtime.launch import Launcher
 from popcorn.impls.triton.recurrences.tiles import load_tile, product, store_tile
-from popcorn.impls.triton.ridge.prefetch import prefetch_tile
 from popcorn.impls.triton.ridge.solve import row_products
 from popcorn.impls.triton.ridge.statistics import ACROSS, BETA, FROM_START, TO_END, decays_within, gate_row, own_chunk
 
@@ -16,7 +15,6 @@ from popcorn.impls.triton.ridge.statistics import ACROSS, BETA, FROM_START, TO_E
 def gradients_kernel(
     K, V, X, Y, DOut, Gates, Offsets, DA, DB, DAcross, DFromStart, Held, DK, DV, DG, DBeta, seq, sequences,
     HEADS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr,
-    PREFETCH: tl.constexpr,
 ):  # fmt: skip
     """Tiles of pairs have the writing token j along their rows, and the reading token t along their columns.
 
@@ -27,13 +25,6 @@ def gradients_kernel(
     place, _, first, count = own_chunk(Offsets, seq, sequences, HEADS, CHUNK)
     token, channel, rows = tl.arange(0, CHUNK), tl.arange(0, WIDTH), tl.where(count > 0, DIM, 0)
     j, t, whole = token[:, None], token[None, :], channel[None, :]
-    if PREFETCH:
-        prefetch_tile(V, first, count, HEADS, DIM, CHUNK, WIDTH)
-        prefetch_tile(X, first, count, HEADS, DIM, CHUNK, WIDTH)
-        prefetch_tile(DOut, first, count, HEADS, DIM, CHUNK, WIDTH)
-        prefetch_tile(Y, first, count, HEADS, DIM, CHUNK, WIDTH)
-        prefetch_tile(DB, place * DIM, rows, 1, DIM, WIDTH, WIDTH)
-        prefetch_tile(DA, place * DIM, rows, 1, DIM, WIDTH, WIDTH)
     k, v = load_tile(K, first, count, j, whole, HEADS, DIM), load_tile(V, first, count, j, whole, HEADS, DIM)
     beta, to_end = gate_row(Gates, place, BETA, CHUNK), gate_row(Gates, place, TO_END, CHUNK)
     reads = product(k, tl.trans(load_tile(X, first, count, j, whole, HEADS, DIM)))

@@ -15,7 +15,6 @@ from popcorn.impls.triton.ridge.statistics import GATE_ROWS, prepare_kernel, swe
 from popcorn.plugin import differentiable
 
 _STAGES = 3
-_PREFETCH = True
 
 
 class _Sizes(NamedTuple):
@@ -63,7 +62,7 @@ def _fwd(needs: Needs, *arguments: Any) -> tuple[Any, Tensors]:
     sizes.sweep((k, k, v, lamb, gates, offsets, first, last, a, b, None, None, None))
     x, out = torch.empty_like(q) if any(needs) else None, torch.empty_like(q)
     solved = v, keys, roots, gates, offsets, a, b, x
-    sizes.launch(forward_kernel, (q, *solved, out), _PREFETCH)
+    sizes.launch(forward_kernel, (q, *solved, out))
     return out if last is None else (out, last), (g, beta, lamb, first, k, *solved)
 
 
@@ -73,13 +72,13 @@ def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tenso
     _, _, slots, heads, _, chunk, width = sizes = _sizes_of(k, offsets)
     y, dk, dv, dg, d_beta, da, db = map(torch.empty_like, (x, k, v, g, beta, b, b))
     d_from_start, d_lambs = gates.new_empty((slots, heads, chunk)), Sums([lamb], True, slots)
-    sizes.launch(backward_kernel, (d_out, *saved[4:], y, d_from_start, *d_lambs.grads, d_lambs.buffer), _PREFETCH)
+    sizes.launch(backward_kernel, (d_out, *saved[4:], y, d_from_start, *d_lambs.grads, d_lambs.buffer))
     d_first, parts = None if first is None else torch.empty_like(first), width // sizes.tile[1] * width
     d_across = gates.new_empty((slots, heads, parts))
     sizes.sweep((x, y, d_out, lamb, gates, offsets, d_last, d_first, da, db, a, b, d_across))
     held = gates.new_empty((slots, heads, 3, chunk))
     tensors = k, v, x, y, d_out, gates, offsets, da, db, d_across, d_from_start, held, dk, dv, dg, d_beta
-    sizes.launch(gradients_kernel, tensors, parts, _PREFETCH)
+    sizes.launch(gradients_kernel, tensors, parts)
     return y, dk, dv, dg, d_beta, d_lambs.finish()[0] if slots else torch.zeros_like(lamb), d_first
 
 

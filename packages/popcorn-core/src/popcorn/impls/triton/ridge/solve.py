@@ -7,7 +7,6 @@ import triton.language as tl
 from popcorn._runtime.launch import Launcher
 from popcorn.impls.triton.common.tiles import put_share
 from popcorn.impls.triton.recurrences.tiles import bounded_operand, load_tile, product, store_tile
-from popcorn.impls.triton.ridge.prefetch import prefetch_tile
 from popcorn.impls.triton.ridge.statistics import A_PEAK, BETA, FROM_START, KEY_PEAK, decays_within, gate_row, own_chunk
 
 _SPREAD = tl.constexpr(1024.0)  # a solution is no longer than its right-hand side, and may be far shorter
@@ -81,21 +80,15 @@ def _solve(rhs, a, keys, weights, Gates, place, dtype: tl.constexpr, DIM: tl.con
 @triton.jit(do_not_specialize=["seq", "sequences"])
 def forward_kernel(
     Q, V, Keys, Roots, Gates, Offsets, A, B, X, Out, seq, sequences,
-    HEADS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, WIDTH: tl.constexpr, PREFETCH: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """X may be None."""
     dtype: tl.constexpr = Q.dtype.element_ty
     place, head, first, count = own_chunk(Offsets, seq, sequences, HEADS, CHUNK)
     token, channel, rows = tl.arange(0, CHUNK)[:, None], tl.arange(0, WIDTH), tl.where(count > 0, DIM, 0)
-    if PREFETCH:
-        prefetch_tile(Q, first, count, HEADS, DIM, CHUNK, WIDTH)
-        prefetch_tile(Keys, place * CHUNK, count, 1, WIDTH, CHUNK, WIDTH)
     a = load_tile(A, place * DIM, rows, channel[:, None], channel[None, :], 1, DIM)
     keys = load_tile(Keys, place * CHUNK, CHUNK, token, channel[None, :], 1, WIDTH)
     rhs = load_tile(Q, first, count, token, channel[None, :], HEADS, DIM) * _load_roots(Roots, 2 * head, WIDTH)
-    if PREFETCH:
-        prefetch_tile(B, place * DIM, rows, 1, DIM, WIDTH, WIDTH)
-        prefetch_tile(V, first, count, HEADS, DIM, CHUNK, WIDTH)
     weights = decays_within(Gates, place, dtype, CHUNK) * gate_row(Gates, place, BETA, CHUNK)[None, :]
     scaled, factors = _solve(rhs, tl.trans(a), keys, weights, Gates, place, dtype, DIM)
     reads = (
@@ -116,19 +109,12 @@ def forward_kernel(
 @triton.jit(do_not_specialize=["seq", "sequences"])
 def backward_kernel(
     DOut, K, V, Keys, Roots, Gates, Offsets, A, B, X, Y, DFromStart, DLamb, DLambs, seq, sequences,
-    HEADS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, WIDTH: tl.constexpr, PREFETCH: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """Finds y, the gradient of γ, and the chunk's share of that of λ."""
     dtype: tl.constexpr = K.dtype.element_ty
     place, head, first, count = own_chunk(Offsets, seq, sequences, HEADS, CHUNK)
     token, channel, rows = tl.arange(0, CHUNK)[:, None], tl.arange(0, WIDTH), tl.where(count > 0, DIM, 0)
-    if PREFETCH:
-        prefetch_tile(B, place * DIM, rows, 1, DIM, WIDTH, WIDTH)
-        prefetch_tile(X, first, count, HEADS, DIM, CHUNK, WIDTH)
-        prefetch_tile(V, first, count, HEADS, DIM, CHUNK, WIDTH)
-        prefetch_tile(K, first, count, HEADS, DIM, CHUNK, WIDTH)
-        prefetch_tile(A, place * DIM, rows, 1, DIM, WIDTH, WIDTH)
-        prefetch_tile(Keys, place * CHUNK, count, 1, WIDTH, CHUNK, WIDTH)
     d_out = load_tile(DOut, first, count, token, channel[None, :], HEADS, DIM)
     dx = product(d_out, tl.trans(load_tile(B, place * DIM, rows, channel[:, None], channel[None, :], 1, DIM)))
     d_from_start = row_products(dx, load_tile(X, first, count, token, channel[None, :], HEADS, DIM))

@@ -37,6 +37,10 @@ SANITIZER = "compute-sanitizer", "--kernel-name-exclude", "kns=2at6native", "--e
 # cuda-bindings asks the driver for every function that it knows, and an older driver refuses some.
 SANITIZER += "--report-api-errors", "no"
 _STEP = "q_heads=6, kv_heads=2, head_dim=128, value_dim=64, q+k+v=bf16, causal=True"
+_EXPERTS = (
+    "tokens=701, top_k=3, experts=5, hidden=200, intermediate=328, expert_indices=int64, "
+    "x+routing_weights+gate_up_weight+down_weight=bf16, grad"
+)
 # For kernels that take no gradient, or that work differently at other sizes than the odd ones.
 FURTHER = {
     "gla": ["batch=2, seq=1001, heads=3, key_dim=128, value_dim=128, q+k+v+g=fp16, grad"],
@@ -49,6 +53,13 @@ FURTHER = {
         f"batch=131, seq=1, kv_seq=37, {_STEP}",
         f"batch=97, seq=5, kv_seq=1001, window=700, {_STEP}, kv_ends=int64, sinks=fp32, return_lse=True",
     ],
+    "clamped_moe": [f"{_EXPERTS}, gate_up_bias+down_bias=bf16"],
+    "grouped_matmul": ["tokens=1501, groups=5, inner=200, cols=328, x+weight=bf16, offsets=int64, grad"],
+    "moe": [_EXPERTS],
+    "qwen2vl_mrope": [
+        "batch=3, seq=37, q_heads=5, kv_heads=2, head_dim=48, mrope_section=3:2:19, q+k+cos+sin=bf16, grad"
+    ],
+    "softmax": ["rows=3, hidden=40008, x=bf16, grad"],
 }
 
 

@@ -21,6 +21,7 @@ STAND_INS = {
     "warp_ptx.cuh": "warps_on_cpu.h",
     "streaming_ptx.cuh": "streaming_on_cpu.h",
     "fragment_ptx.cuh": "fragments_on_cpu.h",
+    "grouped_ptx.cuh": "grouped_on_cpu.h",
 }
 GPUS = {
     "sm_80": SimpleNamespace(major=8, shared_memory_per_block_optin=163 * 1024),
@@ -79,7 +80,7 @@ class Launch:
         stores = [tensor.untyped_storage() for tensor in tensors if tensor is not None and tensor.numel()]
         ends = [end for store in stores for end in (store.data_ptr(), store.data_ptr() + store.nbytes())]
         ends = ends or [1, 2**63]  # pointers inside a structure come with no tensors to bound them
-        together = blocks if self.early else self.cluster  # attention's blocks wait for each other
+        together = blocks if self.early and blocks <= 16 else self.cluster  # attention's blocks wait for each other
         sizes, extents = (blocks, self.threads, self.shared, together), (ctypes.c_void_p * (len(ends) + 2))(*ends)
         fault = _compiled(self.kernel, self.variant, self.arch)(*sizes, table, extents)
         assert not fault, fault

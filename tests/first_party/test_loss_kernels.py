@@ -16,6 +16,7 @@ WIDE = [
     "logsumexp@batch=1, seq=2, hidden=70001, x=fp32, scale=-0.5, grad",
     "softmax@rows=2, hidden=70001, x=fp32, grad",
     "softmax@rows=3, hidden=40003, x=fp16, grad",
+    "softmax:split@rows=2, hidden=16400, x=fp16, grad",
     "sparsemax@rows=2, hidden=40003, x=fp32, grad",
     "jsd@tokens=3, vocab=20001, log_p+log_q=fp32, grad",
     "linear_cross_entropy@tokens=3, hidden=5, vocab=40003, x+weight=fp32, labels=int64, grad",

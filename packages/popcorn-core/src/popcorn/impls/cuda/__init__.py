@@ -75,6 +75,35 @@ _DECODING = (
     Rule("takes no float64 sinks", lambda sinks: sinks != torch.float64),
     _FILLED,
 )
+_GROUPED = _HOPPER, _HALF, _FILLED
+_GROUPED_MATMUL = (
+    Rule("needs inner and cols divisible by 8", lambda inner, cols: inner % 8 == cols % 8 == 0),
+    Rule(_MAPS, lambda tokens, groups, inner, cols: _maps(tokens, inner, cols) and _maps(groups * inner, cols)),
+    Rule(
+        "numbers rows and groups in 32 bits, so takes up to 2**28", lambda tokens, groups: max(tokens, groups) <= 2**28
+    ),
+)
+_EXPERTS = (
+    Rule("gives each expert a thread of one block, so takes up to 1024", lambda experts: experts <= 1024),
+    Rule(
+        "needs hidden and intermediate divisible by 8", lambda hidden, intermediate: hidden % 8 == intermediate % 8 == 0
+    ),
+    Rule(_MAPS, lambda tokens, top_k, hidden, intermediate: _maps(tokens * top_k, hidden, 2 * intermediate)),
+    Rule(_MAPS, lambda experts, hidden, intermediate: _maps(experts * hidden, 2 * intermediate)),
+    Rule("takes no float64 routing weights", lambda routing_weights: routing_weights != torch.float64),
+)
+_BIASES = Rule(
+    "takes no float64 biases", lambda gate_up_bias, down_bias: torch.float64 not in (gate_up_bias, down_bias)
+)
+_MROPE = (
+    _FILLED,
+    Rule("needs tables in the dtype of q", lambda dtype, cos, sin: dtype == cos == sin),
+    Rule("needs head_dim divisible by 16", lambda head_dim: head_dim % 16 == 0),
+    Rule(
+        "numbers blocks in 32 bits, so takes up to 2**34 elements",
+        lambda batch, seq, q_heads, kv_heads, head_dim: batch * seq * (q_heads + kv_heads) * head_dim <= 2**34,
+    ),
+)
 _RECURRENCE = (
     _HOPPER,
     _HALF,
@@ -136,15 +165,19 @@ POPCORN_CUDA.add("attn", f"{__name__}.decoding:attn", *_DECODING, form="decoding
 _add("attn", "attention", *_ATTENTION, *_ROWS, checks_indices=True)
 _add("attn_update", "attention_update", *_UPDATE)
 _add("attn_varlen", "attention", *_ATTENTION, *_PACKED, checks_indices=True)
+_add("clamped_moe", "experts", *_GROUPED, *_EXPERTS, _BIASES, checks_indices=True)
 _add("cross_entropy", "cross_entropy", Rule(_SHORT, lambda vocab: vocab <= 2**30))
 _add("delta_rule", "recurrence", *_RECURRENCE, _KEYS, _VALUE_HEADS)
 _add("gated_delta_rule", "recurrence", *_RECURRENCE, _KEYS, _VALUE_HEADS)
 _add("gla", "channel_recurrences", *_CHANNELS, Rule(_GATES, lambda batch, seq, heads: _fit(batch * seq, heads)))
+_add("grouped_matmul", "grouped_matmul", *_GROUPED, *_GROUPED_MATMUL, checks_indices=True)
 _add("kda", "channel_recurrences", *_CHANNELS, Rule(_GATES, lambda batch, seq, v_heads: _fit(batch * seq, v_heads)))
 _add("layer_norm", "norms", _HELD)
 _add("lightning_attn", "recurrence", *_RECURRENCE, _KEYS, _HEADS)
 _add("linear_add", "row_product", *_ONE_ROW)
 _add("mamba2_scan", "recurrence", *_RECURRENCE, *_MAMBA)
+_add("moe", "experts", *_GROUPED, *_EXPERTS, checks_indices=True)
+_add("qwen2vl_mrope", "mrope", *_MROPE)
 _add("retention", "recurrence", *_RECURRENCE, _KEYS, _HEADS)
 _add("rms_norm", "norms", _HELD)
 _add("rms_norm_glu", "row_product", *_ONE_ROW, _GAIN)

@@ -67,10 +67,10 @@ def test_mamba_passes_on_a_cpu(examine, override, capfd):  # noqa: F811
 
 
 @needs_compiler
-@pytest.mark.parametrize("resets", [[], [75, 150]])
-def test_pieces_join_exactly_whatever_is_forgotten(resets, monkeypatch, override, capfd):
+@pytest.mark.parametrize(("resets", "backward_limit"), [([], 0), ([75, 150], 0), ([], 9)])
+def test_pieces_join_exactly_whatever_is_forgotten(resets, backward_limit, monkeypatch, override, capfd):
     cuda_on_cpu.pretend(monkeypatch, "sm_90", InTurn)
-    override("_cuts", recurrence._Cuts(2, 0, 0))
+    override("_cuts", recurrence._Cuts(2, 0, backward_limit))
     override("_run", 4)
     tensors, offsets = slow_to_forget(295, 3, 1, 1, 72, "cpu"), offsets_of([5, 0, 290])
     tensors[3][:, resets] = -100  # a summary skips the first piece's first chunk, and in reverse the second's last

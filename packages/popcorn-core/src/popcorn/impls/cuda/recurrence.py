@@ -34,7 +34,7 @@ _outputs_kernel = hopper_kernel("recurrence_carry.cu", "recurrence_outputs", ["1
 _states_kernel = hopper_kernel("recurrence_carry.cu", "recurrence_states", ["1152s"])
 _summaries_kernel = hopper_kernel("recurrence_carry.cu", "recurrence_summaries", ["1152s"])
 _join_kernel = hopper_kernel("recurrence_join.cu", "recurrence_join", ["96s"])
-_gradients_kernel = hopper_kernel("recurrence_gradients.cu", "recurrence_gradients", ["1472s"])
+_gradients_kernel = hopper_kernel("recurrence_gradients.cu", "recurrence_gradients", ["1344s"])
 _sums_kernel = hopper_kernel("recurrence_sums.cu", "recurrence_sums", ["136s"])
 
 _CHUNK = 64
@@ -42,6 +42,7 @@ _SQUARE, _GATES = 8192, 512  # bytes of N and of the gates, for a chunk and head
 _SUMMARY_BYTES = 112 * 1024  # as in recurrence.cuh
 _KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3, torch.int32: 0, torch.int64: 1}
 _HELD_STATES = 4  # of 64 value columns, in recurrence_gradients.cu
+_TUNE = 1
 _NEVER = 2**31 - 1
 
 
@@ -96,10 +97,11 @@ def _cuts(batch: int, chunks: int, lanes: int, packed: bool, processors: int) ->
     """Cutting pays once the longest sequence takes longer than an even share of all the work, summaries included."""
     share = batch * chunks * lanes / processors
     pieces = processors // (batch * lanes)
-    if pieces < 3:
+    if pieces < 2 + packed:  # a pack is seldom one document, and two more launches cost the host
         return _Cuts(_NEVER, _NEVER, _NEVER)
-    pieces = min(pieces * (2 if packed and pieces < 12 else 1), math.isqrt(3 * chunks))  # joining takes a step for each
-    limits = int(2.3 * share) + 24, int(6 * share) + 24
+    pieces *= 2 if packed and pieces < 12 else 1  # so that uneven ones even out
+    pieces = min(pieces, math.isqrt(3 * chunks // 2))  # joining takes a step for each
+    limits = int(1.75 * share) + 12, int(3.6 * share) + 20  # fitted on an H100
     return _Cuts(-(-chunks // pieces), *(limit if limit < chunks else _NEVER for limit in limits))
 
 
@@ -251,10 +253,10 @@ def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tenso
     finish = _gradients_kernel(device, call.variant, 384, shared_bytes(device), early=True)
     blocks, maps = (
         min(multiprocessors(device), -(-p.slots // p.run) * p.heads * call.parts),
-        _maps(q, k, v, d_out, dv, dq, dk),
+        _maps(q, k, d_out, dv if options.delta else v, dq, dk),
     )
     tensors = plan, gates, states, d_states, y, slopes, dg, d_beta, head_sums
-    launch_with_maps(finish, blocks, maps, tensors, call.packed + struct.pack("i", call.parts))
+    launch_with_maps(finish, blocks, maps, tensors, call.packed + struct.pack("ii", _TUNE, call.parts))
     d_heads = [torch.empty_like(x) if needed else None for x, needed in zip(small[2:5], needs[6:9], strict=True)]
     if call.parts > 1 or head_sums is not None:
         dq, dk = _add_up(call, dq, dk, head_sums, d_heads)

@@ -127,7 +127,8 @@ template <typename T, int DK, bool DELTA, Mode MODE, bool REVERSE, int GROUPS> s
             if (later != later) kept = item.steps;
         }
         if (!REVERSE && item.slice == 0 && threadIdx.x == 0) a.decays[item.piece(a.problem)] = power_of_2(later);
-        if (item.slice >= a.problem.slices() && later <= LOWEST_GATE) kept = 0;
+        const bool is_idle = later <= LOWEST_GATE || (item.segment.index == 0 && !a.starts[0]);  // its transition
+        if (item.slice >= a.problem.slices() && is_idle) kept = 0;
         item.first = item.chunk(item.steps - uniform(kept)), item.steps = uniform(kept);
     }
 
@@ -342,7 +343,10 @@ template <typename T, int DK, bool DELTA, Mode MODE, bool REVERSE, int GROUPS> s
         Carry& block = opened_block<Carry>();
         await_previous_kernel();
         const Segment segment = problem.table(a.plan, MODE == STATES || REVERSE)[place];
-        if (segment.sequence < 0 || (MODE == SUMMARY && segment.pieces == 1)) return;
+        if (segment.sequence < 0) return;
+        // Nothing follows the last piece, but a backward pass that is cut goes through its transition.
+        const bool is_last = segment.index == (REVERSE ? 0 : segment.pieces - 1);
+        if (MODE == SUMMARY && is_last && (REVERSE || problem.table(a.plan, true)[place].pieces < 2)) return;
         const int steps = uniform(count_chunks(segment.count)), warp = uniform(threadIdx.x / 32);
         Item item{segment, place, head, int(index % blocks) * GROUPS, REVERSE ? steps - 1 : 0, steps};
         if constexpr (MODE == SUMMARY) skip_what_underflows(a, item);

@@ -8,15 +8,16 @@
 #include "recurrence.cuh"
 
 struct Arguments {
-    Operand q, k, v, d_out, dv, dq, dk;
+    Operand q, k, d_out, values, dq, dk;  // the values are dV with the delta rule, and V without
     const Span* plan;
     const Gates* gates;
     const char *states, *d_states;
-    const Square* y;  // without the delta rule it is V
+    const Square* y;
     const void* slopes;
     void *dg, *d_beta;
     float* head_sums;  // [slots, 3, v_heads]: each chunk's share of the gradients of the slopes, biases and skips
     Problem problem;
+    int tune;
     int parts;  // that a key head's value heads are divided into, each with a dq and dk of its own
 };
 
@@ -97,20 +98,24 @@ template <typename T, int DK, bool DELTA> struct Gradients {
             _Pragma("unroll 1") for (int head = item.first_head; head < item.end_head; ++head) {
                 const i64 record = i64(item.slot) * a.problem.v_heads + head;
                 _Pragma("unroll 1") for (int slice = 0; slice < slices; ++slice, ++used) {
+                    const i64 index = record * slices + slice;
+                    const char *state = a.states + index * sizeof(Keys), *d_state = a.d_states + index * sizeof(Keys);
+                    const Box d_out = a.d_out.box(item.of(a.d_out, head), 0, 64 * slice);
+                    const Box values = a.values.box(item.of(a.values, head), 0, 64 * slice);
+                    if (STAGES == 2 && a.tune && is_elected()) {  // L2 stands in for a third stage
+                        prefetch_box(d_out), prefetch_box(values), prefetch_bytes(a.y + index, sizeof(Square));
+                        prefetch_bytes(d_state, sizeof(Keys)), prefetch_bytes(a.gates + record, sizeof(Gates));
+                        if (item.loads_states) prefetch_bytes(state, sizeof(Keys));
+                    }
                     Barrier& barrier = ring.reserve(used);
                     if (!is_elected()) continue;
                     Stage& to = stages[used % STAGES];
-                    const i64 index = record * slices + slice, offset = index * sizeof(Keys);
                     barrier.expect(sizeof(Stage) + sizeof(Gates) + item.loads_states * sizeof(Keys));
-                    load_box(to.lefts + QUERIES, a.d_out.box(item.of(a.d_out, head), 0, 64 * slice), barrier);
-                    if constexpr (DELTA) {
-                        load_box(to.lefts + KEYS, a.dv.box(item.of(a.dv, head), 0, 64 * slice), barrier);
-                        load_bytes(&to.y, a.y + index, sizeof(Square), barrier);
-                    } else {
-                        load_box(&to.y, a.v.box(item.of(a.v, head), 0, 64 * slice), barrier);
-                    }
-                    if (item.loads_states) load_bytes(states + used % STATES, a.states + offset, sizeof(Keys), barrier);
-                    load_bytes(&to.d_state, a.d_states + offset, sizeof(Keys), barrier);
+                    load_box(to.lefts + QUERIES, d_out, barrier);
+                    load_box(DELTA ? to.lefts + KEYS : &to.y, values, barrier);
+                    if constexpr (DELTA) load_bytes(&to.y, a.y + index, sizeof(Square), barrier);
+                    if (item.loads_states) load_bytes(states + used % STATES, state, sizeof(Keys), barrier);
+                    load_bytes(&to.d_state, d_state, sizeof(Keys), barrier);
                     load_bytes(gates + used % STAGES, a.gates + record, sizeof(Gates), barrier);
                 }
             }

@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(GROUP) recurrence_join(const __grid_constant__
     state.read(a.starts, p, segment.sequence, head, slice);
     _Pragma("unroll 1") for (int step = 0; step < steps; ++step) {
         const float decay = next_decay;
-        next_decay = a.decays[piece(step + 1)];
+        next_decay = a.decays[piece(min(step + 1, steps - 1))];
         unsigned rounded[DK / 4];
         round_fragment<T>(rounded, state.values);
         z.full[step % STAGES].await(step / STAGES);

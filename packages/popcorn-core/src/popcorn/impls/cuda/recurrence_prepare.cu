@@ -60,10 +60,7 @@ template <typename T, int DK> struct Inverter {
             Pack keys[4];
             UNROLLED (int i = 0; i < 4; ++i) {
                 load_matrices<false>(keys[i].words, address(i, column));
-                UNROLLED (int j = 0; j <= i; ++j) {
-                    const unsigned* words = keys[j].words;
-                    lower[i][j].add_product<T>(keys[i], {words[0], words[2], words[1], words[3]});
-                }
+                UNROLLED (int j = 0; j <= i; ++j) lower[i][j].add_product<T>(keys[i], keys[j]);
             }
         }
         const float *row_sums = own.sums + fragment_row(0), *column_sums = own.sums + fragment_column(0);
@@ -76,7 +73,7 @@ template <typename T, int DK> struct Inverter {
             }
         }
         invert_triangle(lower, own.rates, [&](int row, int column, Block16& n) {
-            store_matrices(address(row, column), as_left<T>([&](int i) { return n[i]; }).words);
+            store_matrices(address(row, column), rounded_block<T>(WHOLE, [&](int i) { return n[i]; }).words);
             if (row != column) store_matrices(address(column, row), Pack{}.words);
         });
         publish_shared();

@@ -13,22 +13,30 @@ struct Block16 {
 
     float& operator[](int i) { return halves[i / 4][i % 4]; }
 
-    template <typename T> void add_product(Pack left, Pack right) {
-        UNROLLED (int i = 0; i < 2; ++i) warp_product<T>(halves[i], left.words, right.words[2 * i], right.words[2 * i + 1]);
+    // Adds left · rightᵀ.
+    template <typename T = fp16> void add_product(Pack left, Pack right) {
+        UNROLLED (int i = 0; i < 2; ++i) warp_product<T>(halves[i], left.words, right.words[i], right.words[i + 2]);
     }
 };
 
-// The block whose entry i is value(i), as the left side of a product.
-template <typename T = fp16, typename Value> Pack as_left(Value value) {
+// A bit for each 8 × 8 quarter of a block that may hold more than zeros, in the order of a fragment's words.
+enum Quarters { BELOW = 2, ABOVE = 4, DIAGONAL = 9, TRIANGLE = 11, WHOLE = 15 };
+
+// The block whose entry i is value(i).
+template <typename T = fp16, typename Value> Pack rounded_block(Quarters quarters, Value value) {
     Pack pack;
-    UNROLLED (int i = 0; i < 4; ++i) pack.words[i] = round_pair<T>(value(2 * i), value(2 * i + 1));
+    UNROLLED (int i = 0; i < 4; ++i) {
+        pack.words[i] = quarters >> i & 1 ? round_pair<T>(value(2 * i), value(2 * i + 1)) : 0;
+    }
     return pack;
 }
 
-template <typename Value> Pack as_right(Value value) {
-    Pack pack = as_left(value);
-    UNROLLED (int i = 0; i < 4; ++i) pack.words[i] = transposed_matrix(pack.words[i]);
-    return pack;
+template <typename Value> Pack transposed_block(Quarters quarters, Value value) {
+    Pack pack = rounded_block(quarters, value);
+    UNROLLED (int i = 0; i < 4; ++i) {
+        if (quarters >> i & 1) pack.words[i] = transposed_matrix(pack.words[i]);
+    }
+    return {pack.words[0], pack.words[2], pack.words[1], pack.words[3]};
 }
 
 // Calls emit(row, column, block) for the blocks of N on and under the diagonal. It reads only L's entries under it.
@@ -38,17 +46,20 @@ template <typename Emit> void invert_triangle(Block16 (&lower)[4][4], const floa
     const auto joins = [](int i, int size) {
         return (fragment_row(i) ^ fragment_column(i)) / size == 1 && fragment_row(i) & size;
     };
-    Pack lefts[4], rights[4][4];  // −(I + N β) on the diagonal, and I + β N
+    Pack lefts[4], rights[4][4];  // −(I + N β) on the diagonal, and (I + β N)ᵀ
     UNROLLED (int b = 0; b < 4; ++b) {
-        Block16 n;
-        UNROLLED (int i = 0; i < 8; ++i) n[i] = joins(i, 1) ? -lower[b][b][i] : 0;
+        Block16 n, &own = lower[b][b];
+        UNROLLED (int i = 0; i < 8; ++i) n[i] = joins(i, 1) ? -own[i] : 0;
         UNROLLED (int size = 2; size <= 16; size *= 2) {
-            lefts[b] = as_left([&](int i) { return -identity(i) - n[i] * rates[16 * b + fragment_column(i)]; });
-            rights[b][b] = as_right([&](int i) { return identity(i) + n[i] * rates[16 * b + fragment_row(i)]; });
+            const Quarters known = size == 16 ? TRIANGLE : DIAGONAL;
+            const float* own_rates = rates + 16 * b;
+            lefts[b] = rounded_block(known, [&](int i) { return -identity(i) - n[i] * own_rates[fragment_column(i)]; });
+            rights[b][b] = transposed_block(known, [&](int i) { return identity(i) + n[i] * own_rates[fragment_row(i)]; });
             if (size == 16) break;
-            Block16 sum{};
-            sum.add_product<fp16>(as_left([&](int i) { return joins(i, size) ? lower[b][b][i] : 0; }), rights[b][b]);
-            n.add_product<fp16>(lefts[b], as_right([&](int i) { return sum[i]; }));
+            Block16 sum{};  // transposed
+            const auto joining = [&](int i) { return joins(i, size) ? own[i] : 0; };
+            sum.add_product(rights[b][b], rounded_block(size == 8 ? BELOW : DIAGONAL, joining));
+            n.add_product(lefts[b], rounded_block(size == 8 ? ABOVE : DIAGONAL, [&](int i) { return sum[i]; }));
         }
         emit(b, b, n);
     }
@@ -56,10 +67,11 @@ template <typename Emit> void invert_triangle(Block16 (&lower)[4][4], const floa
         UNROLLED (int column = 0; column < row; ++column) {
             Block16 sum{}, n{};
             UNROLLED (int m = column; m < row; ++m) {
-                sum.add_product<fp16>(as_left([&](int i) { return lower[row][m][i]; }), rights[m][column]);
+                sum.add_product(rights[m][column], rounded_block(WHOLE, [&](int i) { return lower[row][m][i]; }));
             }
-            n.add_product<fp16>(lefts[row], as_right([&](int i) { return sum[i]; }));
-            if (row < 3) rights[row][column] = as_right([&](int i) { return n[i] * rates[16 * row + fragment_row(i)]; });
+            n.add_product(lefts[row], rounded_block(WHOLE, [&](int i) { return sum[i]; }));
+            const auto weighted = [&](int i) { return n[i] * rates[16 * row + fragment_row(i)]; };
+            if (row < 3) rights[row][column] = transposed_block(WHOLE, weighted);
             emit(row, column, n);
         }
     }

@@ -168,7 +168,8 @@ template <int DK> struct State {
         const i64 start = (i64(sequence) * p.v_heads + head) * p.key_dim * p.value_dim;
         UNROLLED (int i = 0; i < DK / 2; ++i) {
             const int value = 64 * slice + threadIdx.x % GROUP / 32 * 16 + fragment_row(i), key = fragment_column(i);
-            if (value < p.value_dim && key < p.key_dim) visit(values[i], start + (key * key_stride + value * value_stride));
+            const int offset = key * key_stride + value * value_stride;
+            if (value < p.value_dim && key < p.key_dim) visit(values[i], start + offset);
         }
     }
 

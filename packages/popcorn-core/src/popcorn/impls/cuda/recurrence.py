@@ -90,7 +90,7 @@ class _Call(NamedTuple):
     variant: tuple[torch.dtype, int, bool]
     lanes: int  # the warp groups that carry one sequence's states
     groups: int  # of them in a block of the forward pass
-    parts: int
+    parts: int  # that the kernel of the gradients divides a key head's value heads into
 
 
 def _cuts(batch: int, chunks: int, lanes: int, packed: bool, processors: int) -> _Cuts:
@@ -204,9 +204,8 @@ def _fwd(
     tensors = plan, gates, inverses, skips, start, None, last, None, pieces, None, None, None, transitions, decays, None
     if call.pieces:
         _join(call, False, maps, tensors)
-    carry = _outputs_kernel(
-        device, (*call.variant, call.groups), 128 * (call.groups + 2), shared_bytes(device), early=True
-    )
+    threads = 128 * (call.groups + 2)
+    carry = _outputs_kernel(device, (*call.variant, call.groups), threads, shared_bytes(device), early=True)
     launch_with_maps(carry, p.capacity * call.lanes // call.groups, maps, tensors, call.packed)
     joined = (None,) * 3 if call.cuts.backward_limit == _NEVER else (pieces, transitions, decays)
     return out if last is None else (out, last), (q, k, v, first, *small, plan, gates, inverses, *joined)
@@ -243,18 +242,15 @@ def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tenso
     if pieces is not None:
         _join(call, True, maps, tensors)
     carry = _states_kernel(device, call.variant, 384, shared_bytes(device), early=True)
-    launch_with_maps(
-        carry, 2 * (p.sequences if pieces is None else p.capacity) * call.lanes, maps, tensors, call.packed
-    )
+    segments = p.sequences if pieces is None else p.capacity
+    launch_with_maps(carry, 2 * segments * call.lanes, maps, tensors, call.packed)
 
     dq, dk = (k.new_empty((*k.shape[:2], p.heads * call.parts, p.key_dim)) for _ in range(2))
     dg, d_beta = (None if x is None else torch.empty_like(x) for x in (g, beta))
     head_sums = gates.new_empty((p.slots, 3, p.v_heads)) if any(needs[6:9]) else None
     finish = _gradients_kernel(device, call.variant, 384, shared_bytes(device), early=True)
-    blocks, maps = (
-        min(multiprocessors(device), -(-p.slots // p.run) * p.heads * call.parts),
-        _maps(q, k, d_out, dv if options.delta else v, dq, dk),
-    )
+    blocks = min(multiprocessors(device), -(-p.slots // p.run) * p.heads * call.parts)
+    maps = _maps(q, k, d_out, dv if options.delta else v, dq, dk)
     tensors = plan, gates, states, d_states, y, slopes, dg, d_beta, head_sums
     launch_with_maps(finish, blocks, maps, tensors, call.packed + struct.pack("ii", _TUNE, call.parts))
     d_heads = [torch.empty_like(x) if needed else None for x, needed in zip(small[2:5], needs[6:9], strict=True)]

@@ -149,7 +149,9 @@ template <typename T, int DK, bool DELTA, Mode MODE, bool REVERSE, int GROUPS> s
             k(step).load(a.k, k_rows, row, barrier);
             if constexpr (HAS_Q) q(step).load(a.q, q_rows, row, barrier);
             load_bytes(gates + step % STAGES, a.gates + record, sizeof(Gates), barrier);
-            UNROLLED (int i = 0; i < GROUPS; ++i) load_box(&v(step, i), values.box(v_rows, row, column + 64 * i), barrier);
+            UNROLLED (int i = 0; i < GROUPS; ++i) {
+                load_box(&v(step, i), values.box(v_rows, row, column + 64 * i), barrier);
+            }
             if constexpr (DELTA) load_bytes(&n(step), a.inverses + record, sizeof(Square), barrier);
         }
     }
@@ -166,7 +168,8 @@ template <typename T, int DK, bool DELTA, Mode MODE, bool REVERSE, int GROUPS> s
                 }
                 if constexpr (HAS_Q) {
                     UNROLLED (int i = 0; i < GROUPS; ++i) {
-                        store_box(a.out.box(rows, item.chunk(step) * CHUNK, 64 * (item.slice + i)), &found_tokens(step, i));
+                        const Box box = a.out.box(rows, item.chunk(step) * CHUNK, 64 * (item.slice + i));
+                        store_box(box, &found_tokens(step, i));
                     }
                 } else if constexpr (DELTA) {
                     store_bytes(a.y + index, &found_tokens(step, 0), sizeof(Square));
@@ -268,7 +271,9 @@ template <typename T, int DK, bool DELTA, Mode MODE, bool REVERSE, int GROUPS> s
                 start_weighted_sum<T>(s, writes, k(step));
             }
             if constexpr (STORES_TOKENS) {
-                w.rates.each([&](int i, float rate) { o[i] = DELTA ? rate * x[i] : fmaf(rate, x[i], skip * value(i)); });
+                w.rates.each([&](int i, float rate) {
+                    o[i] = DELTA ? rate * x[i] : fmaf(rate, x[i], skip * value(i));
+                });
                 put_tokens(step, group, o);
             }
         } else if constexpr (DELTA) {

@@ -3,8 +3,8 @@
 // A block takes a chunk and the value heads of one key head, 64 value columns at a time. One warp loads. One warp group
 // sums the gradient of the queries and one that of the keys, and both hand their terms of the gates' to another warp.
 //
-// The kernel is bound by memory. So where a key head's states fit in shared memory, a block takes a run of chunks, loads
-// only the first one's states, and finds the others from Y.
+// States are most of the backward pass's traffic. So where a key head's fit in shared memory, a block takes a run of
+// chunks, loads only the first one's states, and finds the others from Y.
 #include "recurrence.cuh"
 
 struct Arguments {
@@ -77,7 +77,8 @@ template <typename T, int DK, bool DELTA> struct Gradients {
             _Pragma("unroll 1") for (int slot = first; slot < end; ++slot) {
                 Span span = a.plan[slot];
                 span.count = uniform(span.count);
-                const bool loads = slot == first || span.opens, finds = HAS_RUNS && uniform(slot + 1 < end && !span.closes);
+                const bool loads = slot == first || span.opens;
+                const bool finds = HAS_RUNS && uniform(slot + 1 < end && !span.closes);
                 visit(Item{span, slot, part, part * heads, (part + 1) * heads, loads, finds});
             }
         }
@@ -132,7 +133,8 @@ template <typename T, int DK, bool DELTA> struct Gradients {
                 float sums[3] = {};
                 if (item.span.count) {
                     const Gates& own = a.gates[i64(item.slot) * p.v_heads + head];
-                    const float decay = power_of_2(own.sums[CHUNK - 1]), rates[2] = {own.rates[first], own.rates[first + 1]};
+                    const float decay = power_of_2(own.sums[CHUNK - 1]);
+                    const float rates[2] = {own.rates[first], own.rates[first + 1]};
                     const float slope = a.slopes ? p.read(SLOPES, a.slopes, head) : 0;
                     const Terms& t = terms[used % 2];
                     float net[2], outliving[2], d_rates[2];
@@ -140,7 +142,8 @@ template <typename T, int DK, bool DELTA> struct Gradients {
                     UNROLLED (int i = 0; i < 2; ++i) {
                         float leaving = 0;
                         UNROLLED (int warp = 0; warp < (DELTA ? 8 : 4); ++warp) leaving += t.leaving[warp][first + i];
-                        net[i] = t.arriving[QUERIES][first + i] + (DELTA ? t.arriving[KEYS][first + i] : 0) - rates[i] * leaving;
+                        net[i] = t.arriving[QUERIES][first + i] - rates[i] * leaving;
+                        if constexpr (DELTA) net[i] += t.arriving[KEYS][first + i];
                         outliving[i] = rates[i] * t.outliving[first + i];
                         d_rates[i] = leaving + t.outliving[first + i] + t.own[first + i];
                         if constexpr (!DELTA) sums[2] += t.skipping[first + i];
@@ -178,7 +181,9 @@ template <typename T, int DK, bool DELTA> struct Gradients {
             unsigned words[16];
             begin_products();
             group_product<T, false, 1, false, true>(found, a, b);
-            UNROLLED (int i = 1; i < 4; ++i) group_product<T, true, 1, false, true>(found, a + left.across(i), b + state.down(i));
+            UNROLLED (int i = 1; i < 4; ++i) {
+                group_product<T, true, 1, false, true>(found, a + left.across(i), b + state.down(i));
+            }
             end_products();
             read_rows(words, own.strips[strip]);
             await_products<0>(found);
@@ -191,7 +196,8 @@ template <typename T, int DK, bool DELTA> struct Gradients {
 
     // The next chunk's state, rounded once more. `next` may be `state`.
     static void advance(Keys& next, const Keys& state, const Square& y, const Keys& k, const Gates& g) {
-        const float *sums = g.sums + fragment_column(0), *rates = g.rates + fragment_column(0), total = g.sums[CHUNK - 1];
+        const float *sums = g.sums + fragment_column(0), *rates = g.rates + fragment_column(0);
+        const float total = g.sums[CHUNK - 1];
         float values[32];
         unsigned writes[16], words[16];
         read_columns(words, y);
@@ -260,7 +266,8 @@ template <typename T, int DK, bool DELTA> struct Gradients {
                     float writes[2];
                     UNROLLED (int i = 0; i < 2; ++i) {
                         gate_sums[i] = g.sums[tokens[i]], reads[i] = factor * power_of_2(gate_sums[i]);
-                        ends[i] = power_of_2(g.sums[CHUNK - 1] - gate_sums[i]), writes[i] = g.rates[tokens[i]] * ends[i];
+                        ends[i] = power_of_2(g.sums[CHUNK - 1] - gate_sums[i]);
+                        writes[i] = g.rates[tokens[i]] * ends[i];
                     }
                     if constexpr (READS) {
                         const unsigned left = stage.lefts[SIDE].descriptor(), right = stage.y.descriptor();
@@ -273,12 +280,13 @@ template <typename T, int DK, bool DELTA> struct Gradients {
                         add_through_state(sums, arriving, stage.lefts[SIDE], state, own, reads);
                         await_products<0>(pairs);
                     }
-                    if (SIDE == KEYS && item.finds_states) signal(4 + used % 2, 2 * GROUP);  // it is done with the state
+                    if (SIDE == KEYS && item.finds_states) signal(4 + used % 2, 2 * GROUP);  // done with the state
                     if constexpr (SIDE == KEYS) add_through_state(sums, outliving, stage.y, stage.d_state, own, writes);
                     if constexpr (CROSSES) crossing += multiply_states(state, stage.d_state);
                     if (SIDE == QUERIES && item.finds_states) {
                         meet(4 + used % 2, 2 * GROUP);
-                        advance(states[(used + (item.end_head - item.first_head) * slices) % STATES], state, stage.y, k, g);
+                        const unsigned next = used + (item.end_head - item.first_head) * slices;
+                        advance(states[next % STATES], state, stage.y, k, g);
                     }
                 }
 
@@ -296,8 +304,9 @@ template <typename T, int DK, bool DELTA> struct Gradients {
                         const float decayed = pairs[i] * factor * power_of_2(gate_sums[row] - column_sums[column]);
                         // A token's term with itself would cancel in the gates, and drown what a strong decay leaves.
                         const float term = place < diagonal ? decayed * scores[i] : 0;
-                        if (place - (SIDE == QUERIES) < diagonal) pair_sums[i] = fmaf(decayed, rates[column], pair_sums[i]);
-                        if (SIDE == QUERIES && place == diagonal) own_terms[row] = decayed * scores[i], skipping[row] = pairs[i];
+                        const bool is_own = SIDE == QUERIES && place == diagonal;
+                        if (place - (SIDE == QUERIES) < diagonal) pair_sums[i] += decayed * rates[column];
+                        if (is_own) own_terms[row] = decayed * scores[i], skipping[row] = pairs[i];
                         arriving[row] = fmaf(term, rates[column], arriving[row]);
                         leaving[i / 4 * 2 + i % 2] = row ? leaving[i / 4 * 2 + i % 2] + term : term;
                     }
@@ -311,7 +320,8 @@ template <typename T, int DK, bool DELTA> struct Gradients {
                         if (lane_index() % 4 == 0) by_token[tokens[i]] = sum;
                     }
                 };
-                if constexpr (READS) store_column_sums(to.leaving[4 * SIDE + warp], leaving), put(to.arriving[SIDE], arriving);
+                if constexpr (READS) store_column_sums(to.leaving[4 * SIDE + warp], leaving);
+                if constexpr (READS) put(to.arriving[SIDE], arriving);
                 if constexpr (SIDE == KEYS) put(to.outliving, {outliving[0] * ends[0], outliving[1] * ends[1]});
                 if constexpr (SIDE == QUERIES) put(to.own, own_terms);
                 if constexpr (SIDE == QUERIES && !DELTA) put(to.skipping, skipping);
@@ -341,7 +351,9 @@ template <typename T, int DK, bool DELTA> struct Gradients {
             if (warp == 0) {
                 const Operand& to = SIDE == QUERIES ? a.dq : a.dk;
                 if (is_elected()) {
-                    UNROLLED (int i = 0; i < Keys::STRIPS; ++i) store_box(to.box(item.of(to, item.part), 0, i * STRIP), own.strips[i]);
+                    UNROLLED (int i = 0; i < Keys::STRIPS; ++i) {
+                        store_box(to.box(item.of(to, item.part), 0, i * STRIP), own.strips[i]);
+                    }
                 }
                 end_stores(), await_stores_read();
                 row_ring.release(taken);

@@ -1,7 +1,7 @@
 // Turns what each piece of a cut sequence adds to the state into the state that it starts with.
 //
-// A piece takes S to (E · I + Z) S + H, where E is its decay, H is the state that it makes from zero, and Z the one that
-// it makes if each value is minus the token's key times the decay up to it. Gradients go back through the transpose.
+// A piece takes S to (E · I + Z) S + H, where E is its decay, H is the state that it makes from zero, and Z the one
+// that it makes if each value is minus the token's key times the decay up to it. Gradients go through the transpose.
 #include "recurrence.cuh"
 
 struct Arguments {

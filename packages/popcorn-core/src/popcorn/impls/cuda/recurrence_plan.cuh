@@ -46,7 +46,8 @@ struct Planner {
     void fill(Segment* table, Segment* copy, const Sequences& all, int piece) {
         const auto put = [&](int i, Segment s) { table[i] = s, copy[i] = s; };
         const auto bucket = [&](int chunks) { return BUCKETS - 1 - chunks / (min(longest, piece) / BUCKETS + 1); };
-        if (threadIdx.x <= BUCKETS) starts[threadIdx.x] = pieces = 0;
+        if (threadIdx.x <= BUCKETS) starts[threadIdx.x] = 0;
+        if (threadIdx.x == 0) pieces = 0;
         __syncthreads();
         for (int i = threadIdx.x; i < all.problem.sequences; i += blockDim.x) {
             const Segment s = all.whole(i);
@@ -57,7 +58,8 @@ struct Planner {
             }
             const int count = (chunks + piece - 1) / piece, place = atomicAdd(&pieces, count);
             for (int j = 0, done = 0; j < count; ++j) {
-                const int own = chunks / count + (j < chunks % count), tokens = min(own * CHUNK, s.count - done * CHUNK);
+                const int own = chunks / count + (j < chunks % count);
+                const int tokens = min(own * CHUNK, s.count - done * CHUNK);
                 put(place + j, {i, s.batch, s.first + done * CHUNK, tokens, s.slot + done, j, count});
                 done += own;
             }

@@ -46,14 +46,15 @@ template <typename T, int DK> struct Inverter {
 
     void invert(const Arguments& a, int warp, int item, Span span, int head) {
         Gates& own = gates[warp];
-        if (is_elected()) {
-            loaded[warp].expect(tiles->BYTES);
-            tiles[warp].load(a.k, a.k.rows(span.batch, span.first, span.count, a.problem.key_head(head)), 0, loaded[warp]);
-        }
+        const HeadRows rows = a.k.rows(span.batch, span.first, span.count, a.problem.key_head(head));
+        if (is_elected()) loaded[warp].expect(tiles->BYTES), tiles[warp].load(a.k, rows, 0, loaded[warp]);
         find_gates(own, a, span, head);
         __syncwarp();
-        const unsigned lane = lane_index(), start = shared_address(tiles + warp) + lane % 16 * LINE + (lane / 16 ^ lane % 8) * 16;
-        const auto address = [&](int row, int column) { return (start ^ column % 4 * 32) + (16 * row + column / 4 * CHUNK) * LINE; };
+        const unsigned lane = lane_index();
+        const unsigned start = shared_address(tiles + warp) + lane % 16 * LINE + (lane / 16 ^ lane % 8) * 16;
+        const auto address = [&](int row, int column) {  // of a block of 16 × 16
+            return (start ^ column % 4 * 32) + (16 * row + column / 4 * CHUNK) * LINE;
+        };
         Block16 lower[4][4] = {};
         loaded[warp].await(0);
         UNROLLED (int column = 0; column < DK / 16; ++column) {

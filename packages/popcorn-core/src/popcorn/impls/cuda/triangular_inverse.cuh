@@ -1,7 +1,7 @@
 // N = −L (I + β L)⁻¹ for a strictly lower triangular L of 64 × 64 and a diagonal β, in the registers of one warp.
 //
-// With it, (I + β L)⁻¹ = I + β N and (I + L β)⁻¹ = I + N β. If N is known for two neighbouring diagonal blocks, the block
-// below the first is −(I + N₂ β) L₂₁ (I + β N₁). Unlike a power series, this forms no terms larger than the result's.
+// With it, (I + β L)⁻¹ = I + β N and (I + L β)⁻¹ = I + N β. If N is known for two neighbouring diagonal blocks, the
+// block below the first is −(I + N₂ β) L₂₁ (I + β N₁). Unlike a power series, this forms no large terms that cancel.
 // Operands are float16 whatever the keys are, as they lie near 1 and the extra bits count.
 #pragma once
 #include "fragment_ptx.cuh"
@@ -52,9 +52,9 @@ template <typename Emit> void invert_triangle(Block16 (&lower)[4][4], const floa
         UNROLLED (int i = 0; i < 8; ++i) n[i] = joins(i, 1) ? -own[i] : 0;
         UNROLLED (int size = 2; size <= 16; size *= 2) {
             const Quarters known = size == 16 ? TRIANGLE : DIAGONAL;
-            const float* own_rates = rates + 16 * b;
-            lefts[b] = rounded_block(known, [&](int i) { return -identity(i) - n[i] * own_rates[fragment_column(i)]; });
-            rights[b][b] = transposed_block(known, [&](int i) { return identity(i) + n[i] * own_rates[fragment_row(i)]; });
+            const float* betas = rates + 16 * b;
+            lefts[b] = rounded_block(known, [&](int i) { return -identity(i) - n[i] * betas[fragment_column(i)]; });
+            rights[b][b] = transposed_block(known, [&](int i) { return identity(i) + n[i] * betas[fragment_row(i)]; });
             if (size == 16) break;
             Block16 sum{};  // transposed
             const auto joining = [&](int i) { return joins(i, size) ? own[i] : 0; };

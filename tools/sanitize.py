@@ -41,6 +41,7 @@ _EXPERTS = (
     "tokens=701, top_k=3, experts=5, hidden=200, intermediate=328, expert_indices=int64, "
     "x+routing_weights+gate_up_weight+down_weight=bf16, grad"
 )
+_DELTA = "heads=1, v_heads=2, key_dim=120, value_dim=72, q+k+v+beta=bf16, g=fp32, grad"
 # For kernels that take no gradient, or that work differently at other sizes than the odd ones.
 FURTHER = {
     "gla": ["batch=2, seq=1001, heads=3, key_dim=128, value_dim=128, q+k+v+g=fp16, grad"],
@@ -60,6 +61,10 @@ FURTHER = {
         "batch=3, seq=37, q_heads=5, kv_heads=2, head_dim=48, mrope_section=3:2:19, q+k+cos+sin=bf16, grad"
     ],
     "softmax": ["rows=3, hidden=40008, x=bf16, grad"],
+    "gated_delta_rule": [  # sequences that are cut, and more of them than multiprocessors
+        f"batch=1, seq=4001, boundaries=3, cu_seqlens=int32, {_DELTA}",
+        f"batch=67, seq=301, {_DELTA}",
+    ],
 }
 
 

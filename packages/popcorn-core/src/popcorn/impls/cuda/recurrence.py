@@ -182,7 +182,8 @@ def _fwd(
 ) -> tuple[Result, Tensors]:  # fmt: skip
     """β is `beta` plus the biases, after softplus if that is asked for. Without `g`, a gate is β times the slope."""
     q, k, v = map(mappable, (q, k, v))
-    small = g, beta, slopes, biases, skips, offsets = [*map(dense_if_given, (g, beta, slopes, biases, skips, offsets))]
+    small = tuple(map(dense_if_given, (g, beta, slopes, biases, skips, offsets)))
+    g, beta, slopes, biases, skips, offsets = small
     call, device = _call_of(k, v, small, options), k.get_device()
     p, width = call.problem, call.variant[1]
     records = p.slots * p.v_heads
@@ -225,8 +226,9 @@ def _add_up(call: _Call, dq: Tensor, dk: Tensor, head_sums: Tensor | None, d_hea
 
 def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tensors:
     q, k, v, d_out = map(mappable, (*saved[:3], grads[0]))
-    first, *small, plan, gates, inverses, pieces, transitions, decays = map(dense_if_given, saved[3:])
-    (g, beta, slopes, _, skips, _), options = small, constants[-1]
+    others: Tensors = tuple(map(dense_if_given, saved[3:]))
+    first, g, beta, slopes, _, skips, _, plan, gates, inverses, pieces, transitions, decays = others
+    small, options = others[1:7], constants[-1]
     call, device = _call_of(k, v, small, options), k.get_device()
     p, width = call.problem, call.variant[1]
 
@@ -238,7 +240,7 @@ def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tenso
     d_pieces = None if pieces is None else _new_pieces(k, call)
     maps = _maps(q, k, v, dv, d_out)
     by_direction = start, d_last, None, d_first, pieces, d_pieces, states, d_states
-    tensors = plan, gates, inverses, skips, *by_direction, transitions, decays, y
+    tensors: Tensors = plan, gates, inverses, skips, *by_direction, transitions, decays, y
     if pieces is not None:
         _join(call, True, maps, tensors)
     carry = _states_kernel(device, call.variant, 384, shared_bytes(device), early=True)

@@ -34,7 +34,7 @@ _outputs_kernel = hopper_kernel("recurrence_carry.cu", "recurrence_outputs", ["1
 _states_kernel = hopper_kernel("recurrence_carry.cu", "recurrence_states", ["1152s"])
 _summaries_kernel = hopper_kernel("recurrence_carry.cu", "recurrence_summaries", ["1152s"])
 _join_kernel = hopper_kernel("recurrence_join.cu", "recurrence_join", ["96s"])
-_gradients_kernel = hopper_kernel("recurrence_gradients.cu", "recurrence_gradients", ["1344s"])
+_gradients_kernel = hopper_kernel("recurrence_gradients.cu", "recurrence_gradients", ["1280s"])
 _sums_kernel = hopper_kernel("recurrence_sums.cu", "recurrence_sums", ["136s"])
 
 _CHUNK = 64
@@ -42,7 +42,6 @@ _SQUARE, _GATES = 8192, 512  # bytes of N and of the gates, for a chunk and head
 _SUMMARY_BYTES = 112 * 1024  # as in recurrence.cuh
 _KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3, torch.int32: 0, torch.int64: 1}
 _HELD_STATES = 4  # of 64 value columns, in recurrence_gradients.cu
-_TUNE = 1
 _NEVER = 2**31 - 1
 
 
@@ -254,7 +253,7 @@ def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tenso
     blocks = min(multiprocessors(device), -(-p.slots // p.run) * p.heads * call.parts)
     maps = _maps(q, k, d_out, dv if options.delta else v, dq, dk)
     tensors = plan, gates, states, d_states, y, slopes, dg, d_beta, head_sums
-    launch_with_maps(finish, blocks, maps, tensors, call.packed + struct.pack("ii", _TUNE, call.parts))
+    launch_with_maps(finish, blocks, maps, tensors, call.packed + struct.pack("i", call.parts))
     d_heads = [torch.empty_like(x) if needed else None for x, needed in zip(small[2:5], needs[6:9], strict=True)]
     if call.parts > 1 or head_sums is not None:
         dq, dk = _add_up(call, dq, dk, head_sums, d_heads)

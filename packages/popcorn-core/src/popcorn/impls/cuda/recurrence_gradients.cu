@@ -17,7 +17,6 @@ struct Arguments {
     void *dg, *d_beta;
     float* head_sums;  // [slots, 3, v_heads]: each chunk's share of the gradients of the slopes, biases and skips
     Problem problem;
-    int tune;
     int parts;  // that a key head's value heads are divided into, each with a dq and dk of its own
 };
 
@@ -103,11 +102,6 @@ template <typename T, int DK, bool DELTA> struct Gradients {
                     const char *state = a.states + index * sizeof(Keys), *d_state = a.d_states + index * sizeof(Keys);
                     const Box d_out = a.d_out.box(item.of(a.d_out, head), 0, 64 * slice);
                     const Box values = a.values.box(item.of(a.values, head), 0, 64 * slice);
-                    if (STAGES == 2 && a.tune && is_elected()) {  // L2 stands in for a third stage
-                        prefetch_box(d_out), prefetch_box(values), prefetch_bytes(a.y + index, sizeof(Square));
-                        prefetch_bytes(d_state, sizeof(Keys)), prefetch_bytes(a.gates + record, sizeof(Gates));
-                        if (item.loads_states) prefetch_bytes(state, sizeof(Keys));
-                    }
                     Barrier& barrier = ring.reserve(used);
                     if (!is_elected()) continue;
                     Stage& to = stages[used % STAGES];

@@ -147,6 +147,17 @@ def test_attention_in_one_op_gives_the_same(family, monkeypatch):
     assert not seen["rope_cache_update"]
 
 
+@pytest.mark.measures
+def test_a_kernel_without_records_gets_prefetch_if_it_will_be_measured():
+    op, found = popcorn.KERNELS["linear_add"], []
+    op.register("mine", dtypes=[torch.float32])(lambda x, weight, residual, prefetch: residual.addmm(x, weight.T))
+    for measures, dtype in ((True, torch.float32), (True, torch.float16), (False, torch.float32)):
+        x, weight = torch.ones(1, 72, dtype=dtype), torch.ones(72, 72, dtype=dtype)
+        with popcorn.config(measure=measures):
+            found.append(attention.prefetches(op, x, weight, x))
+    assert found == [True, False, False]
+
+
 def test_a_hook_keeps_a_prompt_that_has_a_graph_from_the_fast_loop():
     (stock, patched), seen = pair(), []
     assert_same(stock, patched, **prompt([0]))

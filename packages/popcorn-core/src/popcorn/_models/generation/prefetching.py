@@ -18,7 +18,8 @@ def prefetches(op: Any, *arguments: Any) -> bool:
     key = op, SCOPE.get(), *[(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in arguments]
     if (found := _KNOWN.get(key)) is None:
         try:
-            found = op.explain(*arguments, prefetch=True, validate=False, bench=False).winner != REFERENCE
+            choice = op.explain(*arguments, prefetch=True, validate=False, bench=False)
+            found = choice.winner != REFERENCE or bool(choice._rivals)  # which a step's first run measures
         except DispatchError:  # the backend that is forced has no such kernel
             found = False
         if len(_KNOWN) >= _MOST_KNOWN:

@@ -55,6 +55,7 @@ def takers(op, case, arch):
 
 def test_a_call_that_a_kernel_declines_on_some_gpu_has_another_fast_candidate():
     own = {impl.op for name in FIRST_PARTY for impl in BACKENDS[name]._implementations}
+    own.remove("attn_update")  # its reference is two other ops, each of which is dispatched
     for op in sorted(op for op in own if not op.startswith("fp8_")):
         spec = popcorn.KERNELS[op]._spec
         options = spec.options[0] | ({"softcap": 30.0} if "softcap" in spec.scalars else {})

@@ -38,6 +38,7 @@ def test_chunks_states_and_packing_pass_in_the_interpreter():
         f"abc@batch=2,seq=1,{HEAD},slots=12,{ABC}=fp32,{STATE}",
         f"based@batch=2,seq=1,heads=2,key_dim=25,value_dim=40,q+k+v=fp32,{STATE}",
         f"log_linear_attn@batch=4,seq=1,heads=2,key_dim=9,value_dim=40,levels=3,{LEVELS}=fp32,{STATE}",
+        "rwkv4@batch=3,seq=1,hidden=35,w+u+k+v+state=fp32,grad",
         # No tokens
         f"abc@batch=2,seq=0,{HEAD},slots=3,{ABC}=fp16,{STATE},grad",
         f"based@batch=2,seq=0,{HEAD},q+k+v=fp16,{STATE},grad",

@@ -121,7 +121,8 @@ def transposed_input(ctx: Any, saved: Sequence[Any]) -> tuple[Tensor, Tensor]:
     scale, kept, gain = saved
     if gain is None:
         return kept, scale
-    return fp8_rms_norm(kept, gain, None, scale, *ctx.norm_options, True)[3:]  # type: ignore[return-value]
+    eps, offset = ctx.norm_options
+    return fp8_rms_norm(kept, gain, None, scale, eps, offset, True)[3:]  # type: ignore[return-value]
 
 
 def round_weights(weights: Sequence[Tensor], guesses: Guesses, role: str, transposed: bool) -> tuple[Tensor, Tensor]:

@@ -100,11 +100,13 @@ def _fwd(
 
 
 def _bwd(needs: Needs, grads: Tensors, residuals: Tensors, *constants: Any) -> Tensors:
-    (*inputs, offsets, saved), (scale, output_final_state) = map(dense_if_given, residuals), constants[-2:]
+    kept: tuple[Any, ...] = tuple(map(dense_if_given, residuals))
+    inputs, (offsets, saved), (scale, output_final_state) = kept[:5], kept[5:], constants[-2:]
     q, _, v, g, beta = inputs
     plan = _plan(v, offsets)
     d_last, d_first = _wide(grads[1]) if output_final_state else None, _new_states(v, plan) if needs[5] else None
-    dq, dk, dv, dg, dbeta = (None if x is None else torch.empty_like(x) for x in (v, v, v, g, beta))
+    dq, dk, dv, dg = map(torch.empty_like, (v, v, v, g))
+    dbeta = None if beta is None else torch.empty_like(beta)
     _run(_BACKWARD, plan, scale, inputs, (d_last, d_first, saved), dense(grads[0]), (dq, dk, dv, dg, dbeta), offsets)
     if q.shape != v.shape:
         dq, dk = (x.unflatten(2, (q.shape[2], -1)).sum(3) for x in (dq, dk))

@@ -148,7 +148,7 @@ def _backward_kernel(
     last = zero, zero, zero, dn, dn * _mean(n, d) + dd, dm - dn * n - dd * d, zero, zero
     _, _, _, dn, e, peak, d_rate, d_bonus = walk(
         _load_saved, _step_back, _join_gradients, True, (DOut, K, Peaks, Sums, Gaps, DK, DV, rate, bonus), place,
-        empty, last, Totals, parts, totalling, WIDTH, RUN // 2, STAGES,
+        empty, last, Totals, parts, totalling, WIDTH, (RUN + 1) // 2, STAGES,
     )  # fmt: skip
     n, d, _ = _load_state(First, place, WIDTH)
     dd = e - dn * _mean(n, d)

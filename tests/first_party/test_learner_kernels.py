@@ -58,6 +58,10 @@ def _statistics_past_float16(arguments):
     arguments["lamb"] *= 1e6
 
 
+def _small_ridge(arguments):
+    arguments["lamb"] *= 1e-5
+
+
 def _nothing_written(arguments):
     arguments["k"][:, :64], arguments["q"][:, 3::7] = 0, 0
 
@@ -71,6 +75,7 @@ MESA = "mesa_net@batch=1,seq=80,heads=1,key_dim=16,q+k+v=fp16,g+beta+lamb=fp32,g
 EXTREMES = [
     (TITANS, _rates_at_their_ends),
     (MESA.removesuffix(",grad"), _statistics_past_float16),
+    ("mesa_net@batch=1,seq=80,heads=1,key_dim=64,q+k+v=fp16,g+beta+lamb=fp32", _small_ridge),
     (MESA, _nothing_written),
     (MESA, _closed_gates),
     ("path_attn@batch=1,seq=70,q_heads=1,kv_heads=1,head_dim=16,q+k+v+w+beta+g=fp32,grad", _closed_gates),

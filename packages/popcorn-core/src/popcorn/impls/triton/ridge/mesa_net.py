@@ -96,4 +96,6 @@ def mesa_net(
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    return _apply(q, k, v, g, beta, lamb, initial_state, cu_seqlens, output_final_state)
+    # With 16-bit operands the solve loses digits as lamb shrinks, and no rule can see its values.
+    result = _apply(q.float(), k.float(), v.float(), g, beta, lamb, initial_state, cu_seqlens, output_final_state)
+    return (result[0].to(q.dtype), result[1]) if output_final_state else result.to(q.dtype)

@@ -24,7 +24,7 @@ INDEXED = [
     (name, param.name)
     for name, op in popcorn.KERNELS.items()
     for param in op._spec.tensors.values()
-    if param.type.label == "Int" and param.name not in ("slots", "seeds")  # any slot of a ring, and any seed, is valid
+    if param.type.label == "Int" and param.name not in ("slots", "counts", "seeds")  # any value of these is valid
 ]
 
 

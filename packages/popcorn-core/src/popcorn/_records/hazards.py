@@ -27,6 +27,7 @@ _PASSES_THROUGH: dict[str, tuple[str, ...]] = {
         ("rows linear_bias grad",),
     ),
     "attn": ("kv_seq", "window"),
+    "attn_update": ("kv_seq",),
     "attn_varlen": ("total", "kv_total", "window"),
     "based": ("seq use_norm",),
     "causal_conv1d": ("output_final_state", "batch output_final_state", "seq output_final_state"),

@@ -270,7 +270,8 @@ class _attn_update(_Op[Tensor]):
 
     `counts` are the tokens that each row has seen before this one; a negative one stands for 0. Slots that no token
     has filled may hold anything. `prefetch` promises that no kernel still under way writes to the caches, the counts
-    or the weights, so that they may be read early. Returns y with the shape and dtype of q. It has no gradient.
+    or the weights, so that they may be read early. `eps` and `offset` are those of `rms_norm`. Returns y with the
+    shape and dtype of q. It has no gradient.
 
     Source: Fast Transformer Decoding, https://arxiv.org/abs/1911.02150
     """
@@ -286,7 +287,8 @@ class _attn_update(_Op[Tensor]):
 
         `counts` are the tokens that each row has seen before this one; a negative one stands for 0. Slots that no token
         has filled may hold anything. `prefetch` promises that no kernel still under way writes to the caches, the counts
-        or the weights, so that they may be read early. Returns y with the shape and dtype of q. It has no gradient.
+        or the weights, so that they may be read early. `eps` and `offset` are those of `rms_norm`. Returns y with the
+        shape and dtype of q. It has no gradient.
 
         Source: Fast Transformer Decoding, https://arxiv.org/abs/1911.02150
         """
@@ -308,7 +310,8 @@ attn_update: _attn_update
 
 `counts` are the tokens that each row has seen before this one; a negative one stands for 0. Slots that no token
 has filled may hold anything. `prefetch` promises that no kernel still under way writes to the caches, the counts
-or the weights, so that they may be read early. Returns y with the shape and dtype of q. It has no gradient.
+or the weights, so that they may be read early. `eps` and `offset` are those of `rms_norm`. Returns y with the
+shape and dtype of q. It has no gradient.
 
 Source: Fast Transformer Decoding, https://arxiv.org/abs/1911.02150
 """

@@ -9,6 +9,7 @@ from torch import Tensor
 from popcorn._runtime.launch import Launcher
 from popcorn.impls._layout import Needs, Tensors, block_for, dense_if_given
 from popcorn.impls.triton.common.tiles import Sums
+from popcorn.impls.triton.memories.prefix import count_slots
 from popcorn.impls.triton.ridge.gradients import gradients_kernel
 from popcorn.impls.triton.ridge.solve import backward_kernel, forward_kernel
 from popcorn.impls.triton.ridge.statistics import GATE_ROWS, prepare_kernel, sweep_kernel
@@ -43,9 +44,8 @@ class _Sizes(NamedTuple):
 
 
 def _sizes_of(k: Tensor, offsets: Tensor | None) -> _Sizes:
-    (batch, seq, heads, dim), chunk = k.shape, 64 if k.element_size() == 2 else 16
-    sequences = batch if offsets is None else offsets.shape[0] - 1
-    slots = batch * -(-seq // chunk) if offsets is None else seq // chunk + sequences
+    (_, seq, heads, dim), chunk = k.shape, 64 if k.element_size() == 2 else 16
+    sequences, slots = count_slots(k, offsets, chunk)
     return _Sizes(seq, sequences, slots, heads, dim, chunk, max(block_for(dim), chunk))
 
 

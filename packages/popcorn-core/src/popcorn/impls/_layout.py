@@ -41,6 +41,18 @@ def count_rows(x: Tensor) -> int:
     return x.numel() // (x.shape[-1] or 1)
 
 
+def count_slots(x: Tensor, offsets: Tensor | None, chunk: int) -> tuple[int, int]:
+    """The sequences in x [batch, seq, ...], and the slots that their chunks take.
+
+    Packed sequence n takes the slots from ⌊start / chunk⌋ + n on, so the count needs no offset's value.
+    """
+    shape = x.shape
+    if offsets is None:
+        return shape[0], shape[0] * -(-shape[1] // chunk)
+    sequences = offsets.shape[0] - 1
+    return sequences, shape[1] // chunk + sequences
+
+
 def block_for(width: int) -> int:
     """The next power of two."""
     return 1 << max(width - 1, 0).bit_length()

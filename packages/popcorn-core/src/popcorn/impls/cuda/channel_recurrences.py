@@ -13,7 +13,7 @@ from torch import Tensor
 
 from popcorn._ops._sequences import Result
 from popcorn._runtime.tensor_maps import launch_with_maps
-from popcorn.impls._layout import Needs, Tensors, cast, dense_if_given, multiprocessors, shared_bytes
+from popcorn.impls._layout import Needs, Tensors, cast, count_slots, dense_if_given, multiprocessors, shared_bytes
 from popcorn.impls.cuda.common.kernel import hopper_kernel
 from popcorn.plugin import dense, differentiable
 
@@ -44,8 +44,7 @@ class _Plan(NamedTuple):
 
 def _plan(v: Tensor, offsets: Tensor | None) -> _Plan:
     (batch, seq, heads, _), most = v.shape, multiprocessors(v.get_device())
-    chunks = -(-seq // _CHUNK)
-    sequences, slots = (batch, batch * chunks) if offsets is None else (n := len(offsets) - 1, seq // _CHUNK + n)
+    chunks, (sequences, slots) = -(-seq // _CHUNK), count_slots(v, offsets, _CHUNK)
     # A block chains the summaries of all the blocks before it in its sequence, so there must not be too many.
     blocks = max(1, min(most, slots * heads // 2, sequences * heads * 3 * math.isqrt(chunks)))
     blocks = -(-slots * heads // -(-slots * heads // blocks))  # no more than the longest span needs

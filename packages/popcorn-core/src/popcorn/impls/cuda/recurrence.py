@@ -24,7 +24,7 @@ from torch import Tensor
 
 from popcorn._ops._sequences import Result
 from popcorn._runtime.tensor_maps import launch_with_maps, mappable
-from popcorn.impls._layout import Needs, Tensors, cast, dense_if_given, multiprocessors, shared_bytes
+from popcorn.impls._layout import Needs, Tensors, cast, count_slots, dense_if_given, multiprocessors, shared_bytes
 from popcorn.impls.cuda.common.kernel import hopper_kernel
 from popcorn.plugin import dense, differentiable
 
@@ -122,13 +122,13 @@ def _run(slots: int, parts: int, processors: int) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def _describe(
-    keys: torch.Size, values: torch.Size, dtype: torch.dtype, device: int, offsets: int, kinds: int, options: _Options
-) -> _Call:
+    keys: torch.Size, values: torch.Size, dtype: torch.dtype, device: int, sequences: int, slots: int, packed: bool,
+    kinds: int, options: _Options,
+) -> _Call:  # fmt: skip
     (batch, seq, heads, key_dim), (v_heads, value_dim) = keys, values[2:]
-    sequences, chunks, slices = offsets - 1 if offsets else batch, -(-seq // _CHUNK), -(-value_dim // 64)
-    slots = seq // _CHUNK + sequences if offsets else batch * chunks
+    slices = -(-value_dim // 64)
     lanes, processors = v_heads * slices, multiprocessors(device)
-    cuts = _cuts(batch, slots // batch, lanes, bool(offsets), processors)
+    cuts = _cuts(batch, slots // batch, lanes, packed, processors)
     extra = 0 if cuts.forward_limit == _NEVER else batch * ((slots // batch - 1) // cuts.piece)
     scale = key_dim**-0.5 if options.scale is None else options.scale
     parts = _parts(slots * heads, v_heads // heads, processors)
@@ -137,7 +137,7 @@ def _describe(
     sizes = sequences, seq, heads, v_heads, key_dim, value_dim, slots, sequences + extra
     problem = _Problem(*sizes, kinds, options.softplus, options.transposes_state, run, scale)
     variant = dtype, -(-key_dim // 64) * 64, options.delta
-    groups = 1 if extra or offsets else _groups(slices, sequences * lanes, processors)
+    groups = 1 if extra or packed else _groups(slices, sequences * lanes, processors)
     pieces = extra + min(sequences, extra)
     return _Call(problem, struct.pack("12if", *problem), cuts, pieces, variant, lanes, groups, parts)
 
@@ -145,8 +145,8 @@ def _describe(
 def _call_of(k: Tensor, v: Tensor, small: Tensors, options: _Options) -> _Call:
     """`small` has the tensors of `Input` in recurrence.cuh."""
     kinds = sum(_KINDS[x.dtype] << 2 * i for i, x in enumerate(small) if x is not None)
-    offsets = 0 if small[-1] is None else small[-1].shape[0]
-    return _describe(k.shape, v.shape, k.dtype, k.get_device(), offsets, kinds, options)
+    sequences, slots = count_slots(k, offsets := small[-1], _CHUNK)
+    return _describe(k.shape, v.shape, k.dtype, k.get_device(), sequences, slots, offsets is not None, kinds, options)
 
 
 def _new_states(like: Tensor, call: _Call) -> Tensor:

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from popcorn._ops._common import default_scale
 from popcorn._ops._sequences import Result
-from popcorn.impls._layout import Needs, Tensors, block_for, dense_if_given
-from popcorn.impls.triton.memories.prefix import accumulate, count_slots, padded
+from popcorn.impls._layout import Needs, Tensors, block_for, count_slots, dense_if_given
+from popcorn.impls.triton.memories.prefix import accumulate, padded
 from popcorn.impls.triton.memories.slot_reads import read_kernel
 from popcorn.impls.triton.memories.slot_writes import write_gradients_kernel, write_kernel
 from popcorn.impls.triton.memories.steps import is_step, step_slots

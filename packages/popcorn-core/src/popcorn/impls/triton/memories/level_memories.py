@@ -1,7 +1,8 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 """Reads and writes memories [sequences, heads, levels, key_dim, value_dim], with a weight for each token and level.
 
-    read_t = Σ_ℓ w_tℓ M_ℓᵀ x_t        written_ℓ = Σ_t w_tℓ x_t y_tᵀ
+    read_t = Σ_ℓ w_tℓ M_ℓᵀ x_t
+    written_ℓ = Σ_t w_tℓ x_t y_tᵀ
 
 The gradients of each are sums of these two kinds.
 """
@@ -14,8 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from popcorn._runtime.launch import Launcher
-from popcorn.impls._layout import Needs, Tensors, block_for
-from popcorn.impls.triton.memories.prefix import count_slots
+from popcorn.impls._layout import Needs, Tensors, block_for, count_slots
 from popcorn.impls.triton.memories.tree import find_slot
 from popcorn.impls.triton.recurrences.tiles import find_sequence, load_tile, product, store_tile
 from popcorn.plugin import dense, differentiable

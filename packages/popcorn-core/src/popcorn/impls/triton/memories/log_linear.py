@@ -7,9 +7,8 @@ from torch import Tensor
 
 from popcorn._ops._sequences import Result
 from popcorn._ops.log_linear_attention import level
-from popcorn.impls._layout import Needs, Tensors, block_for, dense_if_given
+from popcorn.impls._layout import Needs, Tensors, block_for, count_slots, dense_if_given
 from popcorn.impls.triton.memories.level_memories import read_levels, write_levels
-from popcorn.impls.triton.memories.prefix import count_slots
 from popcorn.impls.triton.memories.steps import is_step, step_levels
 from popcorn.impls.triton.memories.tree import LEVELS_REACHED, PIECE, decays_kernel, nodes_kernel, pieces_kernel
 from popcorn.impls.triton.memories.tree_reads import gates_kernel, gradients_kernel, output_kernel

@@ -15,9 +15,9 @@ from popcorn._ops._common import default_scale
 from popcorn._ops._sequences import Result
 from popcorn._ops.polynomial_attention import BASED_EPS
 from popcorn._runtime.launch import Launcher
-from popcorn.impls._layout import Needs, Tensors, block_for, dense_if_given
+from popcorn.impls._layout import Needs, Tensors, block_for, count_slots, dense_if_given
 from popcorn.impls.triton.memories.moments import VALUES_AT, describe, moments_kernel, picked, picker, sums_tile
-from popcorn.impls.triton.memories.prefix import accumulate, count_slots, padded
+from popcorn.impls.triton.memories.prefix import accumulate, padded
 from popcorn.impls.triton.memories.steps import is_step, step_moments
 from popcorn.impls.triton.recurrences.tiles import find_chunk, load_tile, product, store_tile
 from popcorn.plugin import dense, differentiable

@@ -1,5 +1,13 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="assignment"
-"""Turns what each chunk adds to a state into the state that enters the chunk, in place."""
+"""Turns what each chunk adds to a state into the state that enters the chunk, in place.
+
+    entering_(n+1) = decay_n · entering_n + sum_n
+
+The sums are [slots, heads, rows, padded width], and the decays have each row's decay over each chunk. The states
+that enter and leave whole sequences are [sequences, heads, rows, width].
+
+In reverse, the same carries a state's gradient from the last chunk to the first.
+"""
 
 import triton
 import triton.language as tl
@@ -14,14 +22,6 @@ _THREADS, _AHEAD = 64, 8
 def padded(width: int) -> int:
     """The width of a row of the sums, each of which starts on a 16-byte boundary."""
     return -(-width // 8) * 8
-
-
-def count_slots(x: Tensor, offsets: Tensor | None, chunk: int) -> tuple[int, int]:
-    """The sequences in x [batch, seq, ...], and the slots that their chunks take."""
-    batch, seq = x.shape[:2]
-    if offsets is None:
-        return batch, batch * -(-seq // chunk)
-    return len(offsets) - 1, seq // chunk + len(offsets) - 1
 
 
 @Launcher
@@ -61,10 +61,7 @@ def accumulate(
     sums: Tensor, decays: Tensor | None, offsets: Tensor | None, entering: Tensor | None, leaving: Tensor | None,
     sequences: int, seq: int, chunk: int, reverse: bool, skip: int = 0,
 ) -> None:  # fmt: skip
-    """`sums` is [slots, heads, rows, padded width], and `decays` has each row's decay over each chunk.
-
-    The states are [sequences, heads, rows, width], and their first column is column `skip` of the sums.
-    """
+    """The states' first column is column `skip` of the sums."""
     rows, width = sums.shape[1] * sums.shape[2], sums.shape[3]
     state = leaving if entering is None else entering
     constants = rows, width, skip, 0 if state is None else state.shape[3], reverse, _THREADS, _AHEAD

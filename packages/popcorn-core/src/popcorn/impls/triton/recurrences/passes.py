@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from popcorn._ops._sequences import Result
-from popcorn.impls._layout import Needs, Tensors
+from popcorn.impls._layout import Needs, Tensors, dense_if_given
 from popcorn.impls.triton.recurrences.carry import Cuts, carry_backward, carry_forward
 from popcorn.impls.triton.recurrences.fixed_gates import fixed_gates
 from popcorn.impls.triton.recurrences.gradients import token_gradients
@@ -16,10 +16,6 @@ from popcorn.impls.triton.recurrences.steps import step_through
 from popcorn.plugin import dense, differentiable
 
 _FEW_TOKENS = 6
-
-
-def _dense(*tensors: Tensor | None) -> list[Any]:
-    return [x if x is None else dense(x) for x in tensors]
 
 
 def is_decoding(needs: Needs, seq: int, sequences: int, offsets: Tensor | None) -> bool:
@@ -41,8 +37,9 @@ def forward(
     *others: Tensor | None,
 ) -> tuple[Result, Tensors]:
     """The `others` are the fields of a `Variant`."""
-    q, k, v, g, beta, first, offsets = _dense(q, k, v, g, beta, first, offsets)
-    variant = Variant(*_dense(*others))
+    q, k, v = dense(q), dense(k), dense(v)
+    g, beta, first, offsets = map(dense_if_given, (g, beta, first, offsets))
+    variant = Variant(*map(dense_if_given, others))
     sizes = sizes_of(q, v, g, beta, offsets, variant)
     scale = sizes.key_dim**-0.5 if softmax_scale is None else float(softmax_scale)
     out, last = v.new_empty((*q.shape[:2], *v.shape[2:])), None
@@ -63,7 +60,7 @@ def backward(
     """The gradients of q, k, v, g, beta and the first state, then those of the variant."""
     (q, k, v, g, beta, first, offsets), prepared = saved[:7], Prepared(*saved[7:14])
     variant, cuts = Variant(*saved[14:17]), Cuts(*saved[17:])
-    d_out, d_last = _dense(d_out, d_last)
+    d_out, d_last = dense(d_out), dense_if_given(d_last)
     sizes = sizes_of(q, v, g, beta, offsets, variant)
     scale = sizes.key_dim**-0.5 if softmax_scale is None else float(softmax_scale)
     carried = carry_backward(sizes, prepared, cuts, offsets, v, first, d_out, d_last, scale)

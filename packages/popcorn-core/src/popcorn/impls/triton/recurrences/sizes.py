@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from popcorn.impls._layout import block_for
+from popcorn.impls._layout import block_for, count_slots
 
 
 class Variant(NamedTuple):
@@ -43,15 +43,13 @@ class Sizes(NamedTuple):
 def sizes_of(
     q: Tensor, v: Tensor, g: Tensor | None, beta: Tensor | None, offsets: Tensor | None, variant: Variant = PLAIN
 ) -> Sizes:
-    (batch, seq, heads, key_dim), (_, writes, v_heads, value_dim), itemsize = q.shape, v.shape, q.element_size()
+    (_, seq, heads, key_dim), (_, writes, v_heads, value_dim), itemsize = q.shape, v.shape, q.element_size()
     per_channel, paired = g is not None and g.ndim == 4, variant.b is not None
     steps = 2 if paired else writes // seq if seq else 1
     key_block = max(block_for(key_dim), 64 if itemsize == 2 else 32)
     # Shared memory must hold two chunks' keys and queries, and a third tile if the delta rule has its own reads.
     own_reads = beta is not None and (per_channel or variant.p is not None)
     chunk = 128 // itemsize // (2 if key_block > 128 and (itemsize == 4 or own_reads) else 1)
-    tokens = chunk // steps
-    sequences = batch if offsets is None else offsets.shape[0] - 1
-    slots = batch * -(-seq // tokens) if offsets is None else seq // tokens + sequences
+    sequences, slots = count_slots(q, offsets, chunk // steps)
     model = heads, v_heads, key_dim, value_dim, per_channel
     return Sizes(q.get_device(), itemsize, seq, sequences, slots, *model, chunk, key_block, steps, paired)

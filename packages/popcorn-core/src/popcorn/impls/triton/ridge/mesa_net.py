@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from popcorn._runtime.launch import Launcher
-from popcorn.impls._layout import Needs, Tensors, block_for, dense_if_given
+from popcorn.impls._layout import Needs, Tensors, block_for, count_slots, dense_if_given
 from popcorn.impls.triton.common.tiles import Sums
-from popcorn.impls.triton.memories.prefix import count_slots
 from popcorn.impls.triton.ridge.gradients import gradients_kernel
 from popcorn.impls.triton.ridge.solve import backward_kernel, forward_kernel
 from popcorn.impls.triton.ridge.statistics import GATE_ROWS, prepare_kernel, sweep_kernel

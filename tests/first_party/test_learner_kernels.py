@@ -3,6 +3,7 @@
 import warnings
 
 import pytest
+import torch
 
 import popcorn
 from backends.interpreter import complete_the_interpreter
@@ -12,6 +13,7 @@ from popcorn._registry import IMPLEMENTATIONS, runner
 from popcorn.bench._cases.inputs import draw
 from popcorn.bench._cases.text import parse_case
 from popcorn.bench._grading.problem import Problem
+from popcorn.bench._grading.recurrence import long_memory
 from support.processes import run_python
 
 STATE = "initial_state=fp32,output_final_state=True"
@@ -40,6 +42,17 @@ def test_kernels_compile_for_hopper_without_a_race(tmp_path):
     kernels = {path.name: path.read_text() for path in tmp_path.glob("*/*.ttgir")}
     assert sum("warp_group_dot" in text for text in kernels.values()) >= 4
     assert {name: racing for name, text in kernels.items() if (racing := racing_buffers(text))} == {}
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, as the interpreter has no bfloat16")
+def test_titans_keeps_its_course_through_a_run_of_like_tokens():
+    spec = popcorn.KERNELS["titans_linear"]._spec
+    text = f"batch=1,seq=256,heads=96,head_dim=24,chunk_size=5,q+k+v+w+b+theta+alpha+eta=bf16,{STATE}"
+    arguments = long_memory(spec, parse_case(spec, text), torch.device("cuda"))
+    found = runner(spec, IMPLEMENTATIONS["titans_linear"]["popcorn"])(*arguments.values())[0]
+    truth = spec.reference(*(x.double() if torch.is_tensor(x) else x for x in arguments.values()))[0]
+    errors = torch.linalg.vector_norm(found - truth, dim=(0, 1, 3)) / torch.linalg.vector_norm(truth, dim=(0, 1, 3))
+    assert errors.quantile(0.95) < 0.02  # a few heads are chaotic in any precision
 
 
 def test_extreme_rates_and_keys_pass_in_the_interpreter():

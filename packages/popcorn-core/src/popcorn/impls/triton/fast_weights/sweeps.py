@@ -79,6 +79,20 @@ def _block_shares(Rates, place, row, start, SPAN: tl.constexpr):
     return of_memory, of_momentum, written, tl.load(row_at(Rates, place, BLOCK_KEPT, SPAN) + start)
 
 
+@triton.jit
+def _fed_back(x, k, onto, MOMENTUM: tl.constexpr):
+    """x @ k + onto, for a float32 x whose errors return through u.
+
+    With momentum, u does not shrink as the layer grows. A run of like tokens can then magnify a rounding thousands of
+    times, so the part of x that 16 bits lose is multiplied too.
+    """
+    rounded = x.to(k.dtype)
+    onto = product(rounded, k, onto)
+    if MOMENTUM and k.dtype != tl.float32:
+        onto = product((x - rounded).to(k.dtype), k, onto)
+    return onto
+
+
 @Launcher
 @triton.jit(do_not_specialize=["seq"])
 def forward_kernel(
@@ -103,7 +117,7 @@ def forward_kernel(
             v = load_rows(V, own, left, token, HEADS, DIM, WIDTH).to(operand)
             writes = block_writes(Rates, place, first, count, row, HEADS, SIZE, MOMENTUM, TILE, SPAN)[None, :]
             offset = transposed_sums(k, transposed_sums(v, None, -1)) + b
-            x = product(memory.to(operand), tl.trans(k))
+            x = _fed_back(memory, tl.trans(k), None, MOMENTUM)
             normed, inverse = standardise(x if MOMENTUM else x + other, eps, DIM, 0)
             e = w * (w * normed + offset)
             level, slope = cancelled_means(e, normed, DIM, 0)
@@ -111,10 +125,10 @@ def forward_kernel(
             if MOMENTUM:
                 of_memory, of_momentum, written, kept = _block_shares(Rates, place, row, block * TILE, SPAN)
                 memory = memory * of_memory + other * of_momentum
-                other = product((u * written).to(operand), k, other * kept)
+                other = _fed_back(u * written, k, other * kept, MOMENTUM)
             else:
                 other += tl.sum(u * writes, 1)[:, None]
-            memory = product((u * writes).to(operand), k, memory)
+            memory = _fed_back(u * writes, k, memory, MOMENTUM)
             tl.store(rows_at(U, place * SPAN + block * TILE, TILE, WIDTH), tl.trans(u))
     _store_layer(Last, memory, other, DIM, MOMENTUM)
 

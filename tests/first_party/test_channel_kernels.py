@@ -1,12 +1,11 @@
 """`kda` and `gla` for Hopper, as plain C++ or on a GPU."""
 
-import subprocess
-
 import pytest
 import torch
 
 import popcorn
 from first_party import cuda_on_cpu
+from first_party.assembler import disassemble
 from first_party.test_cuda_kernels import CPU, examine, faults, needs_compiler, needs_nvrtc, step  # noqa: F401
 from first_party.test_flash_kernels import on_hopper
 from first_party.test_recurrence_kernels import EXTREMES, PACKED, STATE
@@ -70,13 +69,12 @@ def test_a_slowly_fading_state_crosses_several_blocks(reset, four_blocks):
 
 
 @needs_nvrtc
-def test_kernels_keep_their_products_asynchronous(examine, tmp_path):  # noqa: F811
-    tool, listings = pytest.importorskip("triton").knobs.nvidia.nvdisasm.path, {}
+def test_kernels_keep_their_products_asynchronous(examine):  # noqa: F811
+    listings = {}
 
     class Compiling(cuda_on_cpu.Launch):
         def __call__(self, *arguments):
-            (path := tmp_path / "kernel.cubin").write_bytes(self.kernel.build(self.variant, self.arch).cubin)
-            listings[self.kernel.name] = subprocess.check_output([tool, "-c", path], text=True)
+            listings[self.kernel.name] = disassemble(self.kernel.build(self.variant, self.arch).cubin)
 
     step(examine("kda", "sm_90", Compiling), f"batch=1,seq=64,heads=1,v_heads=1,{KDA}")
     for name in "channel_forward", "channel_backward":

@@ -2,13 +2,13 @@
 
 import random
 import re
-import subprocess
 
 import pytest
 import torch
 
 import popcorn
 from first_party import cuda_on_cpu
+from first_party.assembler import disassemble
 from first_party.test_cuda_kernels import examine, faults, needs_compiler, needs_nvrtc, step  # noqa: F401
 from first_party.without_gpu import run
 from popcorn._loop import candidate
@@ -115,15 +115,14 @@ def test_the_plan_checks_lengths_in_place_of_the_index_guard(place, bound, monke
 
 @needs_nvrtc
 @pytest.mark.parametrize("widths", [(64,), (128,), (192, 128)])
-def test_hopper_kernels_keep_their_products_asynchronous(widths, examine, tmp_path):  # noqa: F811
+def test_hopper_kernels_keep_their_products_asynchronous(widths, examine):  # noqa: F811
     """ptxas waits after every product if it cannot prove that the registers are left alone, and says nothing."""
-    tool, listings = pytest.importorskip("triton").knobs.nvidia.nvdisasm.path, []
+    listings = []
 
     class Compiling(cuda_on_cpu.Launch):
         def __call__(self, *arguments):
             if self.early:
-                (path := tmp_path / "kernel.cubin").write_bytes(self.kernel.build(self.variant, self.arch).cubin)
-                listings.append(subprocess.check_output([tool, "-c", path], text=True))
+                listings.append(disassemble(self.kernel.build(self.variant, self.arch).cubin))
 
     step(examine("attn", "sm_90", Compiling), sized(BANDED, *widths).split("@")[1])
     assert len(listings) >= 2

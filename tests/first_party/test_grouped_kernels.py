@@ -1,12 +1,11 @@
 """Hopper's grouped products and experts, as plain C++ or on a GPU."""
 
-import subprocess
-
 import pytest
 import torch
 
 import popcorn
 from first_party import cuda_on_cpu
+from first_party.assembler import disassemble
 from first_party.test_cuda_kernels import examine, faults, needs_compiler, needs_nvrtc  # noqa: F401
 from first_party.test_flash_kernels import assert_near, on_hopper
 from popcorn.impls.cuda import grouped, grouped_matmul, routing
@@ -61,11 +60,9 @@ def test_offsets_are_checked_in_place_of_the_index_guard(offsets, monkeypatch):
 
 
 @needs_nvrtc
-def test_the_longest_epilogue_leaves_the_products_asynchronous(tmp_path):
-    tool, path = pytest.importorskip("triton").knobs.nvidia.nvdisasm.path, tmp_path / "kernel.cubin"
+def test_the_longest_epilogue_leaves_the_products_asynchronous():
     variant = torch.bfloat16, grouped.GATE_GRADIENT, True, False, True
-    path.write_bytes(grouped._kernel.build(variant, "sm_90").cubin)
-    listing = subprocess.check_output([tool, "-c", path], text=True)
+    listing = disassemble(grouped._kernel.build(variant, "sm_90").cubin)
     assert 0 < 8 * listing.count("WARPGROUP.DEPBAR") <= listing.count("HGMMA")
     assert listing.count("STL") <= 16
 

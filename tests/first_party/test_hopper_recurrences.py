@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import subprocess
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ import torch.nn.functional as F
 
 import popcorn
 from first_party import cuda_on_cpu
+from first_party.assembler import disassemble
 from first_party.test_cuda_kernels import examine, faults, needs_compiler, needs_nvrtc  # noqa: F401
 from first_party.test_flash_kernels import assert_near, on_hopper
 from popcorn.impls.cuda import recurrence
@@ -111,12 +111,9 @@ def test_a_plan_covers_each_token_once(seed, monkeypatch, override):
 
 
 @needs_nvrtc
-def test_the_chain_of_products_stays_asynchronous(tmp_path):
+def test_the_chain_of_products_stays_asynchronous():
     """ptxas adds waits where it cannot prove that registers are left alone, and says nothing."""
-    (path := tmp_path / "kernel.cubin").write_bytes(
-        recurrence._outputs_kernel.build((torch.bfloat16, 128, True, 1), "sm_90").cubin
-    )
-    listing = subprocess.check_output([pytest.importorskip("triton").knobs.nvidia.nvdisasm.path, "-c", path], text=True)
+    listing = disassemble(recurrence._outputs_kernel.build((torch.bfloat16, 128, True, 1), "sm_90").cubin)
     assert 0 < listing.count("WARPGROUP.DEPBAR") <= 7
 
 

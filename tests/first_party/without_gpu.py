@@ -26,7 +26,7 @@ import torch
 import popcorn
 from backends.hopper import SHARED_MEMORY
 from backends.interpreter import REPEATING, cases, complete_the_interpreter
-from first_party.assembler import spoilt_descriptors
+from first_party.assembler import disassemble, spoilt_descriptors
 from popcorn._registry import IMPLEMENTATIONS, runner
 from popcorn._runtime.tuning import tunable
 from popcorn.bench._cases.grid import modes, real_cases, template
@@ -121,7 +121,8 @@ def _build(built, dump, launcher, programs, warps, tensors, integers, floats, co
     if kernel.hash in built:
         return
     built.add(kernel.hash)
-    if triton.__version__.startswith("3.6.") and (spoilt := spoilt_descriptors(kernel.asm["sass"])):
+    listing = disassemble(kernel.asm["cubin"]) if (is_faulty := triton.__version__.startswith("3.6.")) or dump else ""
+    if is_faulty and (spoilt := spoilt_descriptors(listing)):
         raise AssertionError(f"ptxas miscompiled {kernel.name}{constants}: {spoilt}")
     with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
         Path(binary.name).write_bytes(kernel.asm["cubin"])
@@ -131,7 +132,7 @@ def _build(built, dump, launcher, programs, warps, tensors, integers, floats, co
     print(f"  {len(built)} {kernel.name}{constants}, {warps} warps, {stages} stages: {cost}")
     for form in ("ttgir", "ptx", "sass") if dump else ():
         dump.mkdir(parents=True, exist_ok=True)
-        (dump / f"{len(built)}{kernel.name}.{form}").write_text(kernel.asm[form])
+        (dump / f"{len(built)}{kernel.name}.{form}").write_text(listing if form == "sass" else kernel.asm[form])
 
 
 def compile_for_hopper(grader, case, given):

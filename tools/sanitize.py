@@ -1,12 +1,13 @@
-"""Runs Popcorn's own kernels under NVIDIA's compute-sanitizer, which finds reads and writes out of bounds.
+"""Runs Popcorn's own kernels under NVIDIA's compute-sanitizer, which finds accesses out of bounds, and races.
 
-    python tools/sanitize.py [OP...] [--workers N]
+    python tools/sanitize.py [OP...] [--tool racecheck] [--workers N]
 
 Each kernel runs forward and backward at odd sizes, with its usual options and with all at once, and on wide rows.
 A kernel that is wrong on purpose runs beside them, and has to be caught.
 """
 
 import argparse
+import functools
 import itertools
 import os
 import re
@@ -22,6 +23,8 @@ import popcorn
 from popcorn._errors import unknown
 from popcorn._records.record import Stack, stack_of
 from popcorn._registry import IMPLEMENTATIONS, limit_facts, runner, unsupported
+from popcorn._runtime import driver, nvrtc
+from popcorn._runtime.tuning import architecture
 from popcorn.bench._cases.grid import edge_cases, modes, other_options, template
 from popcorn.bench._cases.inputs import draw
 from popcorn.bench._cases.text import parse_case
@@ -31,7 +34,6 @@ from popcorn.impls import FIRST_PARTY
 from popcorn.plugin import Implementation
 from popcorn.spec._case import Case
 
-CONTROL = "control"
 # PyTorch's own kernels are left out, as they would take most of the time.
 SANITIZER = "compute-sanitizer", "--kernel-name-exclude", "kns=2at6native", "--error-exitcode", "1"
 # cuda-bindings asks the driver for every function that it knows, and an older driver refuses some.
@@ -89,11 +91,25 @@ def overrun(device: torch.device) -> None:
     _scale_kernel(1, 4, (x, factor, torch.empty(204, device=device)), (1, 204, 0), (1.0,), (204, 1, 256))
 
 
-def run_inside(ops: Sequence[str]) -> None:
+def race(device: torch.device) -> None:
+    """Two warps swap values through shared memory, with no barrier."""
+    body = "__shared__ volatile int s[64]; s[threadIdx.x] = 1; x[threadIdx.x] = s[threadIdx.x ^ 32];"
+    source = {"race.cu": f"__global__ void race(int* x) {{ {body} }}"}
+    symbol, cubin = nvrtc.compile_kernel(source, "race", architecture(device.index))
+    x = torch.empty(64, dtype=torch.int32, device=device)
+    driver.Launch(driver.load(cubin, symbol, device.index, "P"), 64)(1, (x,), ())
+
+
+# For each of the sanitizer's tools, a kernel that is wrong on purpose, and what the tool must say of it.
+CONTROLS = {"memcheck": (overrun, "Invalid __global__ read"), "racecheck": (race, "Race reported")}
+
+
+def run_inside(tool: str, ops: Sequence[str]) -> None:
+    """Without ops, this runs the tool's control."""
     device = torch.device("cuda", 0)
-    if ops == [CONTROL]:
-        overrun(device)
-    for op in set(ops) - {CONTROL}:
+    if not ops:
+        CONTROLS[tool][0](device)
+    for op in set(ops):
         spec = popcorn.KERNELS[op]._spec
         for impl, case in calls(op, stack_of(device)):
             print(f"call {op} {impl.name} {case}", flush=True)
@@ -101,9 +117,9 @@ def run_inside(ops: Sequence[str]) -> None:
     torch.cuda.synchronize()
 
 
-def sanitize(ops: Sequence[str]) -> subprocess.CompletedProcess[str]:
+def sanitize(tool: str, ops: Sequence[str]) -> subprocess.CompletedProcess[str]:
     """Without PyTorch's cache each tensor is an allocation of its own, so the sanitizer knows where it ends."""
-    command = *SANITIZER, sys.executable, __file__, "--inside", *ops
+    command = *SANITIZER, "--tool", tool, sys.executable, __file__, "--inside", "--tool", tool, *ops
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     return subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
@@ -112,23 +128,24 @@ def main() -> None:
     own = [op for op, impls in IMPLEMENTATIONS.items() if impls.keys() & {*FIRST_PARTY}]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("ops", nargs="*", metavar="OP", help="by default all that have such a kernel")
+    parser.add_argument("--tool", choices=CONTROLS, default="memcheck")
     parser.add_argument("--workers", type=int, default=default_workers())
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.inside:
-        return run_inside(options.ops)
+        return run_inside(options.tool, options.ops)
     for op in set(options.ops) - {*own}:
         parser.error(unknown("op with a first-party kernel", op, own))
     if options.workers < 1:
         parser.error(f"--workers must be at least 1, got {options.workers}")
     if not (shutil.which(SANITIZER[0]) and torch.cuda.is_available()):
         parser.error("this needs a GPU, and the CUDA toolkit's compute-sanitizer on the PATH")
-    ops, faults = options.ops or own, 0
+    ops, faults, run = options.ops or own, 0, functools.partial(sanitize, options.tool)
     shards = [ops[i :: options.workers] for i in range(min(options.workers, len(ops)))]
     with ThreadPoolExecutor(len(shards) + 1) as threads:
-        control, results = threads.submit(sanitize, [CONTROL]), threads.map(sanitize, shards)
-        if "Invalid __global__ read" not in control.result().stdout:
-            sys.exit(f"The sanitizer missed a read out of bounds, so it shows nothing here:\n{control.result().stdout}")
+        control, results = threads.submit(run, []), threads.map(run, shards)
+        if CONTROLS[options.tool][1] not in control.result().stdout:
+            sys.exit(f"The sanitizer missed a planted fault, so it shows nothing here:\n{control.result().stdout}")
         for shard, done in zip(shards, results, strict=True):
             count = len(re.findall("^call ", done.stdout, re.MULTILINE))
             print(done.stdout if done.returncode else f"{count} calls are clean: {' '.join(shard)}", flush=True)

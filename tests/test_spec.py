@@ -89,6 +89,58 @@ def test_a_users_op_gets_checks_a_grid_and_the_harness():
     assert not popcorn.bench.check(pool, lambda x, size, how: pool.reference(x, size), dtypes=[torch.float32]).ok
 
 
+def test_a_list_may_be_a_default():
+    @popcorn.kernel
+    def weighted(x: Float[Tensor, "rows n"], factors: list[int] = [1, 2]) -> Tensor:  # noqa: B006
+        return x * sum(factors)
+
+    weighted.register("fixed")(lambda x: 3 * x)
+    for given in ((), ([1, 2],), ((1, 2),)):
+        assert torch.equal(weighted(X, *given, backend="fixed", validate=True), 3 * X)
+    assert torch.equal(weighted(X, [4]), 4 * X)
+
+
+def test_a_scalar_may_be_a_number_or_one_of_some_words():
+    @popcorn.kernel
+    def scaled(x: Float[Tensor, "rows n"], by: float | Literal["auto"] = "auto") -> Tensor:
+        return x * (0.5 if by == "auto" else by)
+
+    assert [scaled(X, by)[0, 0].item() for by in ("auto", 2, 3.0)] == [0.5, 2, 3]
+    with pytest.raises(ValueError, match="scaled: by must be one of 'auto', or float or int, got 'none'"):
+        scaled(X, "none")
+    with pytest.raises(ValueError, match="scaled: by must be a number, got nan"):
+        scaled(X, torch.nan)
+
+
+def test_a_kernel_that_ignores_a_bound_of_infinite_default_is_caught():
+    @popcorn.kernel
+    def bounded(x: Float[Tensor, "rows n"], most: float = torch.inf) -> Tensor:
+        return x.clamp(max=most)
+
+    assert not popcorn.bench.check(bounded, lambda x, most: x.clone(), dtypes=[torch.float32]).ok
+
+
+def test_each_float_of_a_literal_needs_its_own_evidence():
+    @popcorn.kernel
+    def shrunk(x: Float[Tensor, "rows n"], by: Literal[0.1, 0.3] = 0.1) -> Tensor:
+        return x * by
+
+    cases = grid(shrunk._spec, "cpu")
+    assert {dict(case.scalars).get("by", 0.1) for case in cases} == {0.1, 0.3}
+    assert not popcorn.bench.check(shrunk, lambda x, by: x * 0.1, dtypes=[torch.float32]).ok
+
+
+def test_a_call_without_a_tensor_or_with_a_negative_size_is_refused():
+    @popcorn.kernel
+    def recent(x: Float[Tensor, "rows n"] | None = None, window: Annotated[int, Size(2)] = 1) -> Tensor:
+        return x[-window:]
+
+    with pytest.raises(TypeError, match="recent: needs a tensor; pass x"):
+        recent()
+    with pytest.raises(ValueError, match="recent: window is a size, so must not be negative, got -1"):
+        recent(X, -1)
+
+
 def test_jaxtyping_annotations_are_understood():
     jaxtyping = pytest.importorskip("jaxtyping")
 

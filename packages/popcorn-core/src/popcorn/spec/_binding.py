@@ -19,6 +19,8 @@ def bind(spec: Spec, arguments: Mapping[str, Any]) -> Case:
         for name, param in spec.tensors.items()
         if arguments[name] is not None or not param.type.optional
     }
+    if not tensors:
+        raise TypeError(f"{spec.name}: needs a tensor; pass {' or '.join(spec.tensors)}")
     _check_dtypes_and_devices(spec, tensors)
     dims = _bind_dims(spec, tensors)
     scalars = {}
@@ -26,13 +28,16 @@ def bind(spec: Spec, arguments: Mapping[str, Any]) -> Case:
         value = checked_scalar(spec, param, arguments[name])
         if param.size and value is not None:
             dims[name] = value
-        elif value != param.default:
+        elif (tuple(value) if isinstance(value, list) else value) != param.default:
             scalars[name] = value
     grad = torch.is_grad_enabled() and any(t.requires_grad for t in differentiable(spec, tensors).values())
     case = Case.of(dims, {name: t.dtype for name, t in tensors.items()}, scalars, grad)
     facts = spec.facts(case)
     if broken := spec.broken_rule(facts):
         raise ValueError(f"{spec.name}: {broken}")
+    for name, size in case.dims:
+        if size < 0:
+            raise ValueError(f"{spec.name}: {name} is a size, so must not be negative, got {size}")
     for name, tensor in tensors.items():
         _check_shape(spec, spec.tensors[name], tensor, facts, tensors)
     return case
@@ -132,16 +137,19 @@ def _check_shape(
 
 
 def checked_scalar(spec: Spec, param: ScalarParam, value: Any) -> Any:
-    if param.choices:
+    if param.choices and not isinstance(value, param.free_types):
         if not isinstance(value, param.types) or value not in param.choices:
-            allowed = ", ".join(map(repr, param.choices))
+            allowed = ", ".join(map(repr, param.choices)) + f", or {_named(param.free_types)}" * bool(param.free_types)
             raise ValueError(f"{spec.name}: {param.name} must be one of {allowed}, got {_shown(value)}")
     elif not isinstance(value, param.types):
-        allowed = " or ".join(kind.__name__.removesuffix("Type") for kind in param.types)
-        raise TypeError(f"{spec.name}: {param.name} must be {allowed}, got {_shown(value)}")
+        raise TypeError(f"{spec.name}: {param.name} must be {_named(param.types)}, got {_shown(value)}")
     elif value != value:
         raise ValueError(f"{spec.name}: {param.name} must be a number, got nan")
     return value
+
+
+def _named(types: tuple[type, ...]) -> str:
+    return " or ".join(kind.__name__.removesuffix("Type") for kind in types)
 
 
 def _shown(value: Any) -> str:

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import math
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -52,6 +53,7 @@ class ScalarParam:
     default: Any
     types: tuple[type, ...]
     choices: tuple[Any, ...]  # all valid values of a bool or a Literal
+    free_types: tuple[type, ...]  # those of `types` of which any value is valid
     tries: Tries | None
     size: Size | None
 
@@ -139,14 +141,13 @@ def _axis(word: str) -> Axis:
 
 def _scalar(param: inspect.Parameter, members: list[Any], extras: list[Any], optional: bool) -> ScalarParam:
     choices: tuple[Any, ...] = ()
-    accepted: list[type] = [types.NoneType] * optional
+    free: list[type] = []
     for member in members:
         origin = typing.get_origin(member) or member
         if origin is Literal or origin is bool:
             choices += typing.get_args(member) or (False, True)
-            accepted += map(type, choices)
         elif origin in (float, int, str, list, tuple):
-            accepted += {float: (float, int), list: (list, tuple), tuple: (list, tuple)}.get(origin, [origin])
+            free += {float: (float, int), list: (list, tuple), tuple: (list, tuple)}.get(origin, [origin])
         else:
             raise TypeError(
                 'needs an annotation such as Float[Tensor, "batch hidden"] (from popcorn.spec), '
@@ -154,11 +155,18 @@ def _scalar(param: inspect.Parameter, members: list[Any], extras: list[Any], opt
             )
     tries = next((extra for extra in extras if isinstance(extra, Tries)), None)
     size = next((extra for extra in extras if isinstance(extra, Size)), None)
-    if not (tries or size) and float in accepted:
-        off = param.default in (None, 0)
-        other = 0.5 if off or param.default is REQUIRED else param.default / 2
-        tries = Tries(other, apart=(param.default,) if off else ())
-    if param.default is REQUIRED and not (tries or size or choices):
+    default = tuple(param.default) if isinstance(param.default, list) else param.default  # as a case holds it
+    if not (tries or size) and float in free:
+        tries = _usual_tries(default, choices)
+    if default is REQUIRED and not (tries or size or choices):
         raise TypeError("has no default, so give the harness a value: Annotated[int, Tries(3)] or Size(64)")
+    accepted = dict.fromkeys([*[types.NoneType] * optional, *map(type, choices), *free])
     choices += (None,) * bool(choices and optional)
-    return ScalarParam(param.name, param.default, tuple(dict.fromkeys(accepted)), choices, tries, size)
+    return ScalarParam(param.name, default, tuple(accepted), choices, tuple(dict.fromkeys(free)), tries, size)
+
+
+def _usual_tries(default: Any, choices: tuple[Any, ...]) -> Tries:
+    """For a float. A default such as None, 0 or infinity switches an option off, so it vouches for no other value."""
+    if isinstance(default, int | float) and 0 < abs(default) < math.inf:
+        return Tries(default / 2, apart=choices)
+    return Tries(0.5, apart=choices if default is REQUIRED or default in choices else (*choices, default))

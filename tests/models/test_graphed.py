@@ -44,13 +44,29 @@ def warm_ups(monkeypatch):
     return found
 
 
-@pytest.mark.parametrize("kind", [type("Cache", (), {}), SimpleNamespace, torch.nn.Module])
+class Slotted:
+    __slots__ = ("owners", "total")
+
+
+@pytest.mark.parametrize("kind", [type("Cache", (), {}), Slotted, SimpleNamespace, torch.nn.Module])
 def test_a_tensor_that_is_replaced_in_an_object_gets_another_graph(warm_ups, kind):
     step, cache = popcorn.graphed(lambda x, cache: {0: cache.total.add_(x)}), kind()
     cache.owners = [cache]
     for total in torch.zeros(2, 1, device=DEVICE):
         cache.total = total
         assert [step(torch.ones(1, device=DEVICE), cache)[0].item() for _ in range(3)] == [1, 2, 3]
+    assert len(warm_ups) == 2
+
+
+def test_a_tensor_that_is_replaced_in_a_modules_list_gets_another_graph(warm_ups):
+    class Totals(torch.nn.Module):
+        def forward(self, x):
+            return self.layers[0]["total"].add_(x)
+
+    step = popcorn.graphed(model := Totals())
+    for total in torch.zeros(2, 1, device=DEVICE):
+        model.layers = [{"total": total}]
+        assert [step(torch.ones(1, device=DEVICE)).item() for _ in range(3)] == [1, 2, 3]
     assert len(warm_ups) == 2
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, ParamSpec, TypeVar
@@ -14,12 +14,14 @@ from torch.nn import Module
 from popcorn._compat import buffers_of, descendants, parameters_of
 from popcorn._config import SCOPE, for_a_graph
 from popcorn._errors import warn_once
+from popcorn._models.module_state import MACHINERY
 from popcorn._runtime.graphs import kernel_switches
 from popcorn._runtime.step_graph import LOCK, Waits, capture_step, drop_large_pools, is_alone, stepping, warming_up
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _MOST_GRAPHS = 8
+_LONGEST_STATE = 1024  # items in a module's list or dict; a longer one is taken for data, such as a vocabulary
 _SETTING_UP = 2  # calls that may create the state, such as a prompt's and the first token's
 _CHANGES_STATE = (
     "popcorn.graphed: the step runs without a graph, as each call replaces a tensor or changes a number in its state; "
@@ -34,8 +36,16 @@ class _Captured:
     result: Any
 
 
+def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if type(value) is Tensor:
+            yield value
+        elif type(value) in (list, tuple, dict) and len(value) <= _LONGEST_STATE:
+            yield from _tensors_in(value.values() if type(value) is dict else value)
+
+
 def _tensors_of(module: Module) -> list[Any]:
-    plain = [value for value in vars(module).values() if type(value) is Tensor]
+    plain = _tensors_in([value for name, value in vars(module).items() if name not in MACHINERY])
     return [*parameters_of(module).values(), *buffers_of(module).values(), *plain]
 
 
@@ -49,8 +59,9 @@ def _state(value: Any, outer: tuple[int, ...] = ()) -> Any:
         return (*value,), _state([*value.values()], outer)
     if isinstance(value, list | tuple):
         return tuple([_state(item, outer) for item in value])
-    if hasattr(value, "__dict__") and not (callable(value) or isinstance(value, ModuleType)):  # such as a cache
-        return type(value), id(value) in outer or _state(vars(value), (*outer, id(value)))
+    has_attributes = hasattr(value, "__dict__") or getattr(type(value), "__slots__", None)  # such as a cache
+    if has_attributes and not (callable(value) or isinstance(value, ModuleType)):
+        return type(value), id(value) in outer or _state(object.__getstate__(value), (*outer, id(value)))
     if not isinstance(value, Hashable):
         raise TypeError(f"popcorn.graphed: cannot tell when a {type(value).__name__} changes; pass a dict or a tuple")
     return type(value), value

@@ -95,6 +95,18 @@ def test_every_shipped_setting_is_a_choice_of_its_kernel():
             assert all(tuple(setting) in choices(*key) for key, setting in entries), name
 
 
+def test_interrupted_tuning_leaves_an_earlier_table_as_it_was(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(tuner, "series_for", lambda *_: ["a job"])
+    monkeypatch.setattr("popcorn._cli.tune.in_turns", interrupt)
+    (earlier := tmp_path / "table.json").write_text('{"kernel": []}')
+    assert main(["bench", "tune", "--device", "cpu", "--out", str(earlier)]) == 130
+    assert earlier.read_text() == '{"kernel": []}'
+    assert main(["bench", "tune", "--device", "cpu", "--out", str(earlier / "table.json")]) == 2
+
+
 def test_tuning_without_a_gpu_says_so(capsys):
     assert main(["bench", "tune", "rms_norm", "--device", "cpu"]) == 2
     assert "no kernel of Popcorn's own" in capsys.readouterr().err

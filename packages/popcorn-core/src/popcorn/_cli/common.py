@@ -8,6 +8,7 @@ import os
 import shlex
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TextIO
 
 import torch
@@ -70,6 +71,18 @@ def find_device(name: str | None) -> torch.device:
         return resolve_device(name)
     except ValueError as error:
         raise UsageError(str(error)) from None
+
+
+def require_writable_file(path: Path) -> None:
+    """For an `--out` that is written after long work. A file that is there stays as it is."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        is_new = not os.path.lexists(path)
+        path.open("a").close()
+        if is_new:
+            path.unlink()
+    except OSError as error:
+        raise UsageError(f"cannot write {path} ({error.strerror}); name another file with --out") from None
 
 
 def import_options(modules: Sequence[str]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from popcorn._cli.common import UsageError, command, find_ops, print_json
+from popcorn._cli.common import command, find_ops, print_json, require_writable_file
 from popcorn._config import current_policy
 from popcorn._explorer.packing import pack_known
 from popcorn._explorer.page import has_only_core, page
@@ -28,7 +28,7 @@ def explore(options: argparse.Namespace) -> None:
     """
     names = [op.__name__ for op in find_ops(options.ops)]
     path = (options.out or current_policy().cache_dir / "explorer.html").absolute()
-    _require_writable(path)  # before the work, which can take a minute
+    require_writable_file(path)  # before the work, which can take a minute
     ops = list(tqdm(pack_known(names), "reading records", len(names), unit="op", leave=False, disable=None))
     path.write_text(page(ops, options.modules), "utf-8")
     opened = not options.out and _has_screen() and webbrowser.open(path.as_uri())
@@ -38,17 +38,6 @@ def explore(options: argparse.Namespace) -> None:
         print(f"Opened {path}." if opened else f"Wrote {path}. Open it in a browser, on this machine or any other.")
         if has_only_core():
             print("It leaves out other libraries' kernels until you install their packages; see docs/backends.md.")
-
-
-def _require_writable(path: Path) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        is_new = not os.path.lexists(path)
-        path.open("a").close()
-        if is_new:
-            path.unlink()
-    except OSError as error:
-        raise UsageError(f"cannot write {path} ({error.strerror}); name another file with --out") from None
 
 
 def _has_screen() -> bool:

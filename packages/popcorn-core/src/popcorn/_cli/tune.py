@@ -1,13 +1,22 @@
 """`popcorn bench tune`."""
 
 import argparse
-import sys
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from popcorn._cli.common import UsageError, command, find_device, find_ops, positive, print_json, print_rows
+from popcorn._cli.common import (
+    UsageError,
+    command,
+    find_device,
+    find_ops,
+    positive,
+    print_json,
+    print_rows,
+    require_writable_file,
+    warn,
+)
 from popcorn._records.record import stack_of
 from popcorn._runtime import tuning
 from popcorn.bench._timing import tuner
@@ -36,12 +45,12 @@ def tune(options: argparse.Namespace) -> int:
         raise UsageError(f"no kernel of Popcorn's own runs these ops on {device}; see `popcorn list`")
     arch = tuning.architecture(-1 if device.type == "cpu" else device.index)
     target, shipped = options.out or tuning.TABLES / f"{arch}.json", tuning.tables().get(arch, {})
-    tuning.write(target, shipped)  # an unwritable table fails now, not after the tuning
+    require_writable_file(target)
     sweeps, lost = [], 0
     for found in tqdm(in_turns(series, tuner.prepare, device, options.workers), unit="sweep", disable=None):
         if isinstance(found, Lost):
             lost += 1
-            print(f"{found.job.op} {found.job.impl} on {found.job.cases[0]}: {found.reason}", file=sys.stderr)
+            warn(f"{found.job.op} {found.job.impl} on {found.job.cases[0]}: {found.reason}")
         else:
             sweeps.append(found)
     best = tuner.best_of(sweeps)

@@ -120,6 +120,7 @@ EXTENDED = {"factor": 8.0, "original_max_position_embeddings": 64}
         {"rope_type": "yarn", **EXTENDED},
         {"type": "yarn", "beta_fast": 4.0, "beta_slow": 0.5, "truncate": False, "attention_factor": 1.5, **EXTENDED},
         {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.7, **EXTENDED},
+        {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 0, "partial_rotary_factor": 1.0, **EXTENDED},
     ],
 )
 def test_rotary_embedding_at_any_positions_with_a_config_s_scaling(scaling, shape):
@@ -174,6 +175,9 @@ def test_rotary_tables_outlast_a_start_on_the_meta_device(prepare):
         (lambda: nn.RotaryEmbedding(2, 8, scaling={"rope_type": "dynamic"}), "unknown rope_type 'dynamic'"),
         (lambda: nn.RotaryEmbedding(2, 8, scaling={"factor": 2}), "default scaling: .*'factor'; it takes nothing else"),
         (lambda: nn.RotaryEmbedding(2, 8, scaling={"type": "linear", "factor": 0}), "factor must be a positive number"),
+        (lambda: nn.RotaryEmbedding(2, 8, scaling={"partial_rotary_factor": 0.5}), "whole heads.* got 0.5"),
+        (lambda: popcorn.patch(torch.nn.Linear(1, 1), skip=["softmax"]), "'softmax'; choose from .* swiglu"),
+        (lambda: popcorn.add_family(torch.nn.Linear, like="t5"), "'t5'; choose from .* llama,"),
         (lambda: nn.LinearCrossEntropy(4, 4)(torch.ones(2, 3, 4), torch.ones(3, 2).long()), r"\(2, 3\), got \(3, 2\)"),
     ],
 )

@@ -31,11 +31,12 @@ def warn_once(key: Hashable, message: str, category: type[Warning] = RuntimeWarn
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
-    """Say that `name` is not one of `known`, and list the near names (all of them if they are few)."""
+    """Say that `name` is not one of `known`, and list the near names, or else all of them."""
     names = sorted(known)
     near = difflib.get_close_matches(str(name), names, n=4, cutoff=0.6)
     hint = f"did you mean {' or '.join(map(repr, near))}?" if near else ""
-    choices = f"choose from {', '.join(names)}" if len(names) <= 16 else "`popcorn list` shows all of them"
+    are_listed = kind == "op" and len(names) > 16
+    choices = "`popcorn list` shows all of them" if are_listed else f"choose from {', '.join(names)}"
     return f"unknown {kind} {name!r}; {hint or choices}"
 
 

@@ -78,7 +78,7 @@ def push(options: argparse.Namespace) -> None:
     if not (present := store.ops_in(folder)):
         raise UsageError(f"{folder} holds no records; `popcorn bench fill` makes some")
     for name in set(options.ops) - set(present):
-        raise UsageError(f"{unknown('op', name, present)}, which have records in {folder}")
+        raise UsageError(f"{folder}: {unknown('op with records', name, present)}")
     ops, target = list(dict.fromkeys(options.ops or present)), _target(options)
     copy = pulled.store_of(cache_dir, target.name) if target else None
     shared = [record for op in ops for record in store.read(copy, op)] if copy else []

@@ -118,7 +118,7 @@ def patch(model: Any, *, skip: Iterable[str] = (), precision: Precision = None) 
     model = as_module(model)
     modules, skipped = modules_of("patch", model), frozenset([skip] if isinstance(skip, str) else skip)
     for name in skipped - {*_OPS, *_GENERATE}:
-        raise ValueError(f"popcorn.patch: cannot skip the {unknown('op', name, (*_OPS, *_GENERATE))}")
+        raise ValueError(f"popcorn.patch: cannot skip the {unknown('name', name, (*_OPS, *_GENERATE))}")
     check_precision(precision, modules)
     unpatch(model)
     replaced: dict[str, tuple[str, ...]] = {}

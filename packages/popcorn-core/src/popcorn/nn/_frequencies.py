@@ -75,6 +75,11 @@ def frequencies(head_dim: int, base: float, scaling: Mapping[str, Any]) -> Scale
     """In float64 on the CPU. `scaling` has the keys of a Hugging Face config's `rope_parameters`."""
     options = {name: value for name, value in scaling.items() if value is not None and name != "rope_theta"}
     kind = options.pop("rope_type", options.pop("type", "default"))  # older config.json files say "type"
+    if (share := options.pop("partial_rotary_factor", 1)) != 1:
+        raise ValueError(
+            f"RotaryEmbedding: it rotates whole heads, so partial_rotary_factor must be 1, got {share}; "
+            "the op rotary_embedding rotates a part"
+        )
     if kind not in _SCALINGS:
         raise ValueError(f"RotaryEmbedding: {unknown('rope_type', kind, _SCALINGS)}")
     signature = inspect.signature(_SCALINGS[kind])
@@ -84,7 +89,8 @@ def frequencies(head_dim: int, base: float, scaling: Mapping[str, Any]) -> Scale
         keys = ", ".join(list(signature.parameters)[2:]) or "nothing else"
         raise ValueError(f"RotaryEmbedding: {kind} scaling: {error}; it takes {keys}") from None
     for name, value in {"base": base, **options}.items():
-        if name != "truncate" and not (isinstance(value, int | float) and 0 < value < math.inf):
+        is_switch = name == "truncate" or (name.startswith("mscale") and value == 0)
+        if not is_switch and not (isinstance(value, int | float) and 0 < value < math.inf):
             raise ValueError(f"RotaryEmbedding: {name} must be a positive number, got {value!r}")
     plain = base ** (-torch.arange(0, head_dim, 2, dtype=torch.float64, device="cpu") / head_dim)
     return _SCALINGS[kind](plain, base, **options)

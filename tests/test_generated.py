@@ -67,6 +67,11 @@ def test_the_stub_knows_when_the_state_is_returned(stub):
     assert either.return_annotation == alone.return_annotation | with_state.return_annotation
 
 
+def test_a_page_names_the_dtypes_of_a_tensor_that_takes_only_some_floats():
+    rows = {name: generate.tensor_row(kernels.fp8_matmul._spec, name)[2] for name in ("a", "a_scale", "bias")}
+    assert rows == {"a": "float8_e4m3fn or float8_e5m2", "a_scale": "float32", "bias": "any float"}
+
+
 def test_the_index_leads_to_every_op_and_no_link_is_broken():
     assert sorted(re.findall(r"\.md#(\w+)\)", PAGES["README.md"])) == kernels.__all__
     for text in PAGES.values():

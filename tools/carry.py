@@ -33,7 +33,6 @@ from popcorn.spec._fingerprint import parameter_count
 
 ROOT = Path(__file__).parents[1]
 SCHEME = Path("packages/popcorn-core/src/popcorn/spec/_fingerprint")
-CONTRACT = ""  # in place of an implementation's name
 
 # It runs in a checkout of any revision. That checkout's packages need not be installed.
 HASHES = """
@@ -50,7 +49,7 @@ for impl in impls:
 print(json.dumps(found))
 """
 
-Hashes = dict[str, dict[str, str]]  # by op and implementation
+Hashes = dict[str, dict[str, str]]  # by op and implementation; "" stands for the contract
 Subject = tuple[str, str, str]  # an op, an implementation and a case
 
 

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import popcorn
-from popcorn.spec._annotations import TensorType
+from popcorn.spec._annotations import FLOATS, TensorType
+from popcorn.spec._case import dtype_name
 from popcorn.spec._contract import SPECS, Spec
 
 COMMAND = "uv run python tools/generate.py"
@@ -39,7 +40,7 @@ FAMILIES = {
     "State-space layers": ["state_space"],
     "Scans": ["scans"],
     "Losses": ["losses", "divergences", "policy_losses", "log_probs"],
-    "Decoding steps": ["decoding"],
+    "Decoding steps": ["step_products", "step_updates", "sampling"],
 }
 
 STUB_HEAD = f'''\
@@ -76,9 +77,9 @@ NOTATION = """\
 - Tensors of dtype *float* share one of bfloat16, float16, float32 and float64. *Any float* may differ from them, as a
   float32 weight does beside bfloat16 activations. Where a page says that a result or a step is float32, float64
   inputs keep float64, unless it says "always" or "even for float64".
-- Shapes, dtypes, devices and rules are checked, and a call that breaks one raises. What a tensor holds is the caller's
-  to get right, because reading it would stall a GPU. Offsets such as `cu_seqlens` are the exception: the references
-  check them on every call, and other backends on the first call of each size.
+- Shapes, dtypes, devices and rules are checked, and a call that breaks one raises. So are
+  [offsets and indices](../validation.md#offsets-and-indices), such as `cu_seqlens` and labels, on every call. What any
+  other tensor holds is the caller's to get right.
 - Every op also takes the keywords `backend`, `validate` and `bench`. `popcorn list` shows each op's backends.
 
 ## State and packing
@@ -236,8 +237,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def tensor_row(spec: Spec, name: str) -> list[str]:
     kind = spec.tensors[name].type
-    dtypes = [str(dtype).removeprefix("torch.") for dtype in kind.dtypes if not dtype.is_floating_point]
-    dtypes += ["float" if kind.tied else "any float"] * (len(dtypes) < len(kind.dtypes))
+    takes_floats = {*FLOATS} <= {*kind.dtypes}
+    dtypes = [dtype_name(dtype) for dtype in kind.dtypes if not (takes_floats and dtype in FLOATS)]
+    dtypes += ["float" if kind.tied else "any float"] * takes_floats
     notes = ["may be None"] * (kind.optional or name in spec.absent) + [kind.values.about]
     notes += ["gets no gradient"] * kind.constant + ["is updated in place"] * (name in spec.updates)
     return [f"`{name}`", f"`[{', '.join(kind.shape.split())}]`", " or ".join(dtypes), "; ".join(filter(None, notes))]

@@ -32,20 +32,24 @@ SHAPES = sequences(
 )
 
 
-@declare(
-    requires=RULES,
-    derived=STATES,
-    twins={"v_heads": "heads"},
-    shapes=SHAPES,
-    # Models compute the gate in float32, and decode from a float32 state.
-    options=[{"g": torch.float32}, {"g": torch.float32, "initial_state": torch.float32, "output_final_state": True}],
-    flops=lambda batch, seq, v_heads, key_dim, value_dim: 6 * batch * seq * v_heads * key_dim * value_dim,
-)
+def delta_spec(**usual: Any) -> dict[str, Any]:
+    """What the delta rules' declarations share. Models pass `usual`, and decode from a float32 state."""
+    return {
+        "requires": RULES,
+        "derived": STATES,
+        "twins": {"v_heads": "heads"},
+        "shapes": SHAPES,
+        "options": [usual, {**usual, "initial_state": torch.float32, "output_final_state": True}],
+        "flops": lambda batch, seq, v_heads, key_dim, value_dim: 6 * batch * seq * v_heads * key_dim * value_dim,
+    }
+
+
+@declare(**delta_spec(g=torch.float32))
 def gated_delta_rule(
     q: Queries,
     k: UnitKeys,
     v: Values,
-    g: MixedFloat[Tensor, "batch seq v_heads", LOG_GATE],
+    g: Gates,
     beta: Rates,
     softmax_scale: Scale = None,
     initial_state: MatrixState | None = None,
@@ -74,18 +78,6 @@ def gated_delta_rule(
     o, state = scan(step, state, tokens, cu_seqlens)
     o = (default_scale(softmax_scale, q) * o).to(q.dtype)
     return (o, state) if output_final_state else o
-
-
-def delta_spec(**usual: Any) -> dict[str, Any]:
-    """What the delta rules' declarations share. Models pass `usual`, and decode from a float32 state."""
-    return {
-        "requires": RULES,
-        "derived": STATES,
-        "twins": {"v_heads": "heads"},
-        "shapes": SHAPES,
-        "options": [usual, {**usual, "initial_state": torch.float32, "output_final_state": True}],
-        "flops": lambda batch, seq, v_heads, key_dim, value_dim: 6 * batch * seq * v_heads * key_dim * value_dim,
-    }
 
 
 def scan_memory(

@@ -21,13 +21,14 @@ REPEATED_HALVES = Values(
 Table = MixedFloat[Tensor, "#batch seq head_dim", REPEATED_HALVES, constant]
 
 EVEN_HEAD = Rule("head_dim must be even", lambda head_dim: head_dim % 2 == 0)
+LENGTHS = [(1, 1), (64, 1), (1, 512), (4, 2048), (1, 8192)]
 SHAPES = sequences(
     {"q_heads": 9, "kv_heads": 3, "head_dim": 64},
     {"q_heads": 32, "kv_heads": 8, "head_dim": 64},
     {"q_heads": 32, "kv_heads": 8, "head_dim": 128},
     {"q_heads": 16, "kv_heads": 8, "head_dim": 256},
     {"q_heads": 64, "kv_heads": 64, "head_dim": 128},
-    lengths=[(1, 1), (64, 1), (1, 512), (4, 2048), (1, 8192)],
+    lengths=LENGTHS,
 )
 
 
@@ -62,7 +63,7 @@ def _usual_sections(head_dim: int) -> tuple[int, int, int]:
 
 Tables = MixedFloat[Tensor, "3 #batch seq head_dim", REPEATED_HALVES, constant]
 
-LENGTHS = [(1, 1), (64, 1), (1, 512), (4, 2048), (1, 8192)]
+
 SECTIONS = Rule(
     "mrope_section must be three non-negative integers that sum to head_dim / 2",
     lambda mrope_section, head_dim: (

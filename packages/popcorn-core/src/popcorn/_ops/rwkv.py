@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from popcorn._ops._common import MODERATE, NORMAL, RATE, Scale, default_scale, wide
+from popcorn._ops._projection import INPUT_FIRST
 from popcorn._ops._recurrence import PACKING, STATES, Offsets, each_sequence, outer, read, scan, starting_state
 from popcorn._ops._sequences import (
     CHANNEL_SHAPES,
@@ -40,7 +41,7 @@ LOG_RATE = Values(
 )
 EXPONENTS = Values("", lambda z: z, {"large": lambda z: 40 * z, "shifted": lambda z: z - 120})
 RUNNING_SUMS = Values("holds (n, d, m) with d > 0, or is empty", _running_sums, {"no history": _no_history})
-INPUT_MAJOR_WEIGHT = Values("", lambda z: z / max(1, len(z)) ** 0.5)
+
 
 Tokens = Float[Tensor, "batch seq hidden", MODERATE]
 HeadTokens = Float[Tensor, "batch seq heads head_dim", MODERATE]
@@ -190,8 +191,8 @@ def rwkv7_channel_mixing(
     x: Tokens,
     x_prev: Float[Tensor, "states hidden", MODERATE],
     x_k: Float[Tensor, "hidden", RATE],
-    key_weight: Float[Tensor, "hidden intermediate", INPUT_MAJOR_WEIGHT],
-    value_weight: Float[Tensor, "intermediate hidden", INPUT_MAJOR_WEIGHT],
+    key_weight: Float[Tensor, "hidden intermediate", INPUT_FIRST],
+    value_weight: Float[Tensor, "intermediate hidden", INPUT_FIRST],
     cu_seqlens: Offsets | None = None,
 ) -> tuple[Tensor, Tensor]:
     """RWKV-7's feed-forward layer, on a blend of each token with the one before it.

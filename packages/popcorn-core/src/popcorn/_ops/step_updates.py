@@ -1,6 +1,4 @@
-"""A decoding step: products of a few rows with their neighbours fused in, updates of caches in place, and sampling."""
-
-from typing import Annotated, Literal
+"""A decoding step's updates: one token of attention or of a recurrence, which writes its cache in place."""
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +7,6 @@ from torch import Tensor
 from popcorn._ops._common import (
     EPS,
     GAIN,
-    LOGITS,
     MODERATE,
     NORMAL,
     WEIGHT,
@@ -20,132 +17,18 @@ from popcorn._ops._common import (
     wide,
 )
 from popcorn._ops._needed import each
-from popcorn._ops._projection import Projected, project, projection_flops
-from popcorn._ops._shapes import Shape
-from popcorn._ops.activations import geglu, swiglu
 from popcorn._ops.attention import GROUPED_HEADS, attn
 from popcorn._ops.delta_rule import RULES as DELTA_RULES
 from popcorn._ops.delta_rule import gated_delta_rule
-from popcorn._ops.norms import Gain, Rows, l2_norm, rms_norm, rms_norm_gated
+from popcorn._ops.norms import l2_norm, rms_norm, rms_norm_gated
 from popcorn._ops.positions import rotate_halves
 from popcorn._ops.state_space import Activation, causal_conv1d
-from popcorn.spec import Bool, Float, Int, MixedFloat, Rule, Tries, Values, constant
+from popcorn._ops.step_products import Offset
+from popcorn.spec import Bool, Float, Int, MixedFloat, Rule, Values, constant
 from popcorn.spec._contract import declare
 
-Weight = Float[Tensor, "out_features hidden", WEIGHT]
-Bias = Float[Tensor, "out_features", NORMAL]
-Offset = Annotated[float, Tries(1.0)]
-Active = Bool[Tensor, "batch", Values("", lambda z: z > -0.5, {"none active": lambda z: z.isnan()})]
-
-_FEW = (1, 8, 64)
-# The hidden, query, key and MLP widths of SmolLM2 135M, Llama 3.2 1B and Llama 3 8B.
-_WIDTHS = ((576, 576, 192, 1536), (2048, 2048, 512, 8192), (4096, 4096, 1024, 14336))
-_QKV = {"second_weight": True, "third_weight": True}
 _EARLY = {"prefetch": True}
-
-
-def _products(hidden: int, out_features: int, **others: int) -> Shape:
-    return {"rows": _FEW, "hidden": hidden, "out_features": out_features, **others}
-
-
-@declare(
-    requires=[
-        EPS,
-        Rule("third_weight needs second_weight", lambda second_weight, third_weight: second_weight or not third_weight),
-        Rule("second_bias needs second_weight", lambda second_weight, second_bias: second_weight or not second_bias),
-        Rule("third_bias needs third_weight", lambda third_weight, third_bias: third_weight or not third_bias),
-    ],
-    shapes=[_products(hidden, q, second_features=kv, third_features=kv) for hidden, q, kv, _ in _WIDTHS],
-    options=[
-        _QKV,
-        {**_QKV, **_EARLY},
-        {**_QKV, "bias": True, "second_bias": True, "third_bias": True},
-        {"second_weight": True},
-        {},
-    ],
-    flops=projection_flops,
-)
-def rms_norm_projections(
-    x: Rows,
-    norm_weight: Gain,
-    weight: Weight,
-    second_weight: Float[Tensor, "second_features hidden", WEIGHT] | None = None,
-    third_weight: Float[Tensor, "third_features hidden", WEIGHT] | None = None,
-    bias: Bias | None = None,
-    second_bias: Float[Tensor, "second_features", NORMAL] | None = None,
-    third_bias: Float[Tensor, "third_features", NORMAL] | None = None,
-    eps: Eps = 1e-6,
-    offset: Offset = 0.0,
-    prefetch: bool = False,
-) -> tuple[Projected, Tensor | None, Tensor | None]:
-    """`rms_norm` and up to three linear layers that read it, such as those of queries, keys and values.
-
-        h = rms_norm(x, norm_weight, None, eps, offset)        y = h weightᵀ + bias
-
-    Returns y, and likewise the results of `second_weight` with `second_bias` and of `third_weight` with `third_bias`,
-    or None for an absent weight. All have the dtype of x. `prefetch` promises that no kernel still under way writes to
-    a weight or a bias, so that they may be read early.
-
-    Source: Root Mean Square Layer Normalization, https://arxiv.org/abs/1910.07467
-    """
-    h = rms_norm(x, norm_weight, None, eps, offset)
-    second = None if second_weight is None else project(h, second_weight, second_bias)
-    third = None if third_weight is None else project(h, third_weight, third_bias)
-    return project(h, weight, bias), second, third
-
-
-@declare(
-    requires=[EPS],
-    shapes=[_products(hidden, inner) for hidden, *_, inner in _WIDTHS],
-    options=[{}, _EARLY],
-    flops=lambda rows, hidden, out_features: 4 * rows * hidden * out_features,
-)
-def rms_norm_glu(
-    x: Rows,
-    norm_weight: Gain,
-    gate_weight: Weight,
-    up_weight: Weight,
-    gate: Literal["swiglu", "geglu"] = "swiglu",
-    eps: Eps = 1e-6,
-    offset: Offset = 0.0,
-    prefetch: bool = False,
-) -> Projected:
-    """`rms_norm` and the first half of a gated MLP.
-
-        h = rms_norm(x, norm_weight, None, eps, offset)        y = gate(h gate_weightᵀ, h up_weightᵀ)
-
-    `gate` is the op `swiglu` or `geglu`. The result is [..., out_features] with the dtype of x. `prefetch` is as in
-    `rms_norm_projections`.
-
-    Source: GLU Variants Improve Transformer, https://arxiv.org/abs/2002.05202
-    """
-    h = rms_norm(x, norm_weight, None, eps, offset)
-    return (swiglu if gate == "swiglu" else geglu)(project(h, gate_weight), project(h, up_weight))
-
-
-@declare(
-    shapes=[_products(inner, hidden) for hidden, q, _, mlp in _WIDTHS for inner in (q, mlp)],
-    options=[{}, _EARLY],
-    flops=projection_flops,
-)
-def linear_add(
-    x: Float[Tensor, "... hidden", MODERATE],
-    weight: Weight,
-    residual: Float[Tensor, "... out_features", MODERATE],
-    bias: Bias | None = None,
-    prefetch: bool = False,
-) -> Projected:
-    """A linear layer and the residual addition after it.
-
-        y = residual + x weightᵀ + bias
-
-    The result has the shape and dtype of `residual`. `prefetch` is as in `rms_norm_projections`.
-
-    Source: Deep Residual Learning for Image Recognition, https://arxiv.org/abs/1512.03385
-    """
-    return residual + project(x, weight, bias)
-
-
+Active = Bool[Tensor, "batch", Values("", lambda z: z > -0.5, {"none active": lambda z: z.isnan()})]
 NewKeys = Float[Tensor, "batch kv_heads head_dim", constant]
 Cache = Float[Tensor, "batch kv_seq kv_heads head_dim", NORMAL, constant]
 Table = Float[Tensor, "batch rotary_dim", Values("", lambda z: (3 * z).cos()), constant]
@@ -364,53 +247,3 @@ def gated_delta_rule_update(
     if gate is not None and norm_weight is not None:
         o = rms_norm_gated(o, gate[:, None], norm_weight, None, "swish", eps)
     return o[:, 0].detach()
-
-
-_SCORES = Values(
-    "may hold −∞",
-    lambda z: 2 * z,
-    {name: LOGITS.hazards[name] for name in ("large", "tiny", "shifted", "masked")} | {"tied": lambda z: z.round()},
-)
-_WAITS = Values("is positive", lambda z: -torch.special.log_ndtr(z).clamp_max(-1e-4))
-
-
-@declare(
-    requires=[
-        positive("vocab"),
-        positive("temperature"),
-        Rule("top_k must not be negative", lambda top_k: top_k >= 0),
-        Rule("top_p and min_p must lie in [0, 1]", lambda top_p, min_p: 0 <= top_p <= 1 and 0 <= min_p <= 1),
-    ],
-    shapes=[{"vocab": vocab, "rows": (1, 32, 256)} for vocab in (32000, 151936, 262144)],
-    options=[{"noise": torch.float32, "temperature": 0.7, "top_k": 50, "top_p": 0.87}],
-)
-def sample(
-    logits: Float[Tensor, "... vocab", _SCORES, constant],
-    noise: MixedFloat[Tensor, "... vocab", _WAITS, constant],
-    temperature: Annotated[float, Tries(0.7, 1.6, 0.2)] = 1.0,
-    top_k: Annotated[int, Tries(50, 1, 9000, 5)] = 0,
-    top_p: Annotated[float, Tries(0.87, 0.31, 0.0)] = 1.0,
-    min_p: Annotated[float, Tries(0.07)] = 0.0,
-) -> Tensor:
-    """Draws a token from each row of logits, by a race.
-
-        p = softmax(logits / temperature)        token = argmax over the kept i of p_i / noise_i
-
-    Draw `noise` with `exponential_()`, as `torch.multinomial` does. Three filters apply in turn, and the likeliest
-    token passes them all. `top_k` keeps that many and whatever ties with the last, or all if it is 0. `top_p` keeps a
-    token if those ahead of it hold less than that share of what is left; of equal tokens, the later is ahead. `min_p`
-    keeps those with at least that share of the highest p. The result is int64 with the leading axes of `logits`. It is
-    −1 for a row that holds NaN or +∞, or nothing but −∞.
-
-    Source: The Curious Case of Neural Text Degeneration, https://arxiv.org/abs/1904.09751
-    """
-    scores, order = wide(logits.detach()).sort(stable=True)
-    p = ((scores - scores[..., -1:]) / temperature).exp()
-    is_valid = p.sum(-1).isfinite()
-    if top_k:
-        p = p * (scores >= scores[..., -min(top_k, scores.shape[-1]), None])
-    if top_p < 1:
-        ahead = F.pad(p.flip(-1).cumsum(-1), (1, 0)).flip(-1)
-        p = p * ((ahead[..., 1:] < top_p * ahead[..., :1]) | (ahead[..., 1:] == 0))
-    p = torch.empty_like(p).scatter(-1, order, p * (p >= min_p))
-    return (p / noise.detach()).where(p > 0, 0).argmax(-1).where(is_valid, -1)

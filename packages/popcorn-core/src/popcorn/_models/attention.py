@@ -16,7 +16,8 @@ from torch.nn import Module
 
 from popcorn._compat import children_of
 from popcorn._models.adapted import project_adapted
-from popcorn._models.families import Family, are_known, asks_for, cache_in, family_of, home_of, source_of
+from popcorn._models.families import Family, family_of, home_of, source_of
+from popcorn._models.keywords import are_known, asks_for, cache_in
 from popcorn._models.linear import product_dtype
 from popcorn._models.observers import is_inspected, is_sdpa_replaced
 from popcorn._models.probe import Probe, mismatch, stand_in

@@ -6,20 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from popcorn._models.families import cache_in
+from popcorn._models.host import is_readable, on_host, upload
+from popcorn._models.keywords import cache_in
 from popcorn._models.layers import mixers_of
 from popcorn._models.padding import Needs, Route, masked, through_padding
 from popcorn._models.structure import (
     Causal,
     Recurrence,
     document_starts,
-    is_readable,
     offsets_of,
-    on_host,
     same_document,
     takes_traced_offsets,
     traced_offsets,
-    upload,
 )
 
 

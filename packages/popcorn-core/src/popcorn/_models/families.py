@@ -177,18 +177,6 @@ HEADS = dict.fromkeys(("gemma4", "mllama", "paligemma"), _LLAMA)
 OLDEST, NEWEST = (5, 17), (5, 27)  # the versions of transformers that are tested
 _ADDED: dict[str, Family] = {}  # by the name of the Python module
 
-# The keywords that a model hands down to its layers and its loss, and whose meaning the patch knows.
-_KEYWORDS = frozenset(
-    {
-        *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids", "is_causal"),
-        *("cache", "past_key_values", "cache_params", "use_cache", "cache_position"),
-        *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),
-        *("labels", "shift_labels", "ignore_index", "num_items_in_batch", "logits_to_keep"),
-        *("return_dict", "output_hidden_states", "output_attentions", "output_router_logits"),
-    }
-)
-CACHES = ("cache", "past_key_values", "cache_params")
-
 
 def source_of(cls: type[Module]) -> Any:
     """The forward as it was written, under its decorators."""
@@ -246,22 +234,3 @@ def is_known(cls: type[Module]) -> bool:
         return bool(family_of(cls))
     except Unfit:
         return False
-
-
-def cache_in(kwargs: dict[str, Any]) -> Any:
-    for name in CACHES:
-        if kwargs.get(name) is not None:
-            return kwargs[name]
-    return None
-
-
-def asks_for(output: str, module: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether a call wants this extra output. A 0 selects the first layer's."""
-    choice = kwargs.get(output)
-    choice = getattr(module.config, output, None) if choice is None else choice
-    return choice is not None and choice is not False
-
-
-def are_known(kwargs: dict[str, Any], also: tuple[str, ...] = ()) -> bool:
-    """Whether the patch knows what each keyword of a call means."""
-    return all(name in _KEYWORDS or name in also or value is None for name, value in kwargs.items())

@@ -5,16 +5,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from popcorn._models.host import HostCopy, is_readable, upload
 from popcorn._models.padding import Reads
-from popcorn._models.structure import (
-    SHORTEST_ROUNDED,
-    HostCopy,
-    distinct_rows,
-    is_readable,
-    round_up,
-    upload,
-    wanted_first,
-)
+from popcorn._models.structure import SHORTEST_ROUNDED, distinct_rows, round_up, wanted_first
 
 
 class Labels:

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from popcorn._compat import assert_async
+from popcorn._models.host import is_readable
 from popcorn._models.linear import is_transformed, product_dtype
-from popcorn._models.structure import is_readable
 
 _WAY_OUT = 'read them sooner, or patch with skip=["linear_cross_entropy"]'
 _CHANGED = f"outputs.logits are computed when first read, but lm_head has changed since the forward pass; {_WAY_OUT}"

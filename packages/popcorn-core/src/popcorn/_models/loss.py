@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.nn import Module
 
 from popcorn._compat import children_of, descendants
-from popcorn._models.families import FAMILIES, HEADS, Family, are_known, family_of, setting, source_of
+from popcorn._models.families import FAMILIES, HEADS, Family, family_of, setting, source_of
 from popcorn._models.generation.loop import sample_loop
+from popcorn._models.keywords import are_known, returns_dict
 from popcorn._models.labels import Labels
 from popcorn._models.linear import product_dtype
 from popcorn._models.logits import with_pending_logits
@@ -119,9 +120,9 @@ class Loss(Swap):
         if len(args) > self.labels_at or not known or not are_known(kwargs, self.parameters):
             proxy = _Model(model, self.family, kwargs, "all")
             return self.stock.forward(proxy, *args, **kwargs)
-        head, as_dict = model.lm_head, kwargs.get("return_dict")
+        head = model.lm_head
         # Evaluation reads the logits anyway, and a tuple cannot put them off.
-        fused = torch.is_grad_enabled() and (model.config.return_dict if as_dict is None else as_dict)
+        fused = torch.is_grad_enabled() and returns_dict(model, kwargs)
         fused = fused and is_linear_head(head) and (head.bias is None or self.family.logit_scale(model) == 1)
         text = setting(model.config, "text_config", model.config)
         softcap = getattr(text, "final_logit_softcapping", None) if self.family.capped_logits else None

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.nn import Module
 
 from popcorn._models.families import family_of, source_of
+from popcorn._models.host import is_readable
 from popcorn._models.observers import is_inspected, unwrapped
 from popcorn._models.padding import Reads
 from popcorn._models.rebinding import Proxy, Redirected
 from popcorn._models.stack import Stack
-from popcorn._models.structure import is_readable
 from popcorn._models.swap import Swap, Unfit, swap_of
 
 

@@ -7,16 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from popcorn._models.host import HostCopy, upload
 from popcorn._models.structure import (
     Causal,
-    HostCopy,
     Kept,
     Recurrence,
     offsets_of,
     round_up,
     same_document,
     split_at_pads,
-    upload,
     wanted_first,
 )
 

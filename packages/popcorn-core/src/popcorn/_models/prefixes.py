@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Dropout, Module
 
+from popcorn._models.host import upload
 from popcorn._models.padding import Route
-from popcorn._models.structure import Causal, Kept, Keys, Recurrence, round_up, upload
+from popcorn._models.structure import Causal, Kept, Keys, Recurrence, round_up
 from popcorn._runtime.offsets import known_offsets
 
 # Sharing spares the products of the repeated tokens, but copies the keys and values of all tokens. On an H100 it

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from popcorn._models.batch import Batch
+from popcorn._models.host import HostCopy, upload
 from popcorn._models.padding import Reads, Route
-from popcorn._models.structure import Causal, HostCopy, Recurrence, offsets_of, split_at_pads, upload
+from popcorn._models.structure import Causal, Recurrence, offsets_of, split_at_pads
 
 
 def own_positions(batch: Batch) -> Tensor:

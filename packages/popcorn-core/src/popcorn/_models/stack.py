@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
@@ -18,20 +17,13 @@ from popcorn import _compat
 from popcorn._compat import children_of, descendants
 from popcorn._models.attention import Attention
 from popcorn._models.batch import Batch
-from popcorn._models.families import (
-    Family,
-    are_known,
-    asks_for,
-    cache_in,
-    family_of,
-    home_of,
-    is_known,
-    setting,
-    source_of,
-)
+from popcorn._models.families import Family, family_of, home_of, is_known, source_of
 from popcorn._models.generation import sessions
+from popcorn._models.host import on_host, upload
+from popcorn._models.keywords import are_known, asks_for, cache_in, is_causal
 from popcorn._models.layer_graphs import LayerGraphs
 from popcorn._models.layers import WIDTH, Layer, mixers_of, norm_stand_in
+from popcorn._models.layouts import DEEPSTACK, at_a_round_length, without_padding
 from popcorn._models.masks import FROM_ROUTE, KeepingApart, Packed, with_recurrence_as_mask
 from popcorn._models.mixers.mixer import Mixer
 from popcorn._models.norms import Unsummed, absorbs_add
@@ -49,13 +41,12 @@ from popcorn._models.prefixes import adds_noise, through_prefixes
 from popcorn._models.probe import Fake, Probe, stand_in
 from popcorn._models.rebinding import rebound
 from popcorn._models.split_batch import across_ranks, frequencies_of_whole_rows, own_positions
-from popcorn._models.structure import Causal, Kept, Lengthened, Recurrence, on_host, upload
+from popcorn._models.structure import Causal, Kept, Lengthened, Recurrence
 from popcorn._models.swap import Swap, Unfit, swap_of
 from popcorn._sharding.detection import is_context_parallel
 
 _MASKED = ("sdpa", "eager", "flex_attention")  # FlashAttention takes no mask, and finds the documents itself
 _GRADIENT_HOOKS = ("transformers.modeling_utils", "peft.")  # their hooks only make the embeddings require a gradient
-_DEEPSTACK = ("visual_pos_masks", "deepstack_visual_embeds")  # Qwen3-VL adds image features between its layers
 
 
 @dataclass
@@ -81,7 +72,7 @@ class Stack(Swap):
             self.structured = self.apart = partial(with_recurrence_as_mask, self.stock.forward)
         self.positional = tuple(inspect.signature(source_of(self.stock)).parameters)[1:-1]
         self.graphs = LayerGraphs()
-        self.further = _DEEPSTACK if _DEEPSTACK[0] in self.positional else ()
+        self.further = DEEPSTACK if DEEPSTACK[0] in self.positional else ()
 
     @property
     def ops(self) -> tuple[str, ...]:
@@ -121,7 +112,7 @@ class Stack(Swap):
             and popcorn_padding is not None
             and (kept := self._kept_around_attention(model, layers, popcorn_padding, popcorn_reads, kwargs))
         ):
-            return self._without_padding(model, kwargs["attention_mask"], kept, kwargs | {"popcorn_kept": kept})
+            return without_padding(self, model, kwargs["attention_mask"], kept, kwargs | {"popcorn_kept": kept})
         batch = Batch.of(model, layers, kwargs) if is_causal(model, kwargs) and not is_sdpa_replaced() else None
         if batch is None:
             return self.stock.forward(model, **kwargs)
@@ -139,7 +130,7 @@ class Stack(Swap):
                 kwargs["popcorn_graphs"] = step
             real, starts = batch.read()  # this waits for the device, so the host's other work comes first
             if longer and real is None:
-                return self._at_a_round_length(model, batch, longer, starts, kwargs)
+                return at_a_round_length(self, model, batch, longer, starts, kwargs)
             route = self._sharing(model, batch, real, needs, kwargs) if popcorn_shares else None
             route = route or batch.route(real, starts, needs)
             # Eager attention gives a query that sees nothing the mean of all values, where the ops give zero.
@@ -256,70 +247,13 @@ class Stack(Swap):
             return None
         return longer
 
-    def _embed(self, model: Any, kwargs: dict[str, Any]) -> Tensor:
-        if kwargs.get("input_ids") is None:
-            return kwargs["inputs_embeds"]
-        embeddings, scale = getattr(model, self.family.embedding)(kwargs["input_ids"]), self.family.embedding_scale
-        return embeddings * setting(model, scale, 1.0) if scale else embeddings
-
-    def _at_a_round_length(
-        self, model: Any, batch: Batch, longer: Lengthened, starts: Any, kwargs: dict[str, Any]
-    ) -> Any:
-        """Runs the layers on rows with filler tokens at their ends, which no real token can see."""
-        embeddings, positions = self._embed(model, kwargs), kwargs.get("position_ids")
-        if positions is None:
-            positions = torch.arange(longer.seq, device=embeddings.device)[None]
-        offsets = None if starts is None else batch.offsets(F.pad(starts, (0, longer.filler)))
-        route = Route(Causal(offsets=offsets, kept=longer if batch.caches else None), Recurrence(offsets=offsets))
-        given: dict[str, Any] = {"inputs_embeds": longer.extend(embeddings, 1)}
-        given["position_ids"] = longer.extend(positions, -1)
-        given |= {"popcorn_recurrence": route.recurrence} if batch.recurs else {}
-        return self._in_another_layout(model, route, longer, kwargs | given)
-
     def _by_structure(self, model: Any, route: Route, kwargs: dict[str, Any]) -> Any:
         if route.kept is not None:
-            return self._without_padding(model, route, route.kept, kwargs)
+            return without_padding(self, model, route, route.kept, kwargs)
         for offsets in (route.causal.offsets, route.recurrence.offsets):
             if offsets is not None and not torch.compiler.is_compiling():
                 _compat.maybe_mark_dynamic(offsets, 0)  # for layers that are compiled one by one
         return self.structured(model, **kwargs | {"attention_mask": route})
-
-    def _without_padding(self, model: Any, route: Route | dict[str, Any], kept: Kept, kwargs: dict[str, Any]) -> Any:
-        """Runs the layers on the kept tokens."""
-        embeddings, positions = self._embed(model, kwargs), kwargs.get("position_ids")
-        if positions is None:
-            positions, highest = (kept.rows % kept.seq)[None], kept.seq - 1
-        else:
-            rows = positions.expand(*positions.shape[:-2], kept.batch, kept.seq).flatten(-2)
-            positions, highest = rows[..., None, kept.rows.to(rows.device)], positions.max()
-        positions[..., -1].fill_(highest)  # dynamic and long RoPE choose their frequencies by it
-        given = {"inputs_embeds": kept.gather(embeddings), "position_ids": positions}
-        return self._in_another_layout(model, route, kept, kwargs | given)
-
-    def _in_another_layout(
-        self, model: Any, route: Route | dict[str, Any], kept: Kept | Lengthened, kwargs: dict[str, Any]
-    ) -> Any:
-        """Runs the layers on `inputs_embeds`, and gives each output the batch's layout again."""
-        as_dict = kwargs.get("return_dict")
-        if kwargs.get(_DEEPSTACK[1]) is not None:
-            kwargs = kwargs | dict(zip(_DEEPSTACK, _moved(kept, *(kwargs[name] for name in _DEEPSTACK)), strict=True))
-        outputs = self.structured(model, **kwargs | {"input_ids": None, "attention_mask": route, "return_dict": True})
-        last = outputs.last_hidden_state
-        outputs.last_hidden_state = kept.restore(last)
-        if "hidden_states" in outputs:
-            outputs.hidden_states = tuple(
-                outputs.last_hidden_state if x is last else None if x is None else kept.restore(x)
-                for x in outputs.hidden_states
-            )
-        if "router_logits" in outputs:
-            outputs.router_logits = tuple(kept.restore(x[None]).flatten(0, 1) for x in outputs.router_logits)
-        return outputs if (model.config.return_dict if as_dict is None else as_dict) else outputs.to_tuple()
-
-
-def is_causal(model: Any, kwargs: dict[str, Any]) -> bool:
-    config = model.config
-    bidirectional = kwargs.get("is_causal") is False or getattr(config, "use_bidirectional_attention", False)
-    return not bidirectional and getattr(config, "is_causal", True)
 
 
 def _reach(config: Any) -> int:
@@ -327,18 +261,10 @@ def _reach(config: Any) -> int:
     return min(config.attention_chunk_size or config.floor_scale, config.floor_scale)
 
 
-def _moved(kept: Kept | Lengthened, is_image: Tensor, features: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    """Which tokens are of an image in the other layout, and their features."""
-    places = is_image.flatten().cumsum(0).view_as(is_image).where(is_image, 0)
-    places = kept.gather(places) if isinstance(kept, Kept) else kept.extend(places, 1)
-    rows = places[places > 0] - 1
-    return places > 0, [x[rows.to(x.device)] for x in features]
-
-
 def _may_defer(model: Any, norm: Any, kwargs: dict[str, Any]) -> bool:
     if asks_for("output_hidden_states", model, kwargs) or not absorbs_add(norm) or is_watched(norm):
         return False
-    if kwargs.get(_DEEPSTACK[1]) is not None:
+    if kwargs.get(DEEPSTACK[1]) is not None:
         return False
     # A checkpoint would keep both terms of the sum, and a wrapper expects a tensor.
     return all(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from popcorn._compat import assert_async, unbacked_size
 from popcorn._compile.inlining import is_exporting
-from popcorn._models.linear import is_transformed
+from popcorn._models.host import is_readable
 from popcorn._runtime.offsets import known_offsets
 
 SHORTEST_ROUNDED = 256  # tokens
@@ -136,36 +136,6 @@ class Recurrence:
         tokens = torch.arange(batch * seq, device=self.offsets.device).view(batch, seq)
         documents = torch.bucketize(tokens, self.offsets, right=True) - 1
         return documents[:, -1], documents == documents[:, -1:]
-
-
-class HostCopy:
-    """A tensor on its way to the host. Once a later copy has arrived, reading this one doesn't wait."""
-
-    def __init__(self, x: Tensor) -> None:
-        self._copy = x.to("cpu", non_blocking=x.is_cuda)
-        self._event = torch.cuda.current_stream(x.device).record_event() if x.is_cuda else None
-
-    def read(self) -> Tensor:
-        if self._event is not None and not self._event.query():
-            self._event.synchronize()
-        return self._copy
-
-
-def on_host(*tensors: Tensor | None) -> list[Any]:
-    """Copies, for one wait."""
-    copies = [None if x is None else HostCopy(x) for x in tensors]
-    return [copy and copy.read() for copy in reversed(copies)][::-1]
-
-
-def upload(x: Tensor, device: torch.device) -> Tensor:
-    return x.to(device, non_blocking=device.type == "cuda")
-
-
-def is_readable(x: Tensor) -> bool:
-    """Whether the host may look at the values, which it cannot while they are traced, transformed or captured."""
-    if torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta:
-        return False
-    return not (is_transformed() or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
 
 
 def round_up(tokens: int) -> int:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from popcorn._models.families import are_known, family_of, home_of, source_of
+from popcorn._models.families import family_of, home_of, source_of
+from popcorn._models.keywords import are_known
 from popcorn._models.observers import is_sdpa_replaced
 from popcorn._models.probe import Probe, mismatch, stand_in
 from popcorn._models.rotary import rotate_pairs

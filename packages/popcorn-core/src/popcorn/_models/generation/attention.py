@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from popcorn._compat import children_of, version_of
-from popcorn._models.families import CACHES, are_known, source_of
+from popcorn._models.families import source_of
 from popcorn._models.generation.cache import Ring, StepCache
 from popcorn._models.generation.prefetching import prefetched, prefetches
 from popcorn._models.generation.products import norm_and_project, norm_settings
+from popcorn._models.keywords import CACHES, are_known
 from popcorn._models.norms import absorbs_add
 from popcorn._models.rebinding import Proxy, Redirected, rebound
 from popcorn._models.rotary import Rotation, stand_in_for

@@ -17,15 +17,16 @@ from popcorn._compat import (
     parameters_of,
 )
 from popcorn._config import SCOPE
-from popcorn._models.families import CACHES, asks_for, cache_in, home_of
+from popcorn._models.families import home_of
 from popcorn._models.float8.linears import Float8Linear
 from popcorn._models.float8.mlps import Float8Experts
+from popcorn._models.keywords import CACHES, asks_for, cache_in, is_causal
 from popcorn._models.layers import Layer, mixers_of
 from popcorn._models.linear import is_plain
 from popcorn._models.mixers.mixer import Mixer
 from popcorn._models.module_state import HOOKS, Snapshot, has_foreign_forward
 from popcorn._models.observers import is_compiled, is_intercepted, is_sdpa_replaced
-from popcorn._models.stack import Stack, is_causal
+from popcorn._models.stack import Stack
 from popcorn._models.swap import Unfit, stock_class, swap_of
 from popcorn._runtime.graphs import kernel_switches
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from popcorn._models.families import CACHES, cache_in
 from popcorn._models.generation import coverage
 from popcorn._models.generation.choosing import Chooser
 from popcorn._models.generation.decoder import LOG, Decoder
-from popcorn._models.structure import HostCopy
+from popcorn._models.host import HostCopy
+from popcorn._models.keywords import CACHES, cache_in
 from popcorn._models.swap import Unfit
 from popcorn._runtime.graphs import generator_of
 from popcorn._runtime.step_graph import generating, is_alone

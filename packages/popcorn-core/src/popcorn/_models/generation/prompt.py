@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from popcorn._models.families import CACHES, cache_in
 from popcorn._models.generation.cache import COUNTER, MOST_PROMPT_TOKENS, Ring, StepCache, states_of, windows_of
 from popcorn._models.generation.coverage import kind_of, length_limits, stack_of
 from popcorn._models.generation.step import forward_by_route
+from popcorn._models.keywords import CACHES, cache_in
 from popcorn._models.layers import mixers_of
 from popcorn._models.padding import Route
 from popcorn._models.structure import Causal, Recurrence

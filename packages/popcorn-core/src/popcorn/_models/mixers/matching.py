@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from popcorn._compat import children_of
-from popcorn._models.families import CACHES, family_of, source_of
+from popcorn._models.families import family_of, source_of
+from popcorn._models.keywords import CACHES
 from popcorn._models.mixers.delta import GatedDelta, KimiDelta
 from popcorn._models.mixers.mixer import HIDDEN, Mixer
 from popcorn._models.mixers.state_space import Mamba, Mamba2, ShortConv

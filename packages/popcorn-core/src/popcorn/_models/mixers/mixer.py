@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from popcorn._compat import children_of
-from popcorn._models.families import CACHES, are_known, cache_in
+from popcorn._models.keywords import CACHES, are_known, cache_in
 from popcorn._models.observers import is_intercepted, must_be_called
 from popcorn._models.probe import Probe
 from popcorn._models.structure import Recurrence

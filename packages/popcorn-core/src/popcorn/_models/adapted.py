@@ -10,10 +10,11 @@ from torch.nn import Module
 
 from popcorn._models.adapters import Adapter, is_lora, split_adapters
 from popcorn._models.frozen import Frozen, add_product, frozen_of, multiply_shared
+from popcorn._models.gating import GATES
 from popcorn._models.linear import is_transformed, product_dtype
 from popcorn._models.observers import is_watched
 from popcorn._models.swap import Swap, Unfit
-from popcorn.kernels import geglu, lora_expand, lora_glu, lora_shrink, swiglu
+from popcorn.kernels import lora_expand, lora_glu, lora_shrink
 
 ADAPTER_OPS = ("lora_shrink", "lora_expand", "lora_glu", "dequantize_4bit")
 _UNFUSED = "_popcorn_unfused"
@@ -149,7 +150,7 @@ def adapted_mlp(activation: Any, x: Tensor, modules: Sequence[Any]) -> Tensor | 
     else:
         parts = [_expand(*half, layer.adapters) for half, layer in zip(halves, inward, strict=True)]
         a, b = parts[0].chunk(2, -1) if len(parts) == 1 else parts
-        h = (swiglu if activation == "swiglu" else geglu)(a, b.to(a.dtype))
+        h = GATES[activation](a, b.to(a.dtype))
     return down.returned(_project_last(h if down.frozen else h.to(given), down, lows), given)
 
 

@@ -22,7 +22,7 @@ from popcorn._models.linear import product_dtype
 from popcorn._models.observers import is_inspected, is_sdpa_replaced
 from popcorn._models.probe import Probe, mismatch, stand_in
 from popcorn._models.projections import project_together
-from popcorn._models.rebinding import Proxy, rebound
+from popcorn._models.rebinding import Proxy, rebound, shallow_copy
 from popcorn._models.rotary import FUNCTIONS, Rotation, rotation_of, stand_in_for
 from popcorn._models.structure import Causal, Keys
 from popcorn._models.swap import Swap, Unfit
@@ -31,7 +31,7 @@ from popcorn.kernels import attn, attn_varlen
 
 _SERVED = ("sdpa", "eager")  # the others have masks of other kinds
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj")
-_OPTIONS = ("dropout", "scaling", "sliding_window")
+OPTIONS = ("dropout", "scaling", "sliding_window")
 # The globals of a family's file that the module's forward reads, and that other libraries like to replace.
 _GLOBALS = ("ALL_ATTENTION_FUNCTIONS", "eager_attention_forward")
 
@@ -58,7 +58,7 @@ def attend(
         unserved = unserved or (isinstance(mask, Tensor) and torch.is_grad_enabled() and kwargs.get("s_aux") is None)
     else:
         unserved = bool(kwargs.get("output_attentions"))
-    if unserved or is_sdpa_replaced() or kwargs.get("dropout") or not are_known(kwargs, (*_OPTIONS, *extras)):
+    if unserved or is_sdpa_replaced() or kwargs.get("dropout") or not are_known(kwargs, (*OPTIONS, *extras)):
         return stock(module, q, k, v, mask.additive(q, k) if type(mask) is Causal else mask, **kwargs)
     if not q.dtype == k.dtype == v.dtype:  # under autocast, float32 tables and norms widen q and k
         dtype = product_dtype(v)
@@ -198,8 +198,7 @@ def _with_projections_made(module: Any, x: Tensor, narrow: bool) -> Any:
     linears = [children_of(module).get(name) for name in _PROJECTIONS]
     if None in linears or (results := project_together(x, linears, narrow)) is None:
         return module
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module))
+    twin = shallow_copy(module)
     for name, linear, y in zip(_PROJECTIONS, linears, results, strict=True):
         vars(twin)[name] = lambda given, linear=linear, y=y: y if given is x else linear(given)
     if (output := children_of(module).get("o_proj")) is not None and type(output) is not torch.nn.Linear:

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from popcorn._config import SCOPE
 from popcorn._models.linear import is_bare_linear, is_transformed, product_dtype, weight_gradient
-from popcorn.kernels import glu_backward, swiglu
+from popcorn.kernels import geglu, glu_backward, swiglu
 
+GATES = {"swiglu": swiglu, "geglu": geglu}
 _LARGE = 2**23  # elements; a smaller product frees too little to pay for another launch
 
 

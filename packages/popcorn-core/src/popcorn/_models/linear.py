@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from popcorn import _autograd
 from popcorn._compat import are_functorch_transforms_active, is_in_dual_level
 from popcorn._models.observers import is_watched
 
@@ -24,11 +25,8 @@ def is_transformed() -> bool:
 
 
 def product_dtype(x: Tensor) -> torch.dtype:
-    """The dtype in which a matrix product would take x, given autocast."""
-    kind = x.device.type
-    if x.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind):
-        return torch.get_autocast_dtype(kind)
-    return x.dtype
+    """The plugins' `product_dtype`, also for the tensors that no kernel gets and that autocast leaves alone."""
+    return x.dtype if x.dtype == torch.float64 or x.is_meta else _autograd.product_dtype(x)
 
 
 def weight_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -9,12 +9,11 @@ from torch.nn import Module
 
 from popcorn._compat import buffers_of, children_of, parameters_of
 from popcorn._models.adapted import adapted_mlp
-from popcorn._models.gating import project_gated
+from popcorn._models.gating import GATES, project_gated
 from popcorn._models.observers import must_be_called
 from popcorn._models.probe import Probe, mismatch, stand_in
 from popcorn._models.projections import project
 from popcorn._models.swap import Swap, Unfit
-from popcorn.kernels import geglu, swiglu
 
 # The gate, up and down projections, or one for the first two.
 _NAMINGS = (
@@ -69,7 +68,7 @@ class GatedMLP(Swap):
         if (y := adapted_mlp(self.op, x, modules)) is not None:
             return y
         a, b = inward[0](x).chunk(2, -1) if len(inward) == 1 else project(x, inward)
-        return project_gated(swiglu if self.op == "swiglu" else geglu, a, b, down)
+        return project_gated(GATES[self.op], a, b, down)
 
 
 @dataclass
@@ -80,8 +79,7 @@ class ScaledMLP(GatedMLP):
         if not is_unchanged(mlp, self.activation):
             return self.stock.forward(mlp, x)
         a, b = project(x, [mlp.gate_proj, mlp.up_proj])
-        op = swiglu if self.op == "swiglu" else geglu
-        return project_gated(op, a * mlp.gate_multiplier, b, mlp.down_proj) * mlp.down_multiplier
+        return project_gated(GATES[self.op], a * mlp.gate_multiplier, b, mlp.down_proj) * mlp.down_multiplier
 
 
 def projections_of(mlp: Module) -> tuple[str, ...]:
@@ -101,7 +99,7 @@ def swap_mlp(mlp: Module, stock: type[Module]) -> Swap:
     twin = stand_in(mlp, **children, **{names[-1]: probe.linear(_INNER, _HIDDEN)})
     inputs = probe.tensor(2, 3, _HIDDEN), probe.tensor(5, _HIDDEN, scale=300)  # the second would meet a clamp
     kind = ScaledMLP if hasattr(mlp, "gate_multiplier") else GatedMLP
-    for swap in (kind(stock, op, names, activation) for op in ("swiglu", "geglu")):
+    for swap in (kind(stock, op, names, activation) for op in GATES):
         if all(probe.matches(swap, twin, x) for x in inputs):
             return swap
-    raise mismatch("swiglu", "geglu")
+    raise mismatch(*GATES)

@@ -45,6 +45,13 @@ def _holds(cell: CellType, value: object) -> bool:
         return False
 
 
+def shallow_copy(module: Any, **replaced: Any) -> Any:
+    """Like a `Proxy`, but of the module's own class, for code that looks at that or calls its other methods."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), **replaced)
+    return twin
+
+
 class Proxy:
     """Takes a module's place as the `self` of its own forward, with other values for some attributes."""
 

@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 
 from popcorn._errors import unknown
-from popcorn._models.gating import project_gated
+from popcorn._models.gating import GATES, project_gated
 from popcorn._models.projections import project
-from popcorn.kernels import geglu, linear_cross_entropy, swiglu
-
-_GATES = {"swiglu": swiglu, "geglu": geglu}
+from popcorn.kernels import linear_cross_entropy
 
 
 class GatedMLP(torch.nn.Module):
@@ -26,8 +24,8 @@ class GatedMLP(torch.nn.Module):
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        if gate not in _GATES:
-            raise ValueError(f"GatedMLP: {unknown('gate', gate, _GATES)}")
+        if gate not in GATES:
+            raise ValueError(f"GatedMLP: {unknown('gate', gate, GATES)}")
         super().__init__()
         self.gate = gate
         self.gate_proj = torch.nn.Linear(hidden, intermediate, bias, device, dtype)
@@ -36,7 +34,7 @@ class GatedMLP(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         a, b = project(x, [self.gate_proj, self.up_proj])
-        return project_gated(_GATES[self.gate], a, b, self.down_proj)
+        return project_gated(GATES[self.gate], a, b, self.down_proj)
 
     def extra_repr(self) -> str:
         return self.gate

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from popcorn._compat import children_of, version_of
+from popcorn._models.attention import OPTIONS
 from popcorn._models.families import source_of
 from popcorn._models.generation.cache import Ring, StepCache
 from popcorn._models.generation.prefetching import prefetched, prefetches
@@ -101,7 +102,7 @@ class _Call:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, kwargs: dict[str, Any]) -> Tensor:
         swap = swap_of(self.module)
         extras = swap.interface.extras if self.module.config._attn_implementation == "eager" else ()
-        if kwargs.get("dropout") or not are_known(kwargs, ("dropout", "scaling", "sliding_window", *extras)):
+        if kwargs.get("dropout") or not are_known(kwargs, (*OPTIONS, *extras)):
             raise Unfit("its attention takes unknown keywords")
         if not self.is_cached or mask.window != self.ring.window:
             raise Unfit("its attention does not see what its cache holds")

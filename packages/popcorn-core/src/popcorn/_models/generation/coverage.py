@@ -120,7 +120,7 @@ def check_model(model: Any, device: torch.device) -> None:
     stack = stack_of(model)
     swap = stack and swap_of(stack)
     _require(type(swap) is Stack and is_causal(stack, {}), "its stack of layers was not replaced")
-    precision_of(model)
+    precision_of(model)  # raises `Unfit` if anything but an autocast wraps the forward
     home, layers = swap.home.__name__, list(stack.layers)
     for name in _METHODS:
         # A family's own versions only set `logits_to_keep`. Phi-3's also drops its cache; see `length_limits`.

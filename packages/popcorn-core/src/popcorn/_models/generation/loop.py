@@ -15,6 +15,7 @@ from popcorn._models.generation.choosing import Chooser
 from popcorn._models.generation.decoder import LOG, Decoder
 from popcorn._models.host import HostCopy
 from popcorn._models.keywords import CACHES, cache_in
+from popcorn._models.rebinding import shallow_copy
 from popcorn._models.swap import Unfit
 from popcorn._runtime.graphs import generator_of
 from popcorn._runtime.step_graph import generating, is_alone
@@ -115,13 +116,6 @@ def _begin(
     return decoder, logits
 
 
-def _after_prompt(model: Any, outputs: Any) -> Any:
-    """A stand-in for the model, with which the ordinary loop goes on from these outputs."""
-    twin = object.__new__(type(model))
-    vars(twin).update(vars(model), _prefill=lambda *_, **__: outputs)
-    return twin
-
-
 def sample_loop(
     ordinary: Callable[..., Any],
     model: Any,
@@ -146,7 +140,8 @@ def sample_loop(
         except Unfit as reason:
             LOG.info("generate takes the ordinary path, because %s", str(reason))
         if decoder is None:
-            model = _after_prompt(model, prompted[0]) if prompted else model
+            if prompted:  # the ordinary loop goes on from the prompt's outputs
+                model = shallow_copy(model, _prefill=lambda *_, **__: prompted[0])
             return ordinary(model, *arguments, synced_gpus, streamer, **inputs)
         choose, as_dict = Chooser(logits_processor, generation_config), generation_config.return_dict_in_generate
         has_failed = True

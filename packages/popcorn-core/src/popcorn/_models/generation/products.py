@@ -56,7 +56,7 @@ def add_projected(residual: Tensor, x: Tensor, linear: Any, after: Any) -> Tenso
 def norm_and_mlp(x: Tensor, norm: Any, mlp: Any) -> tuple[Tensor, Any]:
     """`mlp(norm(x))` and None, or else what goes into the MLP's last linear layer and that layer."""
     swap = swap_of(mlp)
-    if type(swap) is GatedMLP and swap.op in ("swiglu", "geglu") and is_unchanged(mlp, swap.activation):
+    if type(swap) is GatedMLP and is_unchanged(mlp, swap.activation):
         *inward, down = [getattr(mlp, name) for name in swap.projections]
         if _fuses(x, inward, norm) and all(linear.bias is None for linear in inward):
             gate, up = inward[0].weight.chunk(2) if len(inward) == 1 else (linear.weight for linear in inward)

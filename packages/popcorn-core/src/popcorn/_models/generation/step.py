@@ -20,7 +20,7 @@ from popcorn._models.mixers.delta import GatedDelta
 from popcorn._models.mixers.mixer import Scan
 from popcorn._models.norms import GatedNorm
 from popcorn._models.padding import Route
-from popcorn._models.rebinding import Proxy, Redirected
+from popcorn._models.rebinding import Proxy, Redirected, shallow_copy
 from popcorn._models.structure import Causal, Recurrence
 from popcorn._models.swap import Unfit, swap_of
 from popcorn.kernels import causal_conv1d_update, gated_delta_rule_update
@@ -130,8 +130,7 @@ def step(model: Any, cache: StepCache) -> None:
     if rotary := children_of(stack).get("rotary_emb"):
         # Its decorator waits for the device to see whether the frequencies must change. In a covered call they don't.
         children["rotary_emb"] = Redirected(rotary, run=partial(inspect.unwrap(type(rotary).forward), rotary))
-    twin = object.__new__(type(stack))  # the forward's decorators look at its class
-    vars(twin).update(vars(stack), **children)
+    twin = shallow_copy(stack, **children)  # the forward's decorators look at its class
     inputs = {"input_ids": cache.tokens, "position_ids": cache.positions[:, None], "use_cache": False}
     outputs = forward_by_route(model, twin, Route(Causal(), Recurrence()), head, **inputs)
     cache.logits.copy_(outputs.logits[:, -1])

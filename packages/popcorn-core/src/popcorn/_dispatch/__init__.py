@@ -1,1 +1,1 @@
-"""The call path: the op object, its warm cache, and the routing of calls that miss it."""
+"""The path of a call that an op's warm cache doesn't know: checking it, choosing what runs, and running that."""

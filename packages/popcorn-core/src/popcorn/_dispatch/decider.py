@@ -194,9 +194,10 @@ class Decider:
             else:
                 at = math.inf if is_final else min(question.review_at, self.survey.next_unbarring(call))
                 review = Review(budget, at, cost_ms) if budget or at < math.inf else None
-                if leader.name == REFERENCE and (floor := self.survey.last_resort(verdicts, call, question.policy)):
-                    leader = floor
-                    draft = replace(draft, _verdicts=(floor, *(v for v in verdicts if v.name != floor.name)))
+                # It is not among the ranked verdicts, where it would be timed against kernels and could beat them.
+                if leader.name == REFERENCE and (stock := self.survey.last_resort(verdicts, call, question.policy)):
+                    leader = stock
+                    draft = replace(draft, _verdicts=(stock, *(v for v in verdicts if v.name != stock.name)))
                 return replace(draft, winner=leader.name, _review=review, _rivals=tuple(v.name for v in rivals))
             draft = self._draft(question)
 
@@ -206,7 +207,7 @@ class Decider:
         usable = [v for v in verdicts if not v.refusal and not impls[v.name].backend.slow_start]
         if len(usable) < 2 or question.checks == "skip":
             return [], 0.0
-        candidates = {v.name: self.survey.candidate(impls[v.name], call) for v in usable}
+        candidates = {v.name: self.survey.candidate(impls[v.name]) for v in usable}
         facts = candidates, call.point.work, call.case.grad, call.device.type
         found = contenders(verdicts, leader, *facts, policy.objective)
         untimed = DETERMINISTIC in call.case.traits or call.opaque

@@ -87,7 +87,7 @@ class Measurer:
         self, verdict: Verdict, call: Call, policy: Policy, timed: bool, thorough: bool, here: bool
     ) -> Request:
         impl = self._survey.implementations()[verdict.name]
-        candidate = self._survey.candidate(impl, call)
+        candidate = self._survey.candidate(impl)
         failure = verdict.failure if verdict.level == SUSPECT else None
         is_new = not here and not self._survey.records.evidence(policy, call.case).has_passed_on(candidate, call.stack)
         may_be_fatal = bool(failure and failure.status in ("crash", "hang"))

@@ -85,7 +85,7 @@ class Survey:
             if verdict := self._refusal(impl, call, policy, forced=backend is not None):
                 refused.append(verdict)
             else:
-                usable.append(self.candidate(impl, call))
+                usable.append(self.candidate(impl))
         if not policy.bench and all(candidate.name == REFERENCE for candidate in usable):
             return [Verdict(REFERENCE, TRUSTED)] * len(usable) + refused  # nothing to read records for
         return (
@@ -99,9 +99,7 @@ class Survey:
             return Verdict(REFERENCE, TRUSTED)
         if refusal := self._refusal(impl, call, policy, forced):
             return refusal
-        found = judge(
-            self.records.evidence(policy, call.case), call.case, call.point, call.stack, self.candidate(impl, call)
-        )
+        found = judge(self.records.evidence(policy, call.case), call.case, call.point, call.stack, self.candidate(impl))
         return Verdict(impl.name, found.level, failure=found.failure, probed=found.probed)
 
     def last_resort(self, verdicts: Sequence[Verdict], call: Call, policy: Policy) -> Verdict | None:
@@ -114,7 +112,7 @@ class Survey:
                     return verdict
         return None
 
-    def candidate(self, impl: Implementation, call: Call) -> Candidate:
+    def candidate(self, impl: Implementation) -> Candidate:
         if impl not in self._candidates:
             backend = impl.backend
             self._candidates[impl] = Candidate(impl.name, code_of(self.spec, impl), backend.portable, backend.stock)

@@ -15,6 +15,7 @@ from typing import TypeVar
 import popcorn
 from popcorn import _registry
 from popcorn._records.record import FAILURES, Record
+from popcorn._text import printable
 from popcorn.bench._stores import known_records
 from popcorn.plugin import Backend, Implementation
 from popcorn.spec._case import dtype_name
@@ -33,8 +34,8 @@ HEAD = f"""\
 What each backend declines, what has not been measured, and what has been seen to go wrong.
 
 - A **restriction** is declared by the backend. A call outside it goes to another candidate.
-- An **unmeasured** implementation has no shipped record of its present code. Popcorn doesn't choose it until it has
-  been checked on your machine, as `popcorn bench fill --backend NAME` does.
+- An **unmeasured** implementation has no shipped record of its present code. It must first pass on your machine:
+  on first use, or in `popcorn bench fill --backend NAME`, which a backend that is slow to compile needs.
 - A **fault** is a failure in the shipped records. Popcorn routes around the calls that it affects.
 """
 
@@ -72,7 +73,7 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list
 
 def code(text: str) -> str:
     """Markdown that shows the text as it is, on one line, whatever it holds."""
-    text = "".join(c if c.isprintable() else " " for c in text).strip() or " "
+    text = printable(text).strip() or " "
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if "`" in text else f"{fence}{text}{fence}"
 

@@ -3,9 +3,14 @@
 from collections.abc import Sequence
 
 
+def printable(text: object) -> str:
+    """One line. Control characters, which records from elsewhere could hold, become spaces."""
+    return "".join(c if c.isprintable() else " " for c in str(text))
+
+
 def table(rows: Sequence[Sequence[object]]) -> str:
-    """Left-aligned columns. Control characters, which records from elsewhere could hold, become spaces."""
-    cells = [["".join(c if c.isprintable() else " " for c in str(cell)) for cell in row] for row in rows]
+    """Left-aligned columns of `printable` cells."""
+    cells = [[*map(printable, row)] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 

@@ -13,7 +13,7 @@ from typing import Any, TextIO
 
 import torch
 
-from popcorn._registry import why_not_among
+from popcorn._registry import load_failure, unavailable, why_not_among
 from popcorn._text import table
 from popcorn.bench._devices import resolve_device
 from popcorn.kernels._op import KERNELS, Op
@@ -64,6 +64,17 @@ def check_backends(names: Sequence[str], ops: Sequence[Op[Any]]) -> None:
         if name not in known:
             what = ops[0].__name__ if len(ops) == 1 else "these ops"
             raise UsageError(why_not_among(name, known, what, f"backend for {what}" if len(ops) == 1 else "backend"))
+
+
+def require_usable(ops: Sequence[Op[Any]], backends: Sequence[str], kind: str) -> None:
+    check_backends(backends, ops)
+    for name in backends:
+        named = [
+            (op, i) for op in ops for i in op._router.implementations().values() if name in (i.name, i.backend.name)
+        ]
+        reasons = [unavailable(impl.backend, kind) or load_failure(op._spec, impl) for op, impl in named]
+        if all(reasons):
+            raise UsageError(f"{name} {reasons[0]}")
 
 
 def find_device(name: str | None) -> torch.device:

@@ -17,9 +17,10 @@ from popcorn._cli.common import (
     positive,
     print_json,
     print_rows,
+    require_usable,
     warn,
 )
-from popcorn._cli.measure import _require_usable, execute_with_progress, named_cases
+from popcorn._cli.measure import execute_with_progress, named_cases
 from popcorn._config import current_policy
 from popcorn._errors import one_line
 from popcorn._loop import candidate, diagnosis, log, process, progress, promotion, sample
@@ -29,7 +30,7 @@ from popcorn._loop.experiment import NoVerdict, experiment
 from popcorn._loop.verdict import KEEP, Result
 from popcorn._plans.plan import Plan
 from popcorn._records.record import FAILURES, INCONCLUSIVE, STATUSES
-from popcorn._text import duration, table
+from popcorn._text import duration, printable, table
 from popcorn.bench._grading.grader import status_of
 from popcorn.bench._workers.run import TIMEOUT
 from popcorn.kernels._op import Op
@@ -126,7 +127,7 @@ def targets(options: argparse.Namespace) -> None:
     if not rows:
         return print("The workload calls no op that is known here; --import adds your own.")
     shown = [{name.replace("_pct", "%"): value for name, value in row.items()} for row in rows]
-    print(table([[f"On {device}:"]]))
+    print(printable(f"On {device}:"))
     return print_rows(shown, x_best=_times, **{name: _percent for name in shown[0] if name.endswith("%")})
 
 
@@ -158,8 +159,8 @@ def attempt(options: argparse.Namespace) -> int:
 
 
 def _peer(op: Op[Any], name: str, kind: str) -> str:
-    _require_usable([op], [name], kind)
-    forms = [impl.name for impl in op._router.implementations().values() if name in (impl.name, impl.backend.name)]
+    require_usable([op], [name], kind)
+    forms = [impl.name for impl in op._router.named(name)]
     if name not in forms and len(forms) > 1:
         raise UsageError(f"{op.__name__}: {name} has several forms; give --vs one of {', '.join(forms)}")
     return name if name in forms else forms[0]
@@ -173,14 +174,14 @@ def _result_row(result: Result, peer: str | None) -> list[str]:
 
 
 def _quoted(output: str) -> str:
-    return textwrap.indent(table([[line] for line in output.splitlines()]), "    ")
+    return textwrap.indent("\n".join(map(printable, output.splitlines())), "    ")
 
 
 def _print_entry(entry: log.Entry) -> None:
     heading = ["status", "time", "forward", "backward", "host", "limit%", *[entry.vs] * bool(entry.vs), "case"]
     print(table([heading, *(_result_row(result, entry.vs) for result in entry.cases)]))
     for detail, result in {result.detail: result for result in reversed(entry.cases) if result.detail}.items():
-        print(table([[f"{result.status} on {result.case}: {detail}"]]))
+        print(printable(f"{result.status} on {result.case}: {detail}"))
         if result.output:
             print(_quoted(result.output))
     total = f"{duration(entry.total_ms)} in all; " * bool(entry.total_ms)
@@ -247,8 +248,8 @@ def profile(options: argparse.Namespace) -> int:
         rows = [{name: "-" if k[name] is None else k[name] for name in known} for k in kernels]
         print_rows(rows, kernel="{:.60}".format, time_ms=duration, bandwidth_pct=_percent, compute_pct=_percent)
     if found["note"]:
-        print(table([[f"From PyTorch's profiler, as {found['note']}"]]))
-    print(table([[f"Limited by {found['limit']}: {found['why']}"]]))
+        print(printable(f"From PyTorch's profiler, as {found['note']}"))
+    print(printable(f"Limited by {found['limit']}: {found['why']}"))
     return 0
 
 
@@ -278,7 +279,7 @@ def promote(options: argparse.Namespace) -> int:
         return exit_status
     print_rows([tally])
     for finding in findings[:_MOST_FINDINGS]:
-        print(table([["{status} on {case}: {detail}".format(**finding)]]))
+        print(printable("{status} on {case}: {detail}".format(**finding)))
     if exit_status == 2:
         print("NO VERDICT: nothing failed, but some cases could not be measured; run the command again")
     elif not promoted:

@@ -4,7 +4,6 @@ import argparse
 import math
 import re
 import shlex
-import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -17,7 +16,6 @@ from tqdm import tqdm
 
 from popcorn._cli.common import (
     UsageError,
-    check_backends,
     command,
     find_device,
     find_ops,
@@ -25,11 +23,12 @@ from popcorn._cli.common import (
     positive,
     print_json,
     print_rows,
+    require_usable,
+    warn,
 )
 from popcorn._config import current_policy
 from popcorn._records import store
 from popcorn._records.record import FAILURES, REFERENCE, STATUSES, Record
-from popcorn._registry import load_failure, unavailable
 from popcorn._text import table
 from popcorn.bench import _fill
 from popcorn.bench._cases.grid import TIERS
@@ -103,7 +102,7 @@ def _measure_and_report(options: argparse.Namespace, devices: Sequence[torch.dev
     deadline = time.monotonic() + options.budget
     records = measured(options, devices, depth, resume)
     if not records and time.monotonic() > deadline:
-        print(f"Nothing was measured in {options.budget:g} seconds; raise --budget.", file=sys.stderr)
+        warn(f"Nothing was measured in {options.budget:g} seconds; raise --budget.")
         if not options.json:
             return 0
     return report(records, target_of(options), options.json, options.modules)
@@ -116,17 +115,6 @@ def named_cases(ops: Sequence[Op[Any]], texts: Sequence[str]) -> list[Case]:
         return [parse_case(ops[0]._spec, text) for text in texts]
     except (TypeError, ValueError) as error:
         raise UsageError(str(error)) from None
-
-
-def _require_usable(ops: Sequence[Op[Any]], backends: Sequence[str], kind: str) -> None:
-    check_backends(backends, ops)
-    for name in backends:
-        named = [
-            (op, i) for op in ops for i in op._router.implementations().values() if name in (i.name, i.backend.name)
-        ]
-        reasons = [unavailable(impl.backend, kind) or load_failure(op._spec, impl) for op, impl in named]
-        if all(reasons):
-            raise UsageError(f"{name} {reasons[0]}")
 
 
 def target_of(options: argparse.Namespace) -> Path:
@@ -153,7 +141,7 @@ def every_device(name: str | None) -> list[torch.device]:
         return [device]
     devices = free_gpus() or [device]
     left_out = "; other jobs hold memory on the rest" * (len(devices) < count)
-    print(f"Measuring on {', '.join(map(str, devices))}{left_out}.", file=sys.stderr)
+    warn(f"Measuring on {', '.join(map(str, devices))}{left_out}.")
     return devices
 
 
@@ -165,7 +153,7 @@ def measured(
     also_known: Sequence[Path] = (),
 ) -> list[Record]:
     ops, kind = find_ops(options.ops), devices[0].type
-    _require_usable(ops, options.backend, kind)
+    require_usable(ops, options.backend, kind)
     if not options.ops and options.backend != [REFERENCE]:  # a reference alone has nothing to be ranked against
         ops = [op for op in ops if len(runnable(op, kind, options.backend)) > 1]
     cases = named_cases(ops, options.case)

@@ -1,12 +1,11 @@
 """`popcorn bench status`, `popcorn bench view` and `popcorn bench merge`."""
 
 import argparse
-import sys
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from popcorn._cli.common import UsageError, command, find_ops, print_json, print_rows
+from popcorn._cli.common import UsageError, command, find_ops, print_json, print_rows, warn
 from popcorn._config import current_policy
 from popcorn._records import store
 from popcorn._records.record import STATUSES, Record, Stack, stack_of
@@ -63,7 +62,7 @@ def _on(device: str | None, stacks: Collection[Stack]) -> list[Stack]:
     found = [stack for stack in stacks if wanted == stack.kind or wanted in stack.device.lower()]
     if stacks and not found:
         known = sorted({f"{stack.device!r} ({stack.kind})" for stack in stacks})
-        print(f"No device matches {device!r}; choose from {', '.join(known)}.", file=sys.stderr)
+        warn(f"No device matches {device!r}; choose from {', '.join(known)}.")
     return found
 
 

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from popcorn._cli import measure
-from popcorn._cli.common import UsageError, check_backends, command, find_ops, positive
+from popcorn._cli.common import UsageError, check_backends, command, find_ops, positive, warn
 from popcorn._config import current_policy
 from popcorn._records import store
 from popcorn.bench import _stores
@@ -89,13 +89,13 @@ def submit(options: argparse.Namespace) -> int:
     ]
     resources = Resources(options.cluster, options.minutes, cpus, gpus, dict(options.sbatch), environment)
     by_hand = f"popcorn bench merge --out {shlex.quote(str(target))} {shlex.quote(str(folder))}/shards/*"
-    _say(f"Submitting {len(works)} jobs. If this process is lost, merge them later with\n  {by_hand}")
+    warn(f"Submitting {len(works)} jobs. If this process is lost, merge them later with\n  {by_hand}")
     unfinished = 0
     try:
         with contextlib.closing(run_jobs(works, resources, folder / "logs")) as outcomes:
             for done, problem in enumerate(outcomes, 1):
                 unfinished += bool(problem)
-                _say(f"{done} of {len(works)}: {problem or 'a job has finished'}")
+                warn(f"{done} of {len(works)}: {problem or 'a job has finished'}")
     finally:
         _stores.merge(shards, target)
     records = store.distinct(r for shard in shards for op in store.ops_in(shard) for r in store.read(shard, op))
@@ -129,10 +129,6 @@ def _free_indices() -> list[int]:
         worker.send(free_gpus)
         return [device.index for device in worker.receive(START_SECONDS)]
     return []
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
 
 
 def _fill(options: dict[str, Any], target: Path, path: Sequence[str]) -> None:

@@ -7,6 +7,8 @@ With the statistics A and B at a chunk's start, γ_t the decay since then, and W
 Multiplying every M_t by a vector takes three products for the whole chunk, so `solve` uses conjugate gradients. One
 more solve gives y_t, the gradient of q_t, and that of M_t is −y_t x_tᵀ. `statistics` carries A and B, or their
 gradients, from chunk to chunk, and `gradients` finds the rest for all chunks at once.
+
+`solve` has 16-bit operands. `precise` replaces it for float32 inputs, and where `condition` finds 16 bits too few.
 """
 
 from popcorn._records.record import installed_version

@@ -1,13 +1,29 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""Solves all the systems of a chunk together, by conjugate gradients, until what is left is rounding error."""
+"""Solves all the systems of a chunk together, by conjugate gradients with float16 operands.
+
+A chunk that is too ill-conditioned for those is marked, and gets a right-hand side of zeros, which takes no steps.
+"""
 
 import triton
 import triton.language as tl
 
 from popcorn._runtime.launch import Launcher
 from popcorn.impls.triton.common.tiles import put_share
-from popcorn.impls.triton.recurrences.tiles import bounded_operand, load_tile, product, store_tile
-from popcorn.impls.triton.ridge.statistics import A_PEAK, BETA, FROM_START, KEY_PEAK, decays_within, gate_row, own_chunk
+from popcorn.impls.triton.recurrences.tiles import load_tile, product, store_tile
+from popcorn.impls.triton.ridge.condition import MOST_CONDITION, condition_of_state
+from popcorn.impls.triton.ridge.statistics import (
+    A_PEAK,
+    FROM_START,
+    GATE_ROWS,
+    ILL,
+    KEY_CONDITION,
+    KEY_PEAK,
+    gate_row,
+    gates_at,
+    load_diagonal,
+    own_chunk,
+    weights_within,
+)
 
 _SPREAD = tl.constexpr(1024.0)  # a solution is no longer than its right-hand side, and may be far shorter
 _STEPS_FOR_EACH_ROW = tl.constexpr(8)  # exact arithmetic needs at most one; rounding delays convergence
@@ -16,15 +32,15 @@ _STEPS_FOR_EACH_ROW = tl.constexpr(8)  # exact arithmetic needs at most one; rou
 @triton.jit
 def _tolerance(dtype: tl.constexpr):
     """Of a residual, relative to its right-hand side: a fraction of the rounding that results get anyway."""
-    return 2.0**-9 if dtype == tl.bfloat16 else 2.0**-12 if dtype == tl.float16 else 2.0**-22
+    return 2.0**-9 if dtype == tl.bfloat16 else 2.0**-12
 
 
 @triton.jit
 def _narrow(x, dtype: tl.constexpr):
-    """`bounded_operand`. Told that the halves come in pairs, the compiler keeps two in a register."""
+    """x in float16. Told that the halves come in pairs, the compiler keeps two in a register."""
     if dtype == tl.bfloat16 and not tl.target_info.is_hip():
         x = tl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [x], tl.float16, is_pure=True, pack=2)
-    return bounded_operand(x, dtype)
+    return x.to(tl.float16)
 
 
 @triton.jit
@@ -79,7 +95,7 @@ def _solve(rhs, a, keys, weights, Gates, place, dtype: tl.constexpr, DIM: tl.con
 @Launcher
 @triton.jit(do_not_specialize=["seq", "sequences"])
 def forward_kernel(
-    Q, V, Keys, Roots, Gates, Offsets, A, B, X, Out, seq, sequences,
+    Q, V, Gates, Offsets, Keys, Roots, A, B, X, Out, seq, sequences,
     HEADS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """X may be None."""
@@ -88,9 +104,13 @@ def forward_kernel(
     token, channel, rows = tl.arange(0, CHUNK)[:, None], tl.arange(0, WIDTH), tl.where(count > 0, DIM, 0)
     a = load_tile(A, place * DIM, rows, channel[:, None], channel[None, :], 1, DIM)
     keys = load_tile(Keys, place * CHUNK, CHUNK, token, channel[None, :], 1, WIDTH)
+    condition = condition_of_state(a, load_diagonal(A, place, rows, DIM, WIDTH)) * gate_row(Gates, place, A_PEAK, CHUNK)
+    condition = condition * gate_row(Gates, place, FROM_START, CHUNK) + gate_row(Gates, place, KEY_CONDITION, CHUNK)
+    fits = tl.min((condition <= MOST_CONDITION).to(tl.int32), 0) > 0  # a NaN does not
+    tl.store(Gates + (place * GATE_ROWS + ILL) * CHUNK, tl.where(fits, 0.0, 1.0))
     rhs = load_tile(Q, first, count, token, channel[None, :], HEADS, DIM) * _load_roots(Roots, 2 * head, WIDTH)
-    weights = decays_within(Gates, place, dtype, CHUNK) * gate_row(Gates, place, BETA, CHUNK)[None, :]
-    scaled, factors = _solve(rhs, tl.trans(a), keys, weights, Gates, place, dtype, DIM)
+    weights = weights_within(Gates, place, tl.arange(0, CHUNK), dtype, CHUNK)
+    scaled, factors = _solve(tl.where(fits, rhs, 0.0), tl.trans(a), keys, weights, Gates, place, dtype, DIM)
     reads = (
         product(scaled.to(keys.dtype), tl.trans(keys)) * (factors * gate_row(Gates, place, KEY_PEAK, CHUNK))[:, None]
     )
@@ -98,7 +118,7 @@ def forward_kernel(
     if X is not None:
         store_tile(X, first, count, token, channel[None, :], HEADS, DIM, x)
     # The weights are found again, as the solve has no registers to keep them in.
-    reads *= decays_within(Gates, place, dtype, CHUNK) * gate_row(Gates, place, BETA, CHUNK)[None, :]
+    reads *= weights_within(Gates, place, tl.arange(0, CHUNK), dtype, CHUNK)
     out = product(x, load_tile(B, place * DIM, rows, channel[:, None], channel[None, :], 1, DIM))
     out *= gate_row(Gates, place, FROM_START, CHUNK)[:, None]
     out = product(reads.to(dtype), load_tile(V, first, count, token, channel[None, :], HEADS, DIM), out)
@@ -108,7 +128,7 @@ def forward_kernel(
 @Launcher
 @triton.jit(do_not_specialize=["seq", "sequences"])
 def backward_kernel(
-    DOut, K, V, Keys, Roots, Gates, Offsets, A, B, X, Y, DFromStart, DLamb, DLambs, seq, sequences,
+    DOut, K, V, Gates, Offsets, Keys, Roots, A, B, X, Y, DFromStart, DLamb, DLambs, seq, sequences,
     HEADS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """Finds y, the gradient of γ, and the chunk's share of that of λ."""
@@ -118,13 +138,14 @@ def backward_kernel(
     d_out = load_tile(DOut, first, count, token, channel[None, :], HEADS, DIM)
     dx = product(d_out, tl.trans(load_tile(B, place * DIM, rows, channel[:, None], channel[None, :], 1, DIM)))
     d_from_start = row_products(dx, load_tile(X, first, count, token, channel[None, :], HEADS, DIM))
-    weights = decays_within(Gates, place, dtype, CHUNK) * gate_row(Gates, place, BETA, CHUNK)[None, :]
+    weights = weights_within(Gates, place, tl.arange(0, CHUNK), dtype, CHUNK)
     d_reads = product(d_out, tl.trans(load_tile(V, first, count, token, channel[None, :], HEADS, DIM))) * weights
     dx *= gate_row(Gates, place, FROM_START, CHUNK)[:, None]
     dx = product(d_reads.to(dtype), load_tile(K, first, count, token, channel[None, :], HEADS, DIM), dx)
     a = load_tile(A, place * DIM, rows, channel[:, None], channel[None, :], 1, DIM)
     keys = load_tile(Keys, place * CHUNK, CHUNK, token, channel[None, :], 1, WIDTH)
-    scaled, factors = _solve(dx * _load_roots(Roots, 2 * head, WIDTH), a, keys, weights, Gates, place, dtype, DIM)
+    rhs = tl.where(gates_at(Gates, place, ILL, 0, CHUNK) == 0, dx * _load_roots(Roots, 2 * head, WIDTH), 0.0)
+    scaled, factors = _solve(rhs, a, keys, weights, Gates, place, dtype, DIM)
     rounded = scaled.to(a.dtype)
     y = (scaled * factors[:, None] * _load_roots(Roots, 2 * head, WIDTH)).to(dtype)
     store_tile(Y, first, count, token, channel[None, :], HEADS, DIM, y)

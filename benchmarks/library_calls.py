@@ -86,11 +86,20 @@ def liger(work: Workload, given: SimpleNamespace) -> Forms:
     yield "fused", lambda a: fused(a.x, a.gate_up_weight, a.down_weight, chosen, a.routing_weights)
 
 
+def _time_briefly(fn: Callable[..., Any], arguments: Any, options: Any, extra_kwargs: Any, quantiles: Any) -> Any:
+    """Times one of quack's configurations as Triton's are timed. Its own 250 calls would take minutes for a shape."""
+    import triton.testing
+
+    return triton.testing.do_bench(lambda: fn(*arguments[0], **options[0], **extra_kwargs), quantiles=quantiles)
+
+
 def sonicmoe(work: Workload, given: SimpleNamespace) -> Forms:
     """Its public layer has the router inside, so this is what that layer does after routing."""
+    from quack import autotuner
     from sonicmoe import functional
     from sonicmoe.enums import ActivationType
 
+    autotuner._bench_cuda_graph_l2_rotate = _time_briefly
     chosen, experts = given.expert_indices.int(), len(given.down_weight)
     tokens, top_k = chosen.shape
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from popcorn._autograd import as_tuple
 from popcorn.bench._cases.inputs import Arguments, Layout, generator
 from popcorn.bench._grading.float8 import Float8Answer, comparable
+from popcorn.bench._grading.host import is_small_loop, on_host
 from popcorn.bench._grading.rule import FLOAT8_SUMS, Answer, roundoff
 from popcorn.spec._annotations import FLOAT8S
 from popcorn.spec._binding import differentiable
@@ -91,6 +92,7 @@ class Solution:
         self._unit = roundoff(self._dtype, *[autocast] if autocast and spec.flops else [])
         self._unit = max(self._unit, FLOAT8_SUMS if spec.float8 and spec.flops else 0)
         self._rng = generator(self.device, "problem")
+        self._suits_host = self.device.type == "cuda" and is_small_loop(spec, self.arguments)
         self._dtypes = self._output_dtypes()
         self._refined = False
         self.output_count = len(self._dtypes)
@@ -103,6 +105,8 @@ class Solution:
 
     def call(self, fn: Function, arguments: Arguments, autocast: torch.dtype | None) -> tuple[Any, ...]:
         precision: Any = torch.autocast(self.device.type, autocast) if autocast else contextlib.nullcontext()
+        if self._suits_host and fn is self.spec.reference and arguments[self.tensors[0]].dtype == torch.float64:
+            fn = on_host(fn, self.device)
         with torch.set_grad_enabled(bool(self.trainable)), precision:
             return outputs_of(self.spec, fn, arguments)
 

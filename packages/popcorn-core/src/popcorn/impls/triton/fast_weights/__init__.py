@@ -26,14 +26,14 @@ _TENSOR_MEMORY = Rule(
     "would outgrow the tensor memory of data-centre Blackwell, so takes head_dim up to 64 there",
     lambda arch, head_dim: not arch.startswith("sm_10") or head_dim <= 64,
 )
-_TWO_GRADIENTS = Rule(
-    "would outgrow the tensor memory of data-centre Blackwell, so has no gradient there",
-    lambda arch, grad: not (arch.startswith("sm_10") and grad),
+_TWO_STATES = Rule(
+    "would outgrow the tensor memory of data-centre Blackwell, so has no gradient there, and takes no bfloat16",
+    lambda arch, dtype, grad: not (arch.startswith("sm_10") and (grad or dtype == torch.bfloat16)),
 )
 _BLOCK = "holds a block in shared memory, so takes {} up to 64 in bfloat16, and otherwise up to 32"
 _CHUNK = Rule(_BLOCK.format("chunk_size"), lambda chunk_size, dtype: _fits(chunk_size, dtype))
 _MINI_BATCH = Rule(_BLOCK.format("mini_batch_size"), lambda mini_batch_size, dtype: _fits(mini_batch_size, dtype))
 
 add = family(__name__)
-add("titans_linear", "titans", _STATE, _TENSOR_MEMORY, _TWO_GRADIENTS, _CHUNK)
+add("titans_linear", "titans", _STATE, _TENSOR_MEMORY, _TWO_STATES, _CHUNK)
 add("ttt", "ttt", _STATE, _TENSOR_MEMORY, _MINI_BATCH)

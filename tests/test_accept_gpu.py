@@ -1,5 +1,6 @@
 """The command that accepts a GPU, on a small suite and a benchmark of the test's own."""
 
+import re
 import sys
 import time
 from pathlib import Path
@@ -16,7 +17,7 @@ SUITE = """
 import os, pytest
 gpu = pytest.mark.skipif(False, reason="needs a GPU")
 def test_on_the_cpu(): assert False
-@gpu
+@pytest.mark.skipif(False, reason="needs a Hopper GPU")
 def test_right(): pass
 @gpu
 def test_alone(): assert "PYTEST_XDIST_WORKER" not in os.environ
@@ -81,6 +82,16 @@ def test_a_spent_budget_rejects_it(accept):
     status, lines = accept("--budget=0")
     assert (status, lines.count("no test ran")) == (1, 2)
     assert "it was not done within the budget" in lines
+
+
+def test_tests_that_need_a_gpu_say_so_where_it_is_seen():
+    """The command picks them by the reason of a `skipif`, so it would miss a skip in a test's body."""
+    text = "\n".join(path.read_text() for path in Path(__file__).parent.rglob("test_*.py"))
+    absent = r"not torch\.cuda\.is_available\(\)"
+    assert re.findall(rf"if {absent}.*:\n +pytest\.skip.*", text) == []
+    reasons = set(re.findall(rf'skipif\(\s*{absent}[^"]*"(.*)"', text))
+    assert len(reasons) > 1
+    assert [reason for reason in reasons if not tool._REASON.search(reason)] == []
 
 
 def test_a_command_that_hangs_is_ended(tmp_path):

@@ -15,6 +15,7 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -28,7 +29,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 PARTS = ("gpu", "models", "recipes")
 _MODELS = "tests/models/"
-_REASON = "needs a GPU"  # of a test's `skipif`
+_REASON = re.compile("needs .*GPU")  # of a test's `skipif`
 _RESULTS = "POPCORN_ACCEPT_RESULTS"  # the file to which this module, as a pytest plugin, appends each outcome
 _TESTS_SHARE = 0.5  # of the budget, when the recipes come after
 _SECOND_TRY_SECONDS = 25
@@ -46,7 +47,7 @@ class Verdict:
 
 def pytest_collection_modifyitems(items: list[Any]) -> None:
     def needs_a_gpu(item: Any) -> bool:
-        return any(_REASON in mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif"))
+        return any(_REASON.search(mark.kwargs.get("reason", "")) for mark in item.iter_markers("skipif"))
 
     items[:] = [item for item in items if item.nodeid.startswith(_MODELS) or needs_a_gpu(item)]
     for item in items:

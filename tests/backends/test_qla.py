@@ -87,11 +87,12 @@ def test_the_backend_says_how_to_get_nvcc(adapters, monkeypatch):
     assert "pip install 'tilelang[nvcc]'" in adapters.QLA.unavailable("cuda")
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_large_early_state_survives_a_long_sequence():
     """FlashQLA's own split would start the later pieces without it."""
     interpreter.require(interpreter.Suite("qla", "flash_qla"))
-    if not torch.cuda.is_available() or _registry.unavailable(_registry.BACKENDS["qla"], "cuda"):
-        pytest.skip("needs a GPU and nvcc")
+    if reason := _registry.unavailable(_registry.BACKENDS["qla"], "cuda"):
+        pytest.skip(f"qla {reason}")
     from popcorn.kernels import gated_delta_rule
 
     spec = spec_of("gated_delta_rule")

@@ -77,11 +77,15 @@ def test_sample_draws_what_transformers_and_multinomial_do(seed):
     assert torch.equal(kernels.sample(logits, waits, temperature, top_k, top_p, min_p), expected)
 
 
-def test_sampled_tokens_have_the_filtered_distribution():
-    device, draws = "cuda" if torch.cuda.is_available() else "cpu", 20000
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize(("device", "backend"), [("cpu", "torch"), pytest.param("cuda", "popcorn", marks=needs_gpu)])
+def test_sampled_tokens_have_the_filtered_distribution(device, backend):
+    draws = 20000
     logits = torch.tensor([0.05, 0.3, 0.1, 0.4, 0.15], device=device).log().expand(draws, -1).contiguous()
     waits = torch.empty_like(logits).exponential_(generator=torch.Generator(device).manual_seed(0))
-    tokens = kernels.sample(logits, waits, top_k=4, top_p=0.8, backend="popcorn" if device == "cuda" else "torch")
+    tokens = kernels.sample(logits, waits, top_k=4, top_p=0.8, backend=backend)
     counts, expected = tokens.bincount(minlength=5).cpu(), draws * torch.tensor([0.3, 0.4, 0.15]) / 0.85
     assert counts[[0, 2]].tolist() == [0, 0]
     assert ((counts[[1, 3, 4]] - expected).square() / expected).sum() < 13.8  # χ² with 2 degrees of freedom, at 0.1%

@@ -507,3 +507,11 @@ def test_a_kernel_trains_where_saved_tensor_hooks_are_forbidden(spy):
     spy.add("mine", portable=True)
     with torch.autograd.graph.disable_saved_tensors_hooks("forbidden"):
         assert settled(spy, *inputs(requires_grad=True)) == "mine"
+
+
+def test_a_relative_cache_dir_is_in_the_current_directory(tmp_path, monkeypatch):
+    for name in ("first", "second"):
+        (tmp_path / name).mkdir()
+        monkeypatch.chdir(tmp_path / name)
+        with popcorn.config(cache_dir="cache"):
+            assert popcorn._config.current_policy().cache_dir == tmp_path / name / "cache"

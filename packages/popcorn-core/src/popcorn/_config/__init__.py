@@ -205,7 +205,7 @@ def config(
     if is_dynamo_compiling() and not (cache_dir is None and plan is None):
         raise ValueError("popcorn.config: set cache_dir and plan around the compiled function, not inside it")
     if cache_dir is not None:
-        given["cache_dir"] = _folder(os.fspath(cache_dir))
+        given["cache_dir"] = Path(os.path.abspath(os.path.expanduser(cache_dir)))
     if plan is not None:
         given["plan"] = _as_plan(plan)
     enter(tuple(given.items()))

@@ -21,6 +21,7 @@ PLUGINS = {
     "hollow": HEAD + "    backend = Backend('hollow'); backend.add('softmax', 'no_such_module:f'); return [backend]",
     "future": HEAD + "    return [Backend('future', api=99)]",
     "usurper": HEAD + "    return [Backend('torch')]",
+    "twice": HEAD + "    return [Backend('twice'), Backend('twice')]",
     "raising": HEAD + "    raise RuntimeError('no licence')",
     "garbled": "def (",
     "silent": "",
@@ -72,7 +73,7 @@ def test_a_plugin_may_be_imported_before_popcorn(tmp_path):
 
 def test_each_broken_plugin_costs_one_warning_and_the_rest_work(tmp_path):
     warned, errors, states, doctors_exit = json.loads(python(PROGRAM, *PLUGINS, path=install(PLUGINS, tmp_path)))
-    broken = ["hollow", "future", "usurper", "raising", "garbled", "silent"]
+    broken = ["hollow", "future", "usurper", "twice", "raising", "garbled", "silent"]
     for name in PLUGINS:
         assert sum(name in message for message in warned) == (name in broken), (name, warned)
     assert {name for name, state in states.items() if state == "broken"} == set(broken)

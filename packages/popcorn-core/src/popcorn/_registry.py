@@ -69,6 +69,8 @@ def _load(entry: importlib.metadata.EntryPoint) -> None:
     backends = [backend for found in manager.hook.popcorn_backends() for backend in found]
     if not backends:
         raise ValueError("it has no popcorn_backends hook that returns a Backend")
+    if len({backend.name for backend in backends}) < len(backends):
+        raise ValueError("two of its backends have the same name")
     for backend in backends:
         _verify(backend)
     for backend in backends:

@@ -56,7 +56,7 @@ def outcomes(spec: Spec, source: Sequence[Record], target: Sequence[Record]) -> 
     for (case, stack), own in by_case.items():
         facts = spec.facts(case)
         candidates = [
-            Candidate(name, code, impls[name].backend.portable)
+            Candidate(name, code, impls[name].backend.portable, impls[name].backend.stock)
             for name, code in codes.items()
             if not unsupported(spec, impls[name], limit_facts(facts, stack))
         ]

@@ -12,6 +12,7 @@ measured in the same run: a copy of the bytes that must move, and a large matrix
 import argparse
 import contextlib
 import functools
+import itertools
 import json
 import math
 import statistics
@@ -233,7 +234,7 @@ def plot(rows: list[Row], device: str, path: Path) -> None:
     ops = list(dict.fromkeys(row["op"] for row in rows))
     figure = Figure(figsize=(8.5, 1.4 + 0.21 * len(ops)), layout="constrained")
     axes = figure.subplots()
-    markers = iter("s^vD<>PXph*")
+    markers = itertools.cycle("s^vD<>PXph*")
     for name in [*sorted({peer for row in rows for peer in row["peers"]}), "ours"]:
         points = []
         for place, op in enumerate(ops):

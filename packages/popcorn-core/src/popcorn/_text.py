@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 def printable(text: object) -> str:
     """One line. Control characters, which records from elsewhere could hold, become spaces."""
-    return "".join(c if c.isprintable() else " " for c in str(text))
+    line = str(text)
+    return line if line.isprintable() else "".join(c if c.isprintable() else " " for c in line)
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:

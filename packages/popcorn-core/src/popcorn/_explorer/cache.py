@@ -10,7 +10,8 @@ from typing import Any
 
 from popcorn._config import current_policy
 from popcorn._dispatch.record_cache import stores
-from popcorn._registry import BACKENDS, code_of, library_version, load_failure, unavailable
+from popcorn._registry import BACKENDS, code_of
+from popcorn.bench._stores import is_absent
 from popcorn.kernels._op import Op
 from popcorn.plugin import Implementation
 from popcorn.spec._contract import SPECS, Spec
@@ -37,9 +38,7 @@ def cached(op: Op[Any], compute: Callable[[], dict[str, Any]]) -> dict[str, Any]
 
 def _version(spec: Spec, impl: Implementation) -> object:
     """What decides where the implementation is listed, and which of its records are stale."""
-    backend = impl.backend
-    is_absent = (unavailable(backend) and not library_version(backend)) or load_failure(spec, impl)
-    return impl.name, backend.devices, None if is_absent else code_of(spec, impl)
+    return impl.name, impl.backend.devices, None if is_absent(spec, impl) else code_of(spec, impl)
 
 
 @functools.cache

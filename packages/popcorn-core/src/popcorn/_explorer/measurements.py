@@ -9,7 +9,7 @@ from popcorn._explorer.cases import describe
 from popcorn._records.hazards import lacking_hazards
 from popcorn._records.record import FAILURES, JOB, PROBED, Record, Stack
 from popcorn.bench._cases.grid import MODEL_TIER, grid
-from popcorn.bench._coverage import _state
+from popcorn.bench._coverage import state_of_case
 from popcorn.bench._stores import is_stale
 from popcorn.bench._timing.roofline import LIMITS
 from popcorn.kernels._op import Op
@@ -61,7 +61,7 @@ def _stack(op: Op[Any], stack: Stack, tiers: Mapping[int, int]) -> Row:
 def _result(op: Op[Any], records: Sequence[Record]) -> dict[str, Any]:
     current = [record for record in records if not is_stale(record)]
     shown = max(current or records, key=lambda r: (r.timing is not None, r.status == "pass", r.date))
-    state, reason = _state(records), None
+    state, reason = state_of_case(records), None
     if state == "unsupported":
         reason = next(record.detail for record in current if record.status == state)
     elif state in ("stale", "unmeasured") and current:

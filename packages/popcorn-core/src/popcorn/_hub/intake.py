@@ -13,13 +13,12 @@ import torch
 
 from popcorn._errors import one_line
 from popcorn._hub import client, expanded_size
-from popcorn._hub.privacy import printable
 from popcorn._hub.source import PREFIX, SharingError, Source
 from popcorn._records import store
 from popcorn._records.parquet import SCHEMA_VERSION, RecordFile
 from popcorn._records.record import CALL, FAILURES, JOB, PROBED, SLICE, Record
 from popcorn._selection.space import Point
-from popcorn._text import size
+from popcorn._text import printable, size
 from popcorn.kernels._op import KERNELS
 from popcorn.spec._binding import checked_scalar
 from popcorn.spec._case import TRAITS

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from popcorn._records.record import REFERENCE, Record
 from popcorn._registry import BACKENDS, ENTRY_POINTS
+from popcorn._text import printable
 
 _WORD = r"""[^\s'"`()\[\]{}<>,;]"""
 _PATH_START = r"(?:~|\.{0,2}/|[A-Za-z]:[\\/]|\\\\)"
@@ -46,10 +47,6 @@ def _is_open(entry: importlib.metadata.EntryPoint) -> bool:
 
 def _package_of(target: object) -> str:
     return re.split("[.:]", target if isinstance(target, str) else getattr(target, "__module__", None) or "")[0]
-
-
-def printable(text: str) -> str:
-    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
 
 
 class Scrubber:

@@ -26,11 +26,11 @@ def coverage(op: Op[Any], records: Sequence[Record], devices: Iterable[Stack]) -
         registered = [impl.name for impl in impls if not impl.backend.devices or kind in impl.backend.devices]
         for impl in dict.fromkeys([*registered, *cases]):
             if impl != REFERENCE:
-                counts = Counter(_state(cases[impl][case]) for case in {*grid(op._spec, kind), *cases[impl]})
+                counts = Counter(state_of_case(cases[impl][case]) for case in {*grid(op._spec, kind), *cases[impl]})
                 yield {"op": op.__name__, "device": device, "backend": impl, **{s: counts[s] for s in _STATES}}
 
 
-def _state(records: Sequence[Record]) -> str:
+def state_of_case(records: Sequence[Record]) -> str:
     current = [r for r in records if not (is_stale(r) or lacking_hazards(KERNELS[r.op]._spec, r))]
     failures = [record for record in current if record.status in FAILURES]
     if any(not failure.case.traits for failure in failures):

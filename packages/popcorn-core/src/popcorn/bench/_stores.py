@@ -27,14 +27,14 @@ def updated(record: Record) -> Record:
         return record
     router = KERNELS[record.op]._router
     spec, impl = router.spec, router.implementations().get(record.impl)
-    if impl is None or _is_absent(spec, impl) or record.code == code_of(spec, impl):
+    if impl is None or is_absent(spec, impl) or record.code == code_of(spec, impl):
         return record
     used = earlier_code.options_in(spec, record.case) | earlier_code.interchangeable(spec)
     code = earlier_code.updated(spec, impl, record.code, used)
     return record if code == record.code else replace(record, code=code)
 
 
-def _is_absent(spec: Spec, impl: Implementation) -> bool:
+def is_absent(spec: Spec, impl: Implementation) -> bool:
     return bool((unavailable(impl.backend) and not library_version(impl.backend)) or load_failure(spec, impl))
 
 
@@ -48,7 +48,7 @@ def is_stale(record: Record) -> bool:
         return True
     if impl is None:
         return record.impl.partition(":")[0] in BACKENDS
-    if _is_absent(spec, impl) or record.code == (code := code_of(spec, impl)):
+    if is_absent(spec, impl) or record.code == (code := code_of(spec, impl)):
         return False
     return earlier_code.updated(spec, impl, record.code, earlier_code.options_in(spec, record.case)) != code
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 import struct
 import subprocess
 import tempfile
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from popcorn._runtime import tensor_maps
@@ -84,6 +86,19 @@ class Launch:
         sizes, extents = (blocks, self.threads, self.shared, together), (ctypes.c_void_p * (len(ends) + 2))(*ends)
         fault = _compiled(self.kernel, self.variant, self.arch)(*sizes, table, extents)
         assert not fault, fault
+
+
+def compiling(arch, folder):
+    """A launch that only compiles, and the list to which it adds each kernel's bytes of stack."""
+    tool, stacks = pytest.importorskip("triton").knobs.nvidia.cuobjdump.path, []
+
+    class Compiling(Launch):
+        def __call__(self, *arguments):
+            (path := folder / "kernel.cubin").write_bytes(self.kernel.build(self.variant, arch).cubin)
+            usage = subprocess.check_output([tool, "-res-usage", path], text=True)
+            stacks.append(int(re.search(r"STACK:(\d+)", usage)[1]))
+
+    return Compiling, stacks
 
 
 def pretend(monkeypatch, arch, launch=Launch):

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -108,16 +107,10 @@ def test_wide_rows_pass_on_a_cpu(op, arch, examine, capfd):
 @pytest.mark.parametrize(("arch", "cases"), [("sm_90", WIDE), ("sm_80", ODD)])
 @pytest.mark.parametrize("op", OPS)
 def test_kernels_compile_without_spills(op, arch, cases, examine, tmp_path):
-    tool, usage = pytest.importorskip("triton").knobs.nvidia.cuobjdump.path, []
-
-    class Compiling(cuda_on_cpu.Launch):
-        def __call__(self, *arguments):
-            (path := tmp_path / "kernel.cubin").write_bytes(self.kernel.build(self.variant, arch).cubin)
-            usage.append(subprocess.check_output([tool, "-res-usage", path], text=True))
-
-    step(examine(op, arch, Compiling), cases[op])
-    assert len(usage) >= 2
-    assert {re.search(r"STACK:(\d+)", text)[1] for text in usage} == {"0"}
+    launch, stacks = cuda_on_cpu.compiling(arch, tmp_path)
+    step(examine(op, arch, launch), cases[op])
+    assert len(stacks) >= 2
+    assert set(stacks) == {0}
 
 
 @pytest.mark.parametrize(("arch", "widest"), [("sm_86", 8192), ("sm_90", 262144), ("sm_120", 32768)])

@@ -1,8 +1,6 @@
 """The CUDA kernels of a decoding step, run as plain C++ and compiled for an H100."""
 
-import re
 import shutil
-import subprocess
 
 import pytest
 import torch
@@ -86,13 +84,7 @@ def test_a_weight_that_had_to_be_copied_is_not_read_early(monkeypatch):
 @pytest.mark.skipif(bool(nvrtc.unavailable([])), reason="NVRTC is not installed")
 @pytest.mark.parametrize(("name", "sizes"), LARGEST)
 def test_a_kernel_compiles_without_spills(name, sizes, monkeypatch, tmp_path):
-    tool, usage = pytest.importorskip("triton").knobs.nvidia.cuobjdump.path, []
-
-    class Compiling(cuda_on_cpu.Launch):
-        def __call__(self, *arguments):
-            (path := tmp_path / "kernel.cubin").write_bytes(self.kernel.build(self.variant, "sm_90").cubin)
-            usage.append(subprocess.check_output([tool, "-res-usage", path], text=True))
-
-    spec, function, case = kernel(name, monkeypatch, Compiling)
+    launch, stacks = cuda_on_cpu.compiling("sm_90", tmp_path)
+    spec, function, case = kernel(name, monkeypatch, launch)
     function(*draw(spec, case.resized(**sizes), CPU).values())
-    assert [re.search(r"STACK:(\d+)", text)[1] for text in usage] == ["0"]
+    assert stacks == [0]

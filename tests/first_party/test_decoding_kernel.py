@@ -1,6 +1,4 @@
-import re
 import shutil
-import subprocess
 
 import pytest
 import torch
@@ -71,16 +69,10 @@ def test_the_cuda_kernel_passes_on_a_cpu(text, monkeypatch, capfd):
 @pytest.mark.skipif(bool(nvrtc.unavailable([])), reason="NVRTC is not installed")
 @pytest.mark.parametrize(("arch", "group", "width"), [("sm_90", 16, 128), ("sm_80", 4, 64)])
 def test_the_cuda_kernel_compiles_without_spills(arch, group, width, monkeypatch, tmp_path):
-    tool, usage = pytest.importorskip("triton").knobs.nvidia.cuobjdump.path, []
-
-    class Compiling(cuda_on_cpu.Launch):
-        def __call__(self, *arguments):
-            (path := tmp_path / "kernel.cubin").write_bytes(self.kernel.build(self.variant, arch).cubin)
-            usage.append(subprocess.check_output([tool, "-res-usage", path], text=True))
-
+    launch, stacks = cuda_on_cpu.compiling(arch, tmp_path)
     case = parse_case(SPEC, CUDA_CASES[0]).resized(kv_seq=1000, q_heads=2 * group, head_dim=width, value_dim=width)
-    cuda_kernel(monkeypatch, Compiling)(*draw(SPEC, case, CPU).values())
-    assert [re.search(r"STACK:(\d+)", text)[1] for text in usage] == ["0", "0"]
+    cuda_kernel(monkeypatch, launch)(*draw(SPEC, case, CPU).values())
+    assert stacks == [0, 0]
 
 
 @needs_gpu

@@ -7,6 +7,7 @@ import torch
 
 import popcorn
 from ops.recurrent import IMPLEMENTED, LENGTHS, arguments_for, assert_same, function, spec_of
+from popcorn._records.hazards import state_of
 
 BLOCK = 4
 # These take their gradients at the memory that a block of tokens began with, and a call begins a block.
@@ -21,11 +22,7 @@ ON_EACH_TOKEN_OR_CHUNK = {"embedding", "logsumexp", "momoe", "kda_gate", "kda_ga
 ON_EACH_TOKEN_OR_CHUNK |= {"rwkv7_addcmul", "rwkv7_gate_output", "rwkv7_k_update"}
 
 
-def state_name(spec):
-    return next((name for name, p in spec.tensors.items() if p.axes and p.axes[0].text == "states"), None)
-
-
-OPS = [name for name in popcorn.kernels.__all__ if state_name(spec_of(name))]
+OPS = [name for name in popcorn.kernels.__all__ if state_of(spec_of(name))]
 CASES = [case for case in IMPLEMENTED if case[0] in OPS]
 every_op = pytest.mark.parametrize(("name", "backend"), CASES)
 with_and_without_state = pytest.mark.parametrize("stateful", [True, False], ids=["continued", "fresh"])
@@ -36,7 +33,7 @@ class Call:
 
     def __init__(self, name, backend, stateful=True, offsets=None, seq=None):
         spec = spec_of(name)
-        self.fn, self.seq, self.state_name = function(name, backend), seq or LENGTHS[backend], state_name(spec)
+        self.fn, self.seq, self.state_name = function(name, backend), seq or LENGTHS[backend], state_of(spec)
         self.tolerance = 1e-5 if name in ROUNDED_STATE else 1e-9
         self.step = BLOCK if name in ONLY_BETWEEN_BLOCKS else 1
         options, sizes = {self.state_name: stateful or not spec.tensors[self.state_name].type.optional}, {}
@@ -84,7 +81,7 @@ def test_every_op_along_a_sequence_has_a_state_unless_it_needs_none():
 def test_the_interface_is_the_same(name):
     defaults = {param.name: param.default for param in spec_of(name).params}
     assert defaults["cu_seqlens"] is None
-    if spec_of(name).tensors[state_name(spec_of(name))].type.optional:
+    if spec_of(name).tensors[state_of(spec_of(name))].type.optional:
         assert (defaults["initial_state"], defaults["output_final_state"]) == (None, False)
     assert ((name, "chunked") in CASES) != (name in WITHOUT_A_LOOP)
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import popcorn
 from popcorn import _registry, impls
+from popcorn._explorer.measurements import measurements
 from popcorn._records.record import FAILURES, JOB
 from popcorn.bench._cases.grid import grid
 from popcorn.bench._cases.text import reproduction
@@ -286,15 +287,17 @@ def test_the_overview_is_of_the_chosen_device_and_sorts(explorer, toy):
     others = {swiglu: [record(swiglu, "torch", large, 0.1)], popcorn.KERNELS["gelu"]: []}
     explorer.open(toy | others)
     assert explorer.texts("header p")[0] == f"Ops with records on {H100.device}: 2 of 4."
-    head, own, _ = explorer.table("Ops")
+    head, own, alone = explorer.table("Ops")
+    assert (alone[head.index("Speed-up")], alone[head.index("Wins most")]) == ("–", "–")
     cases = grid(op._spec, "cuda")
     graded = {r.case for r in records if r.stack == H100 and r.impl != "torch" and r.status == "pass"}
-    # The winners' speed-ups are 4, 4, 8, 2, 1 and 1. The two largest cases reach 40% and 0.5% of the limit.
+    # The winners' speed-ups are 4, 4, 8, 2 and 1, and one case has only the reference.
+    # The two largest cases reach 40% and 0.5% of the limit.
     assert dict(zip(head, own, strict=True)) == {
         "Op": "scaled_tanh",
         "Of limit": "20%",
         "Unmeasured": f"{len(cases.keys() - graded)} of {len(cases)}",
-        "Speed-up": "2.52×",
+        "Speed-up": "3.03×",
         "Timed": "6",
         "Failures": "2",
         "Wins most": "nimble",
@@ -314,6 +317,13 @@ def test_the_overview_is_of_the_chosen_device_and_sorts(explorer, toy):
     assert "popcorn bench fill swiglu --device cuda" in explorer.texts(".command code")
     explorer.click("link", "swiglu")
     assert explorer.texts("h2")[0] == "No record of swiglu on Another GPU"
+
+
+def test_products_in_8_bits_have_twice_the_limit():
+    ops = [popcorn.KERNELS[name] for name in ("matmul", "fp8_matmul")]
+    pages = [measurements(op, [record(op, "torch", next(iter(grid(op._spec, "cuda"))))]) for op in ops]
+    wide, narrow = (page["stacks"][0]["limits"] for page in pages)
+    assert narrow == wide | {"flops": 2 * wide["flops"]}
 
 
 def test_the_page_says_that_other_libraries_are_left_out(explorer, toy, monkeypatch):

@@ -11,7 +11,7 @@ from popcorn._records.record import FAILURES, JOB, PROBED, Record, Stack
 from popcorn.bench._cases.grid import MODEL_TIER, grid
 from popcorn.bench._coverage import state_of_case
 from popcorn.bench._stores import is_stale
-from popcorn.bench._timing.roofline import LIMITS
+from popcorn.bench._timing.roofline import limits_for
 from popcorn.kernels._op import Op
 
 Row = Mapping[str, Any]
@@ -49,7 +49,7 @@ def measurements(op: Op[Any], records: Sequence[Record]) -> dict[str, Any]:
 
 
 def _stack(op: Op[Any], stack: Stack, tiers: Mapping[int, int]) -> Row:
-    impls, limits = op._router.implementations().values(), LIMITS.get(stack.device)
+    impls, limits = op._router.implementations().values(), limits_for(op._spec, stack)
     return {
         **vars(stack),
         "limits": limits and {"bytes": limits.bytes_per_ms, "flops": limits.flops_per_ms},

@@ -10,7 +10,7 @@ from popcorn._loop.trial import timed
 from popcorn._loop.verdict import Time
 from popcorn._records.record import stack_of
 from popcorn._text import duration
-from popcorn.bench._timing.roofline import LIMITS, flops, least_bytes
+from popcorn.bench._timing.roofline import flops, least_bytes, limits_for
 from popcorn.kernels._op import KERNELS
 from popcorn.spec._case import Case
 
@@ -39,7 +39,7 @@ def profile(job: Job, case: Case) -> dict[str, Any]:
     kernels.sort(key=lambda kernel: -kernel["time_ms"])
     device_ms, moved, computed = time.forward_ms + time.backward_ms, least_bytes(spec, case), flops(spec, case)
     shares = None
-    if limits := LIMITS.get(stack.device):
+    if limits := limits_for(spec, stack):
         least_ms = {"bandwidth": moved / limits.bytes_per_ms, "compute": computed / limits.flops_per_ms}
         shares = {limit: 100 * ms / device_ms for limit, ms in least_ms.items()}
     limit, why = diagnose(time, kernels, shares, computed / max(1, moved))

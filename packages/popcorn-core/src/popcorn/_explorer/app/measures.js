@@ -3,7 +3,7 @@
 import * as format from "format";
 
 export const MEASURES = {
-  device: {title: "Device time", text: format.duration, about: "Forward and backward, without the host's time."},
+  device: {title: "Device time", text: format.duration, about: "The whole call, with its backward pass in training."},
   forward: {title: "Forward time", text: format.duration, about: "The device's time for the forward pass."},
   backward: {title: "Backward time", text: format.duration, about: "The device's time for the backward pass."},
   cost: {title: "Time with host", text: format.duration, about: "What dispatch ranks by: √(device² + host²)."},

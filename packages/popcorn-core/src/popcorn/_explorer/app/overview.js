@@ -1,6 +1,6 @@
 // The first page: how fast each op is on one device, and how much of it is unmeasured.
 
-import {BACKENDS, DEVICES, ONLY_CORE, OPS, stackOn} from "data";
+import {BACKENDS, DEVICES, ONLY_CORE, OPS, REFERENCE, stackOn} from "data";
 import {card, command, h, note, table} from "dom";
 import {Filters} from "filters";
 import {failing, ungraded} from "findings";
@@ -42,7 +42,10 @@ const linkTo = (op) => h("a", {href: opHref(op.name)}, op.name);
 
 function summary(op, device, second) {
   const stack = stackOn(op, device);
-  const winners = [...rankings(stack.results, "device").values()].map(([best]) => best);
+  const ranked = [...rankings(stack.results, "device").values()];
+  const winners = ranked.map(([best]) => best);
+  // The reference wins nothing where no kernel was timed against it.
+  const contested = ranked.filter(([best, next]) => next || best.backend !== REFERENCE).map(([best]) => best);
   // Small calls are far from the limit whatever the kernel, as the launch takes most of their time.
   const sized = d3.sort(
     winners.filter((result) => result.floor),
@@ -52,8 +55,8 @@ function summary(op, device, second) {
   return {
     op,
     name: op.name,
-    winner: d3.mode(winners, (result) => result.backend),
-    speedup: geometricMean(winners.map((result) => speedup(result))),
+    winner: d3.mode(contested, (result) => result.backend),
+    speedup: geometricMean(contested.map((result) => speedup(result))),
     share: d3.median(sized.slice(0, Math.ceil(sized.length / 4)), (result) => result.share),
     timed: winners.length,
     unmeasured: ungraded(stack),

@@ -49,7 +49,7 @@ export function performance(op, stack, filters) {
       note(
         `The best backend by ${MEASURES[measure].title.toLowerCase()}`,
         measure === "memory" ? ". " : ", and its speed-up over the reference. ",
-        other && `Below it is the change on ${other.device}. `,
+        other && `Below it is how that figure changes on ${other.device}. `,
         "A stronger tint is a clearer lead, and a blank cell is not timed. ",
         measure === "device" &&
           measures.includes("host") && [

@@ -38,6 +38,12 @@ LIMITS = {
 }
 
 
+def limits_for(spec: Spec, stack: Stack) -> Limits | None:
+    """The device's limits, with twice the FLOPs for an op in 8 bits. None if they are not known."""
+    limits = LIMITS.get(stack.device)
+    return replace(limits, flops_per_ms=2 * limits.flops_per_ms) if limits and spec.float8 else limits
+
+
 def least_bytes(spec: Spec, case: Case) -> int:
     """Each output, and what is needed of each input, moved once; with `case.grad`, each one's whole gradient too.
 
@@ -72,10 +78,9 @@ def flops(spec: Spec, case: Case) -> float:
 
 def floor_ms(spec: Spec, case: Case, stack: Stack) -> float | None:
     """The roofline, as a yardstick for a time. None for a device whose limits are not known."""
-    if not (limits := LIMITS.get(stack.device)):
+    if not (limits := limits_for(spec, stack)):
         return None
-    flops_per_ms = limits.flops_per_ms * (2 if spec.float8 else 1)
-    return max(least_bytes(spec, case) / limits.bytes_per_ms, flops(spec, case) / flops_per_ms)
+    return max(least_bytes(spec, case) / limits.bytes_per_ms, flops(spec, case) / limits.flops_per_ms)
 
 
 def impossible_below_ms(spec: Spec, case: Case, stack: Stack) -> float | None:

@@ -20,6 +20,7 @@ from popcorn.spec._case import Case
 
 Objective = Literal["time", "memory"]
 Pairs = tuple[tuple[str, Any], ...]
+_VARIABLES = [f"POPCORN_{name}" for name in ("VALIDATE", "BENCH", "SKIP_REPORTS", "CACHE_DIR", "PLAN", "MEASURE")]
 _SWITCH_VALUES = dict.fromkeys(("0", "false", "no", "off"), False) | dict.fromkeys(("1", "true", "yes", "on"), True)
 
 
@@ -58,16 +59,7 @@ class Scope:
     listeners: tuple[Callable[..., None], ...] = ()  # each is told of every call, and of what it ran
 
     def policy(self) -> Policy:
-        plan = os.environ.get("POPCORN_PLAN")
-        environment = Policy(
-            validate=_switch("POPCORN_VALIDATE"),
-            bench=_switch("POPCORN_BENCH"),
-            skip_reports=_switch("POPCORN_SKIP_REPORTS"),
-            cache_dir=_folder(os.environ.get("POPCORN_CACHE_DIR") or "~/.cache/popcorn"),
-            plan=_folder(plan) if plan else None,
-            measure=_switch("POPCORN_MEASURE", default=True),
-        )
-        return replace(environment, **dict(self.overrides)) if self.overrides else environment
+        return _policy(self, *map(os.environ.get, _VARIABLES))
 
     @functools.cached_property
     def summary(self) -> str:
@@ -77,6 +69,20 @@ class Scope:
 
 
 SCOPE: ContextVar[Scope] = ContextVar("popcorn.scope", default=Scope())  # noqa: B039
+
+
+@functools.lru_cache(maxsize=16)
+def _policy(scope: Scope, *values: str | None) -> Policy:
+    found = {name: value or "" for name, value in zip(_VARIABLES, values, strict=True)}
+    environment = Policy(
+        validate=_switch("POPCORN_VALIDATE", found),
+        bench=_switch("POPCORN_BENCH", found),
+        skip_reports=_switch("POPCORN_SKIP_REPORTS", found),
+        cache_dir=_folder(found["POPCORN_CACHE_DIR"] or "~/.cache/popcorn"),
+        plan=_folder(found["POPCORN_PLAN"]) if found["POPCORN_PLAN"] else None,
+        measure=_switch("POPCORN_MEASURE", found, default=True),
+    )
+    return replace(environment, **dict(scope.overrides))
 
 
 @functools.lru_cache(maxsize=256)
@@ -163,8 +169,8 @@ def _as_plan(plan: Any) -> Pins | None:
     raise TypeError(f"popcorn.config: plan must be a Plan, the path of a saved one or False, got {plan!r:.80}")
 
 
-def _switch(name: str, default: bool = False) -> bool:
-    value = os.environ.get(name, "").strip().lower()
+def _switch(name: str, environment: dict[str, str], default: bool = False) -> bool:
+    value = environment[name].strip().lower()
     if value and value not in _SWITCH_VALUES:
         state = "on" if default else "off"
         warn_once(name, f"{name}={value!r} is neither on nor off, so it is {state}; set it to 1 or 0")

@@ -7,7 +7,6 @@ freed. So the backward is tried before the first forward of each kind, where a f
 
 import contextlib
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -38,7 +37,7 @@ class BackwardGuard:
         """Runs both passes on the side, unless that was done for a call of this kind. Raises what the kernel does."""
         # Kernels are chosen and compiled by a length's magnitude, and by whether 16 divides it.
         sizes = [(n.bit_length(), not n % 16) if name in self._spec.varying else n for name, n in call.case.dims]
-        kind = impl, call.device, self._spec.variant(call.case), call.case.traits, *sizes
+        kind = impl, call.device, call.variant, call.case.traits, *sizes
         # Anomaly detection raises for the caller's NaNs, which are not the kernel's fault.
         if kind in self._tried or torch.is_anomaly_enabled():
             return
@@ -53,7 +52,7 @@ class BackwardGuard:
 
     def on_failure(self, impl: Implementation, call: Call) -> Callable[[Exception], None]:
         """For a backward that raised in the job's own pass: bars the kernel, or raises again if it isn't at fault."""
-        call = replace(call, arguments={})
+        call = call._replace(arguments={})
 
         def give_up(error: Exception) -> None:
             if lacks_memory(error):

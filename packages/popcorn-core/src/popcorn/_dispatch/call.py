@@ -1,27 +1,27 @@
 """A call whose arguments have been checked."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from popcorn._compat import get_interpreter_stack, is_fake, is_in_dual_level
+from popcorn._dispatch import peers
+from popcorn._records.hazards import exposure
 from popcorn._records.record import Stack, stack_of
 from popcorn._registry import limit_facts
 from popcorn._selection.space import Point
 from popcorn.spec._binding import bind, traits_of
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
-from popcorn.spec._rules import Facts
+from popcorn.spec._rules import Facts, ask
 
 PLAIN = (Tensor, torch.nn.Parameter)
 META = "meta tensors"
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     arguments: Mapping[str, Any]
     case: Case
     facts: Facts
@@ -29,6 +29,10 @@ class Call:
     device: torch.device
     stack: Stack
     opaque: str | None  # why no kernel could read these tensors
+    # These hold for all lengths up to the same powers of two.
+    variant: Hashable
+    kind: Hashable
+    exposure: Hashable
 
     @staticmethod
     def of(spec: Spec, arguments: Mapping[str, Any]) -> "Call":
@@ -43,7 +47,21 @@ class Call:
     def at(spec: Spec, arguments: Mapping[str, Any], case: Case, device: torch.device, opaque: str | None) -> "Call":
         stack = stack_of(device)
         facts = limit_facts(spec.facts(case), stack)
-        return Call(arguments, case, facts, Point.of(spec, case, facts), device, stack, opaque)
+        shared = spec.variant(case), peers.kind_of(spec, case), exposure(spec, case)
+        return Call(arguments, case, facts, Point.of(spec, case, facts), device, stack, opaque, *shared)
+
+    def resized(self, spec: Spec, arguments: Mapping[str, Any], dims: tuple[tuple[str, int], ...]) -> "Call | None":
+        """This call at other lengths with the same powers of two, unchecked. None if more than the sizes changes."""
+        old, facts = self.case, dict(self.facts)
+        facts.update(dims)
+        for name, formula in spec.derived.items():
+            facts[name] = ask(formula, facts)
+            if (facts[name] == 1) != (self.facts[name] == 1):  # some hazards bear only on sizes of 1
+                return None
+        if stack_of(self.device) is not self.stack:
+            return None
+        case = Case(dims, old.dtypes, old.scalars, old.grad, old.traits)
+        return Call(arguments, case, facts, Point.of(spec, case, facts), *self[4:])
 
 
 def has_no_values(x: Any) -> bool:

@@ -80,8 +80,9 @@ class Decider:
         with lock.deciding():
             if is_asked and not call.opaque:
                 self._measure_on_request(question)
-            decision = self._recalled(question) or self._chosen(question)
-            winner, kind = self.survey.implementations()[decision.winner], self._kind(question)
+            kind = self._kind(question)
+            decision = self._recalled(question, kind) or self._chosen(question)
+            winner = self.survey.implementations()[decision.winner]
             self.survey.note_run(winner, call)
             if kind and not (decision._review or question.is_put_off):
                 self._ran[call.case] = self._ran.pop(call.case, {}) | {kind: winner}
@@ -93,7 +94,7 @@ class Decider:
         """What `decide` would say if every check passed and nothing were timed. Runs nothing."""
         question = _Question(call, policy, backend, "assume" if policy.measure else "skip")
         with lock.deciding():
-            decision, earlier = self._chosen(question, is_final=False), self._recalled(question)
+            decision, earlier = self._chosen(question, is_final=False), self._recalled(question, self._kind(question))
         if earlier and (earlier.winner != decision.winner or decision._rivals):
             return replace(decision, winner=earlier.winner, _imposed_by=EARLIER, _rivals=(), _review=None)
         return decision
@@ -104,33 +105,33 @@ class Decider:
         if question.backend or policy.validate or policy.bench or self._pinned(question):
             return None
         settings = policy.objective, policy.cache_dir, policy.skip_reports, policy.measure, peers.are_present()
-        return peers.kind_of(self.spec, call.case), call.stack, call.opaque, settings
+        return call.kind, call.stack, call.opaque, settings
 
     def _pinned(self, question: _Question) -> str | None:
         call = question.call
         pins = None if question.backend or call.opaque else question.policy.pins()
         return pins._pin(self.spec.name, call.case, call.stack) if pins else None
 
-    def _draft(self, question: _Question, verdicts: Sequence[Verdict] = ()) -> Explanation:
+    def _draft(self, question: _Question, winner: Verdict | None = None) -> Explanation:
+        """With the winner's verdict alone, or else with every verdict and no winner yet."""
         call, policy = question.call, question.policy
-        verdicts = verdicts or self.survey.verdicts(call, policy, question.backend)
-        return Explanation(self.spec.name, call.case, call.stack, policy, "", tuple(verdicts))
+        verdicts = (winner,) if winner else tuple(self.survey.verdicts(call, policy, question.backend))
+        return Explanation(self.spec.name, call.case, call.stack, policy, winner.name if winner else "", verdicts)
 
-    def _recalled(self, question: _Question) -> Explanation | None:
+    def _recalled(self, question: _Question, kind: Hashable | None) -> Explanation | None:
         """What ran for this very case, or else a winner of its kind that can take this length too."""
-        kind = self._kind(question)
-        if impl := self._ran.get(question.call.case, {}).get(kind):
+        if (ran := self._ran.get(question.call.case)) and (impl := ran.get(kind)):
             # A checkpoint needs it even if it has since raised at another size.
             verdict = self.survey.verdict(impl, question.call, question.policy, forced=bool(saved_tensor_hooks(True)))
             if verdict.is_vouched:
-                return replace(self._draft(question, [verdict]), winner=impl.name)
+                return self._draft(question, verdict)
         for impl in self._settled.get(kind, ()):
             verdict = self.survey.verdict(impl, question.call, question.policy)
             if verdict.level == EXTRAPOLATED and self._can_measure(question, verdict) and question.checks == "run":
                 self._measure(question, [verdict])
                 verdict = self.survey.verdict(impl, question.call, question.policy)
             if verdict.is_vouched or (verdict.level == EXTRAPOLATED and question.checks == "assume"):
-                return replace(self._draft(question, [verdict]), winner=impl.name)
+                return self._draft(question, verdict)
         return None
 
     def _chosen(self, question: _Question, is_final: bool = True) -> Explanation:
@@ -163,7 +164,7 @@ class Decider:
         pins = None if question.backend or call.opaque else policy.pins()
         settings = policy.objective, policy.strict, policy.validate, policy.bench, pins._digest if pins else None
         sizes = call.case.dims if self._pinned(question) else None  # a plan may pin neighbouring sizes apart
-        return peers.kind_of(self.spec, call.case), sizes, call.stack.kind, call.opaque, question.backend, settings
+        return call.kind, sizes, call.stack.kind, call.opaque, question.backend, settings
 
     def _best(self, question: _Question, draft: Explanation) -> Explanation:
         """Checks the leader, and times its rivals when that is due. The reference can always lead."""

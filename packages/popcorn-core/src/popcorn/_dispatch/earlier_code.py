@@ -77,6 +77,7 @@ def options_in(spec: Spec, case: Case) -> frozenset[str]:
     return frozenset(p.name for p in spec.params if p.default is not REQUIRED and p.name in given)
 
 
+@functools.lru_cache(maxsize=1024)
 def interchangeable(spec: Spec) -> frozenset[str]:
     """The scalars for which evidence about the default also counts for other values."""
     scalars = (p for p in spec.params if isinstance(p, ScalarParam) and p.default is not REQUIRED)

@@ -1,10 +1,9 @@
 """The lock around every decision. It is one for all ops: a kernel may call another op, and two could deadlock."""
 
-import contextlib
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 _FORK_WAIT_SECONDS = 2.0
 
@@ -13,10 +12,8 @@ _held_for_fork = threading.local()
 _forked_in_a_check = False
 
 
-@contextlib.contextmanager
-def deciding() -> Iterator[None]:
-    with _lock:
-        yield
+def deciding() -> AbstractContextManager[bool]:
+    return _lock
 
 
 def may_measure() -> bool:

@@ -6,11 +6,9 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import replace
 
 from popcorn import _hooks
 from popcorn._config import Policy
-from popcorn._dispatch import peers
 from popcorn._dispatch.budget import Retry
 from popcorn._dispatch.call import Call
 from popcorn._dispatch.metadata import CallMeta, autocast, untraced
@@ -41,7 +39,7 @@ class Measurer:
 
     def _key(self, name: str, call: Call, policy: Policy) -> Hashable:
         impl = self._survey.implementations()[name]
-        return impl, peers.kind_of(self._spec, call.case), call.stack, policy.cache_dir
+        return impl, call.kind, call.stack, policy.cache_dir
 
     def postponed(self, verdict: Verdict, call: Call, policy: Policy) -> Retry | None:
         """Set while it is too soon for another attempt, after one that reached no verdict or after too many."""
@@ -68,7 +66,7 @@ class Measurer:
         line = f"popcorn: measuring {what} on first use; results go to {policy.cache_dir}"
         with _progress(line), untraced(), autocast(call.device, dtype):
             if call.opaque:  # the harness cannot read the caller's tensors, so it gets others like them
-                call = replace(call, arguments=CallMeta.of(self._spec, call).arguments(), opaque=None)
+                call = call._replace(arguments=CallMeta.of(self._spec, call).arguments(), opaque=None)
             peaks = policy.bench or policy.objective == "memory"
             _hooks.harness().measure_call(self._spec, call, requests, thorough, peaks, save)
         if len(self._checks) >= _MOST_KEPT:

@@ -42,19 +42,20 @@ class RecordCache:
         """Records from before the op gained an option count only for a `case` that leaves the option alone."""
         used = earlier_code.interchangeable(self._spec)  # the others are told apart by the case's variant
         used = used.intersection(dict(case.scalars)) if case else used
+        key = policy.cache_dir, policy.skip_reports, used
+        if evidence := self._evidence.get(key):
+            return evidence
 
         def updated(name: str, code: Code) -> Code:
             impl = self._reference if name == REFERENCE else IMPLEMENTATIONS[self._spec.name].get(name)
             return earlier_code.updated(self._spec, impl, code, used) if impl else code
 
-        key = policy.cache_dir, policy.skip_reports, used
-        if key not in self._evidence:
-            folders = stores(policy)
-            for folder in set(folders) - set(self._opened):
-                self._opened[folder] = store.catalogues(folder, self._spec.name)
-            catalogues = [replace(one, updated=updated) for folder in folders for one in self._opened[folder]]
-            self._evidence[key] = Evidence(self._spec, self._recent.get(policy.cache_dir, ()), catalogues)
-        return self._evidence[key]
+        folders = stores(policy)
+        for folder in set(folders) - set(self._opened):
+            self._opened[folder] = store.catalogues(folder, self._spec.name)
+        catalogues = [replace(one, updated=updated) for folder in folders for one in self._opened[folder]]
+        evidence = self._evidence[key] = Evidence(self._spec, self._recent.get(policy.cache_dir, ()), catalogues)
+        return evidence
 
     def add(self, records: Sequence[Record], policy: Policy) -> None:
         """Keep records for this process, and on disk if the cache can be written."""

@@ -20,6 +20,7 @@ from popcorn._dispatch.index_guard import IndexGuard
 from popcorn._dispatch.metadata import CallMeta
 from popcorn._dispatch.opaque import opaque_modes
 from popcorn._dispatch.record_cache import RecordCache
+from popcorn._dispatch.resizing import Resizer
 from popcorn._dispatch.second_order import SecondOrder
 from popcorn._errors import one_line
 from popcorn._records.blame import is_the_machines, lacks_memory
@@ -40,6 +41,7 @@ class Router:
     def __init__(self, spec: Spec, op: Any) -> None:
         self.spec, self.op = spec, op  # `op` is what users call, for compiled code to call too
         self.cache: dict[Hashable, Any] = {}
+        self._resizer = Resizer(spec)
         self.records = RecordCache(spec)
         self.indices = IndexGuard(spec)
         self.decider = Decider(spec, self.records, self.cache)
@@ -63,7 +65,7 @@ class Router:
         return policy, dict(scope.forced).get(self.spec.name) if backend is None else backend
 
     def arguments(self, values: tuple[Any, ...]) -> dict[str, Any]:
-        return dict(zip((p.name for p in self.spec.params), values, strict=True))
+        return dict(zip(self.spec.names, values, strict=True))
 
     def explain(self, values: tuple[Any, ...], backend: Any, validate: Any, bench: Any) -> Explanation:
         call = Call.of(self.spec, self.arguments(values))
@@ -73,7 +75,7 @@ class Router:
         return self.decider.predict(call, policy, backend)
 
     def miss(self, key: Hashable, values: tuple[Any, ...], backend: Any, validate: Any, bench: Any) -> Any:
-        call, scope, keywords = Call.of(self.spec, self.arguments(values)), SCOPE.get(), (backend, validate, bench)
+        call, scope, keywords = self._resizer.call(self.arguments(values)), SCOPE.get(), (backend, validate, bench)
         policy, backend = self.settings(scope, backend, validate, bench)
         capturing = call.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         guarded = self.indices.check(call, capturing)

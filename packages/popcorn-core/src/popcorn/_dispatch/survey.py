@@ -60,7 +60,7 @@ class Survey:
             self._barred[key] = reason, Retry.after(earlier, 0.0) if for_now else None
 
     def _bar_key(self, impl: Implementation, call: Call) -> Hashable:
-        return impl, self.spec.variant(call.case), call.opaque
+        return impl, call.variant, call.opaque
 
     def next_unbarring(self, call: Call) -> float:
         """When an implementation that the machine kept from running gets another chance."""
@@ -74,7 +74,7 @@ class Survey:
 
     def model_of(self, call: Call) -> Hashable:
         """What one model's calls have in common, at any length."""
-        return self.spec.variant(call.case), self.spec.model_dims(call.case)
+        return call.variant, self.spec.model_dims(call.case)
 
     def verdicts(self, call: Call, policy: Policy, backend: str | None) -> list[Verdict]:
         """One on every implementation in question: the usable ones in order, then the others."""
@@ -99,7 +99,9 @@ class Survey:
             return Verdict(REFERENCE, TRUSTED)
         if refusal := self._refusal(impl, call, policy, forced):
             return refusal
-        found = judge(self.records.evidence(policy, call.case), call.case, call.point, call.stack, self.candidate(impl))
+        evidence, candidate = self.records.evidence(policy, call.case), self.candidate(impl)
+        known = evidence.of_variant(candidate, call.case, call.stack, call.variant, call.exposure)
+        found = judge(known, call.case, call.point, candidate)
         return Verdict(impl.name, found.level, failure=found.failure, probed=found.probed)
 
     def last_resort(self, verdicts: Sequence[Verdict], call: Call, policy: Policy) -> Verdict | None:

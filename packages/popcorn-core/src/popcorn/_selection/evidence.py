@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from popcorn._records.blame import is_doubtful
 from popcorn._records.catalogue import Catalogue, family_of, take
-from popcorn._records.hazards import exposure, lacking_hazards
+from popcorn._records.hazards import lacking_hazards
 from popcorn._records.record import FAILURES, JOB, PROBED, REFERENCE, Code, Record, Stack
 from popcorn._selection.estimate import Estimate, Sample, Timings
 from popcorn._selection.space import BRACKETED, EXACT, EXTRAPOLATED, NEAR, Passes, Point
@@ -197,11 +197,14 @@ class Evidence:
         self._catalogues = [Catalogue.of(records), *catalogues]
         self._variants: dict[Hashable, VariantEvidence] = {}
 
-    def of_variant(self, candidate: Candidate, case: Case, variant: Hashable, stack: Stack) -> VariantEvidence:
-        key = candidate, variant, case.traits, stack, exposure(self.spec, case)
-        if key not in self._variants:
-            self._variants[key] = VariantEvidence(self, candidate, case, stack)
-        return self._variants[key]
+    def of_variant(
+        self, candidate: Candidate, case: Case, stack: Stack, variant: Hashable, exposure: Hashable
+    ) -> VariantEvidence:
+        """The last two are the case's, which callers have at hand."""
+        key = candidate, variant, case.traits, stack, exposure
+        if (known := self._variants.get(key)) is None:
+            known = self._variants[key] = VariantEvidence(self, candidate, case, stack)
+        return known
 
     def has_passed_on(self, candidate: Candidate, stack: Stack) -> bool:
         """Whether this code has any pass on a device of that architecture."""

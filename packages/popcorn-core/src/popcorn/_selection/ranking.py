@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from popcorn._records.hazards import exposure
 from popcorn._records.record import HOST_DRIFT, REFERENCE, Record, Stack, cost
 from popcorn._selection.estimate import Estimate
 from popcorn._selection.evidence import (
@@ -14,6 +15,7 @@ from popcorn._selection.evidence import (
     Candidate,
     Evidence,
     Standing,
+    VariantEvidence,
 )
 from popcorn._selection.space import BRACKETED, EXACT, EXTRAPOLATED, Point
 from popcorn.spec._case import Case
@@ -50,10 +52,10 @@ class Verdict:
         return cost(self.estimate.device_ms, (1 - doubt) * self.estimate.host_ms)
 
 
-def judge(evidence: Evidence, case: Case, at: Point, stack: Stack, candidate: Candidate) -> Standing:
+def judge(known: VariantEvidence, case: Case, at: Point, candidate: Candidate) -> Standing:
     if candidate.name == REFERENCE:
         return Standing(TRUSTED)
-    standing = evidence.of_variant(candidate, case, evidence.spec.variant(case), stack).standing(case, at)
+    standing = known.standing(case, at)
     if candidate.stock and standing.level in (*NEEDS_CHECK, UNMEASURED):
         return Standing(STOCK)
     return standing
@@ -63,14 +65,12 @@ def rank(
     evidence: Evidence, case: Case, at: Point, stack: Stack, candidates: Sequence[Candidate], objective: str
 ) -> list[Verdict]:
     """A verdict on each candidate, cheapest first. One with no timing comes after all that have one."""
-    variant, needs_peak = evidence.spec.variant(case), objective == "memory" and stack.kind == "cuda"
+    variant, exposed = evidence.spec.variant(case), exposure(evidence.spec, case)
+    needs_peak = objective == "memory" and stack.kind == "cuda"
     verdicts = []
     for candidate in candidates:
-        known, standing = (
-            evidence.of_variant(candidate, case, variant, stack),
-            judge(evidence, case, at, stack, candidate),
-        )
-        estimate = known.estimate(at)
+        known = evidence.of_variant(candidate, case, stack, variant, exposed)
+        standing, estimate = judge(known, case, at, candidate), known.estimate(at)
         is_measured = estimate and known.is_timed_nearby(case, at) and not (needs_peak and estimate.peak_bytes is None)
         verdicts.append(
             Verdict(

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from popcorn.spec._case import Case
 from popcorn.spec._contract import Spec
@@ -17,28 +18,32 @@ NEAR = 4  # sizes within this factor of each other count as similar
 
 @dataclass(frozen=True)
 class Point:
+    spec: Spec
     sizes: tuple[int, ...]  # each dimension, then the largest tensor's element count
     work: float
     logs: tuple[float, ...]  # where it lies, for failures
-    features: tuple[float, ...]  # where it lies, for timings
 
     @staticmethod
     def of(spec: Spec, case: Case, facts: Facts) -> "Point":
-        given = dict(case.dims)
+        given, counts = dict(case.dims), spec.indexed(facts)
         dims = [given.get(name, 0) for name in spec.dims]
-        logs = [math.log2(size or 0.5) for size in dims]
-        work = spec.work(facts)
+        logs = tuple([math.log2(size or 0.5) for size in dims])
+        return Point(spec, (*dims, max(counts)), spec.work(facts, counts[:-1]), logs)
+
+    @cached_property
+    def features(self) -> tuple[float, ...]:
+        """Where it lies, for timings."""
         # Time follows the total work first, then the sizes that kernels are compiled for, and whether
         # those allow vector loads.
-        features = [math.log2(work)]
-        for name, size, log in zip(spec.dims, dims, logs, strict=True):
-            if name not in spec.varying:
+        features = [math.log2(self.work)]
+        for name, size, log in zip(self.spec.dims, self.sizes, self.logs, strict=False):
+            if name not in self.spec.varying:
                 features += [log, 2.0 * bool(size % 8)]
-            elif name == spec.outermost:
+            elif name == self.spec.outermost:
                 features += [log / 2]
             else:
                 features += [log / 2, 16.0 * (size == 1)]  # a decoding step runs no loop over tokens
-        return Point((*dims, max(spec.indexed(facts))), work, tuple(logs), tuple(features))
+        return tuple(features)
 
     def is_near(self, other: "Point") -> bool:
         return all(a <= NEAR * b and b <= NEAR * a for a, b in zip(self.sizes[:-1], other.sizes[:-1], strict=True))
@@ -62,14 +67,15 @@ class Passes:
         self._limit = math.inf if indexes_in_64_bits else INDEX_LIMIT
         self.points = list({point.sizes: point for point in points}.values())
         self._exact = {point.sizes for point in points}
-        self._ranges: list[tuple[float, float]] = [(min(axis), max(axis)) for axis in zip(*self._exact, strict=True)]
-        if self._ranges and self._ranges[-1][1] >= INDEX_LIMIT:  # its indices are 64 bits wide, so any count will do
-            self._ranges[-1] = self._ranges[-1][0], math.inf
+        axes = list(zip(*self._exact, strict=True))
+        self._lows, self._highs = [min(axis) for axis in axes], [max(axis) for axis in axes]
+        if axes and self._highs[-1] >= INDEX_LIMIT:  # its indices are 64 bits wide, so any count will do
+            self._highs[-1] = math.inf
 
     def cover(self, at: Point) -> str | None:
         if at.sizes in self._exact:
             return EXACT
-        if not self._exact or at.sizes[-1] >= self._limit > self._ranges[-1][1]:
+        if not self._exact or at.sizes[-1] >= self._limit > self._highs[-1]:
             return None
-        inside = all(low <= size <= high for size, (low, high) in zip(at.sizes, self._ranges, strict=True))
+        inside = all(map(operator.le, self._lows, at.sizes)) and all(map(operator.le, at.sizes, self._highs))
         return BRACKETED if inside else EXTRAPOLATED

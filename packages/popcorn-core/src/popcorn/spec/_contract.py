@@ -1,9 +1,9 @@
 """An op's whole declaration, and what follows from it for any case."""
 
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from types import CodeType
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -62,6 +62,10 @@ class Spec:
     @cached_property
     def params(self) -> tuple[Param, ...]:
         return parse_params(self.reference)
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(p.name for p in self.params)
 
     @cached_property
     def tensors(self) -> dict[str, TensorParam]:
@@ -158,25 +162,34 @@ class Spec:
 
     def shape(self, name: str, facts: Facts) -> tuple[int, ...]:
         """A tensor's shape with `...` as one axis, and no broadcasting."""
-        return self._shape_of(self.tensors[name], facts)
-
-    def _shape_of(self, param: TensorParam, facts: Facts) -> tuple[int, ...]:
+        param = self.tensors[name]
         return (*[facts.get(self.rows, 1)] * param.leading, *(axis.size(facts) for axis in param.axes))
 
     def broken_rule(self, facts: Facts) -> str | None:
         return next(filter(None, (rule.broken_by(facts) for rule in self.requires)), None)
 
+    @cached_property
+    def _counts(self) -> CodeType:
+        """An expression of the facts for `indexed`. It is compiled because every new size of a call needs it."""
+
+        def count(param: TensorParam) -> str:
+            rows = [f"_facts.get({self.rows!r}, 1)"] * param.leading
+            return " * ".join(["1", *rows, *(f"_int({axis.text})" for axis in param.axes)])
+
+        inputs = "".join(f"*([{count(param)}] if {name} else ()), " for name, param in self.tensors.items())
+        return compile(f"[{inputs}{count(self.result) if self.result else 0}]", "<counts>", "eval")
+
     def elements(self, facts: Facts) -> list[int]:
-        return [math.prod(self.shape(name, facts)) for name in self.tensors if facts[name]]
+        return self.indexed(facts)[:-1]
 
     def indexed(self, facts: Facts) -> list[int]:
         """The element counts of the inputs and then the result, which can be the first to outgrow a 32-bit index."""
-        return [*self.elements(facts), math.prod(self._shape_of(self.result, facts)) if self.result else 0]
+        return eval(self._counts, {"__builtins__": {}, "_int": int, "_facts": facts}, facts)
 
-    def work(self, facts: Facts) -> float:
+    def work(self, facts: Facts, elements: Sequence[int] = ()) -> float:
         """A number that run time is roughly proportional to, in elements moved."""
         flops = ask(self.flops, facts) if self.flops else 0
-        return max(1.0, sum(self.elements(facts)) + flops / _FLOPS_PER_ELEMENT)
+        return max(1.0, sum(elements or self.elements(facts)) + flops / _FLOPS_PER_ELEMENT)
 
     def variant(self, case: Case) -> Hashable:
         """What two cases must share for evidence about one to bear on the other."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 # Dimensions and scalars by name; a tensor's name gives its dtype, or None when it is absent.
@@ -37,14 +38,14 @@ class Rule:
         """A rule on one fact whose name is only known at run time."""
         return Rule(f"{name} {says}", holds, (name,))
 
-    @property
+    @cached_property
     def facts(self) -> tuple[str, ...]:
         return self.names or wanted(self.holds)
 
     def broken_by(self, facts: Facts) -> str | None:
         """The rule and the offending values, or None if it holds."""
         names = self.facts
-        if any(name not in facts for name in names) or self.holds(*(facts[name] for name in names)):
+        if not all(map(facts.__contains__, names)) or self.holds(*map(facts.__getitem__, names)):
             return None
         got = ", ".join(f"{name}={facts[name]}".replace("torch.", "") for name in names)
         return f"{self.says}, got {got}" if got else self.says

@@ -122,3 +122,13 @@ def test_a_new_length_skips_the_full_check_but_no_rule_or_limit(checked_in_full)
         doubled(torch.ones(42, 8), backend="mine")
     with pytest.raises(ValueError, match="needs even rows, got rows=43"):
         doubled(torch.ones(43, 8))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("backend", [None, "torch"])
+def test_a_trace_whose_lengths_are_tensors_gets_the_reference(backend):
+    op, weight, x = popcorn.KERNELS["rms_norm"], torch.randn(8), torch.randn(7, 8)
+    op(x[:5], weight, backend=backend)
+    traced = torch.jit.trace(lambda x: op(x, weight, backend=backend), x[:6])
+    assert torch.equal(traced(x), op.reference(x, weight))

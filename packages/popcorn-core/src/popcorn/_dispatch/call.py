@@ -79,6 +79,8 @@ def transforms() -> str | None:
 def opacity(tensors: Iterable[Tensor], plain: tuple[type, ...] = PLAIN) -> str | None:
     if reason := transforms():
         return reason
+    if torch.jit.is_tracing():  # which would take a kernel's result for a constant
+        return "torch.jit.trace"
     for tensor in tensors:
         if type(tensor) not in plain:
             return f"the tensor subclass {type(tensor).__name__}"

@@ -46,7 +46,7 @@ def are_expected() -> bool:
 
 def kind_of(spec: Spec, case: Case) -> Hashable:
     """Lengths count by their power of two, which keeps the store small however many there are."""
-    dims = tuple((name, (size - 1).bit_length() if name in spec.varying else size) for name, size in case.dims)
+    dims = tuple((name, int(size - 1).bit_length() if name in spec.varying else size) for name, size in case.dims)
     return spec.name, spec.variant(case), dims, case.traits
 
 

@@ -91,7 +91,7 @@ class Resizer:
                 call = earlier and earlier.resized(self._spec, arguments, dims)
                 if call and layout.fits(sizes, call.facts) and not any(r.broken_by(call.facts) for r in self._rules):
                     return call
-        except (ArithmeticError, RuntimeError, TypeError):  # bad input, or tensors without storage
+        except (ArithmeticError, AttributeError, RuntimeError, TypeError):  # bad input, or not plain storage and sizes
             forms = ()
         call = Call.of(self._spec, arguments)
         if forms and not call.opaque:

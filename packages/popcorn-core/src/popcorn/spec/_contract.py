@@ -184,7 +184,7 @@ class Spec:
 
     def indexed(self, facts: Facts) -> list[int]:
         """The element counts of the inputs and then the result, which can be the first to outgrow a 32-bit index."""
-        return eval(self._counts, {"__builtins__": {}, "_int": int, "_facts": facts}, facts)
+        return eval(self._counts, {"_int": int, "_facts": facts}, facts)
 
     def work(self, facts: Facts, elements: Sequence[int] = ()) -> float:
         """A number that run time is roughly proportional to, in elements moved."""

@@ -51,3 +51,7 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # or each garbage collection goes through everything that the tests import
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report their frozen objects as leaks, after pytest's summary

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from popcorn.impls.triton.recurrences.tiles import product
 
-# At this measure, results are off by about 1.5% in bfloat16 and 0.3% in float16. Random unit keys with λ = 0.6 have 2.
+# Up to here, o is off by about 1% in bfloat16, and a gradient by 2%. Random unit keys with λ = 0.6 measure 2 or 3.
 MOST_CONDITION = tl.constexpr(16.0)
 _RIDGE_SPREAD = tl.constexpr(64.0)  # of λ within a head, beyond which a few channels would make up the whole residual
 _HALF_RIDGE = tl.constexpr(32.0)  # float16 holds q / λ if λ is within this factor of 1

@@ -60,16 +60,24 @@ def gradients_kernel(
         reads = (reads * tl.trans(decays_within(Gates, place, token, writer, dtype, CHUNK)) * beta[:, None]).to(dtype)
         errors = (errors * beta[:, None]).to(dtype)
 
+        if dtype == tl.float32:  # tiles are loaded again, as they would not fit in registers or shared memory
+            k = load_tile(K, first, count, j, whole, HEADS, DIM).to(dtype)
+            d_out = load_tile(DOut, first, count, every, whole, HEADS, DIM).to(dtype)
         written = (beta * to_end)[:, None]
         db = load_tile(DB, place * DIM, rows, channel[:, None], whole, 1, DIM)
         store_tile(DV, first, count, j, whole, HEADS, DIM, product(reads, d_out, product(k, db) * written))
-        if dtype == tl.float32:  # or it would lie in shared memory twice at once
+        if dtype == tl.float32:
             db = load_tile(DB, place * DIM, rows, channel[:, None], whole, 1, DIM)
+            k = load_tile(K, first, count, j, whole, HEADS, DIM).to(dtype)
+            v = load_tile(V, first, count, j, whole, HEADS, DIM).to(dtype)
         through_b = product(v, tl.trans(db))
         d_written = row_products(through_b, k)
         # Until the last product, `total` is minus the gradient of k. A's part comes twice, once for each of its k.
         da = load_tile(DA, place * DIM, rows, channel[:, None], whole, 1, DIM)
-        total = product(k, da, product(k, tl.trans(da), -through_b))
+        if dtype == tl.float32:
+            total = product(k, da + tl.trans(da), -through_b)
+        else:
+            total = product(k, da, product(k, tl.trans(da), -through_b))
         tl.store(Own + CHUNK + writer, (d_written - row_products(total, k)) * (0.5 * to_end))
         total *= written
         total = product(reads, load_tile(Y, first, count, every, whole, HEADS, DIM), total)

@@ -54,9 +54,13 @@ def _wide(x, dtype: tl.constexpr):
 
 @triton.jit
 def row_products(sums, rows):
-    """Each row of a product's sums times that of a tile from memory, which matrix units take in any layout."""
-    token = tl.arange(0, rows.shape[0])
-    return tl.sum(tl.where(token[:, None] == token[None, :], product(sums.to(rows.dtype), tl.trans(rows)), 0.0), 1)
+    """Each row of a product's sums times that of a tile from memory. Matrix units take a 16-bit one in any layout."""
+    if rows.dtype == tl.float32:
+        terms = sums * rows
+    else:
+        token = tl.arange(0, rows.shape[0])
+        terms = tl.where(token[:, None] == token[None, :], product(sums.to(rows.dtype), tl.trans(rows)), 0.0)
+    return tl.sum(terms, 1)
 
 
 @triton.jit

@@ -114,7 +114,8 @@ def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tenso
 
     if kept:
         narrow.launch(solve.backward_kernel, (d_out, k, v, gates, offsets, *kept, *solved))
-        through_statistics(narrow, *kept[2:], dq)
+        a, b, x = kept[2:]
+        through_statistics(narrow, a, b, x, dq)
     # The float32 statistics are found again, as most calls would keep them in vain. With a last state to fill, the
     # forward pass's compiled kernel serves.
     a, b = _statistics(wide, inputs, first, None if d_last is None else torch.empty_like(d_last))

@@ -34,7 +34,9 @@ Run = Callable[..., Any]  # takes every argument of the op, by position
 
 ROUTERS: dict[str, "Router"] = {}
 _CACHE_SIZE = 4096
-_REPLAY_FROM = 8  # warm calls; recording costs about as much as this many save
+# Warm calls before a replay is recorded; recording costs what 3 to 8 replays save. A multiple of a model's
+# layer count would put the recordings in a step's first layer, where the device has no work queued to hide them.
+_REPLAY_FROM = 5
 
 
 class Router:

@@ -108,6 +108,36 @@ def test_autograd(retain):
     assert (_compat.is_fwd_grad_enabled(), _compat.current_graph_task_id()) == (True, -1)
 
 
+def test_the_engine_takes_edges_and_a_tensor_tells_its_hooks():
+    x, unused = torch.ones(2, requires_grad=True), torch.ones(1, requires_grad=True)
+    y = x * 3
+    assert not _compat.backward_hooks(y)
+    y.register_hook(torch.neg)
+    assert _compat.backward_hooks(y)
+    output, *inputs = map(torch.autograd.graph.get_gradient_edge, (y, x, unused))
+    found = _compat.engine_run_backward((output,), (x.detach(),), False, False, (*inputs,), True, accumulate_grad=False)
+    assert (found[0].tolist(), found[1], x.grad) == ([-3, -3], None, None)
+
+
+def test_leaving_inference_mode_switches_autograd_on():
+    x = torch.ones(2, requires_grad=True)
+    with torch.inference_mode():
+        with _compat.InferenceMode(False):
+            assert (x * 2).requires_grad
+        assert (x * 2).is_inference()
+
+
+def test_a_set_of_dispatch_keys_is_a_set_of_bits():
+    cpu = _compat.DispatchKeySet(_compat.DispatchKey.CPU)
+    more = cpu.add(_compat.DispatchKey.Python)
+    assert (cpu.raw_repr() & ~more.raw_repr(), more.raw_repr() & ~cpu.raw_repr() != 0) == (0, True)
+
+
+def test_dynamo_can_be_kept_out_of_a_function():
+    hidden = _compat.disable_dynamo(lambda x: x + torch.compiler.is_dynamo_compiling())
+    assert torch.compile(lambda x: hidden(x), backend="eager")(torch.zeros(1)).item() == 0
+
+
 def test_saved_tensor_hooks():
     with torch.autograd.graph.saved_tensors_hooks(torch.neg, torch.abs):
         hooks = _compat.top_saved_tensors_default_hooks(True)
@@ -290,6 +320,12 @@ def test_dynamo():
         torch.compile(run, backend=lambda graph, inputs: graphs.append(graph) or graph)(x)
     assert (set(seen), len(seen) > 1, len(graphs)) == ({torch.SymInt}, True, 2)
     assert _compat.config.error_on_nested_jit_trace in (True, False)
+
+
+def test_a_whole_graph_raises_at_the_recompile_limit():
+    compiled = torch.compile(lambda x: x + 1, backend="eager", fullgraph=True)
+    with _compat.config.patch(recompile_limit=0), pytest.raises(_compat.FailOnRecompileLimitHit):
+        compiled(torch.ones(1))
 
 
 def test_inductor():

@@ -3,6 +3,7 @@ import io
 import subprocess
 import sys
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -154,6 +155,28 @@ def test_a_kernel_must_beat_the_compiled_reference_clearly(kind, kernel_ms, comp
 
     kernel, compiled = verdict("kernel", kernel_ms), verdict("inductor", compiled_ms)
     assert fusion.kernel_wins(kind, [kernel, compiled], "kernel", compiled, False, False, "time") == wins
+
+
+@pytest.mark.parametrize(
+    ("change", "wins"),
+    [
+        ({}, False),
+        ({"ms": 1.0}, True),
+        ({"dynamic": True}, True),  # a larger size may follow
+        ({"grad": False}, True),  # a CUDA graph may take the host's time away
+        ({"goal": "memory"}, True),
+        ({"is_guess": True}, True),
+    ],
+)
+def test_a_small_training_call_is_not_worth_the_boundary(change, wins):
+    call = {"ms": 0.1, "is_guess": False, "grad": True, "dynamic": False, "goal": "time"} | change
+    on_a_gpu = SimpleNamespace(stack=SimpleNamespace(kind="cuda"))
+    reference = Estimate(call.pop("ms"), 0.5, None, on_a_gpu)
+    verdicts = [
+        Verdict("kernel", "exact", estimate=Estimate(0.02, 0.06, None, on_a_gpu)),
+        Verdict("torch", "reference", estimate=reference, is_guess=call.pop("is_guess")),
+    ]
+    assert fusion.kernel_wins(trace.MIXED, verdicts, "kernel", None, **call) == wins
 
 
 @pytest.mark.parametrize(

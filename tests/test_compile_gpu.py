@@ -1,5 +1,7 @@
 """The compiler and CUDA graphs, on a GPU."""
 
+import threading
+
 import pytest
 import torch
 from torch._dynamo.utils import counters
@@ -87,6 +89,37 @@ def test_a_whole_training_step_can_be_captured(compile_it):
             x.copy_(new)
     graph.replay()
     assert_near(captured, step(exact, *args))
+
+
+def test_a_compiled_block_launches_the_kernels_of_an_eager_one_once_they_are_replayed():
+    def launched(fn):
+        for _ in range(12):
+            assert_near(step(fn, *args), expected)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            step(fn, *args)
+        return sorted(event.name for event in profile.events() if event.device_type.name == "CUDA")
+
+    def gated(x, gain, backend="popcorn"):
+        return swiglu(rms_norm(x, gain, backend=backend), x.cos(), backend=backend)
+
+    args = inputs()[:2]
+    expected = step(gated, *args, backend="torch")
+    assert launched(torch.compile(gated, fullgraph=True, backend="aot_eager")) == launched(gated) != []
+
+
+@pytest.mark.parametrize("multithreading", [False, True])
+def test_a_kernels_backward_runs_on_the_thread_of_the_compiled_one(multithreading):
+    threads = []
+
+    def noted(y):
+        y.register_hook(lambda grad: threads.append(threading.get_ident()))
+        return y
+
+    rms_norm.register("noted")(lambda x, weight, eps: noted(rms_norm.reference(x, weight, eps=eps)))
+    compiled = torch.compile(lambda *args: rms_norm(*args, backend="noted"), fullgraph=True, backend="aot_eager")
+    with torch.autograd.set_multithreading_enabled(multithreading):
+        noted(compiled(*inputs()[:2])).sum().backward()
+    assert threads == threads[:1] * 2
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -21,6 +21,7 @@ _PATHS = """
     torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack
 
     torch._C:_FunctionBase
+    torch._C:_InferenceMode
     torch._C:_current_autograd_node
     torch._C:_current_graph_task_id
     torch._C:_is_fwd_grad_enabled
@@ -29,6 +30,7 @@ _PATHS = """
     torch._C:_autograd._push_saved_tensors_default_hooks
     torch._C:_autograd._top_saved_tensors_default_hooks
     torch.autograd:Variable._execution_engine.queue_callback
+    torch.autograd.graph:_engine_run_backward
 
     torch._C:_DisableAutocast
     torch._C:_is_any_autocast_enabled
@@ -39,6 +41,7 @@ _PATHS = """
 
     torch._C:DisableTorchFunction
     torch._C:DispatchKey
+    torch._C:DispatchKeySet
     torch._C:_ForceDispatchKeyGuard
     torch._C:_SetExcludeDispatchKeyGuard
     torch._C:_dispatch_tls_local_exclude_set
@@ -83,11 +86,13 @@ _PATHS = """
     torch._guards:TracingContext
     torch._guards:tracing
 
+    torch:_disable_dynamo
     torch._dynamo:config
     torch._dynamo:graph_break
     torch._dynamo:maybe_mark_dynamic
     torch._dynamo.comptime:ComptimeContext
     torch._dynamo.comptime:comptime
+    torch._dynamo.exc:FailOnRecompileLimitHit
     torch._dynamo.exc:RestartAnalysis
     torch._dynamo.symbolic_convert:InstructionTranslator
     torch._inductor:list_options
@@ -176,6 +181,7 @@ def unwrapped(op: Any) -> Any:
 
 
 version_of = operator.attrgetter("_version")  # a tensor's count of writes in place
+backward_hooks = operator.attrgetter("_backward_hooks")  # those that `register_hook` gave a tensor, if any
 input_metadata = operator.attrgetter("_input_metadata")  # the shape and dtype of each gradient that a node takes
 
 

@@ -4,18 +4,18 @@ Graphs hold `popcorn::call`, so its name, schema and options must stay readable 
 op runs, from that call's real sizes, so a graph needs no guards on lengths and first-call checks get real tensors.
 """
 
-import contextlib
 import functools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from popcorn._autograd import as_tuple
-from popcorn._compat import DispatchKey, SetExcludeDispatchKeyGuard, address
+from popcorn._compat import DispatchKey, InferenceMode, SetExcludeDispatchKeyGuard, address, is_any_autocast_enabled
+from popcorn._compile.shortcut import add_shortcut
 from popcorn._compile.tape import Tape
 from popcorn._config import SCOPE, Pairs, child_of
 from popcorn._dispatch.metadata import autocast
@@ -23,6 +23,8 @@ from popcorn._dispatch.router import ROUTERS, Router
 from popcorn._errors import DispatchError, unknown
 from popcorn._runtime.autocast import autocast_dtype
 
+_Result = TypeVar("_Result")
+_VIEW_TRACKING = DispatchKey.ADInplaceOrView
 _SHARED = "str op, str options, Tensor[] tensors"
 _LIBRARY = torch.library.Library("popcorn", "FRAGMENT")
 _LIBRARY.define(f"call({_SHARED}) -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag])
@@ -34,7 +36,8 @@ class Options:
 
     router: Router
     tensors: tuple[str, ...]  # the names of those that are present
-    scalars: dict[str, Any]
+    places: tuple[int, ...]  # their positions among the op's arguments
+    arguments: tuple[Any, ...]  # with None for every tensor
     backend: str | None
     config: Pairs
 
@@ -49,14 +52,19 @@ class Options:
         return _decode(ROUTERS[op], text)
 
     def values(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
-        given = self.scalars | dict(zip(self.tensors, tensors, strict=True))
-        return tuple(given.get(param.name, param.default) for param in self.router.spec.params)
+        values = [*self.arguments]
+        for place, x in zip(self.places, tensors, strict=True):
+            values[place] = x
+        return tuple(values)
 
     def run(self, dtype: torch.dtype | None, tensors: Sequence[Tensor]) -> list[Tensor]:
         token = SCOPE.set(child_of(SCOPE.get(), self.config, ())) if self.config else None
         try:
-            with autocast(tensors[0].device, dtype):
+            if dtype is None and not is_any_autocast_enabled():
                 result = self.router.op(*self.values(tensors), backend=self.backend)
+            else:
+                with autocast(tensors[0].device, dtype):
+                    result = self.router.op(*self.values(tensors), backend=self.backend)
         finally:
             if token:
                 SCOPE.reset(token)
@@ -65,11 +73,11 @@ class Options:
 
 @functools.lru_cache(maxsize=4096)
 def _decode(router: Router, text: str) -> Options:
-    found = json.loads(text)
-    absent = {name: None for name in router.spec.tensors if name not in found["tensors"]}
-    return Options(
-        router, (*found["tensors"],), absent | found["scalars"], found["backend"], (*found["config"].items(),)
-    )
+    found, params = json.loads(text), router.spec.params
+    places = tuple(map([param.name for param in params].index, found["tensors"]))
+    given = dict.fromkeys(router.spec.tensors) | found["scalars"]
+    arguments = tuple(given.get(param.name, param.default) for param in params)
+    return Options(router, (*found["tensors"],), places, arguments, found["backend"], (*found["config"].items(),))
 
 
 def _fresh(results: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
@@ -81,11 +89,10 @@ def _fresh(results: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
     return fresh
 
 
-@contextlib.contextmanager
-def _autograd() -> Iterator[None]:
-    """Switches autograd back on, as PyTorch runs a custom op's body without it."""
-    with torch.inference_mode(False), SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False):
-        yield
+def _with_autograd(fn: Callable[..., _Result], *args: Any) -> _Result:
+    """Switches autograd back on for `fn`, as PyTorch runs a custom op's body without it."""
+    with InferenceMode(False), SetExcludeDispatchKeyGuard(_VIEW_TRACKING, False):
+        return fn(*args)
 
 
 @torch.library.impl(_LIBRARY, "call", "CompositeImplicitAutograd")
@@ -107,10 +114,18 @@ def _call(op: str, options: str, tensors: Sequence[Tensor]) -> list[Tensor]:
 def _custom_op(name: str, schema: str, capturable: bool) -> Any:
     tags = [torch.Tag.needs_exact_strides, *[torch.Tag.cudagraph_unsafe] * (not capturable)]
     schema = f"({_SHARED}, ScalarType? autocast{schema}) -> Tensor[]"
-    return torch.library.custom_op(f"popcorn::{name}", mutates_args=(), schema=schema, tags=tags)
+
+    def define(body: Callable[..., list[Tensor]]) -> Any:
+        op = torch.library.custom_op(f"popcorn::{name}", body, mutates_args=(), schema=schema, tags=tags)
+        add_shortcut(_LIBRARY, name, body)
+        return op
+
+    return define
 
 
 def _run(op: str, options: str, tensors: Sequence[Tensor], autocast: torch.dtype | None) -> list[Tensor]:
+    if not torch.is_grad_enabled():
+        return Options.decode(op, options).run(autocast, tensors)
     with torch.no_grad():
         return Options.decode(op, options).run(autocast, tensors)
 
@@ -133,8 +148,7 @@ _infer_uncaptured.register_fake(_fake)
 def _forward(op: str, options: str, tensors: Sequence[Tensor], autocast: Any, needs: Sequence[bool]) -> list[Tensor]:
     """Returns the outputs, then a one-byte handle whose storage keeps the tape alive until backward."""
     tape, handle = Tape(), torch.zeros(1, dtype=torch.uint8, device="cpu")
-    with _autograd():
-        outputs = tape.record(functools.partial(Options.decode(op, options).run, autocast), tensors, needs)
+    outputs = _with_autograd(tape.record, functools.partial(Options.decode(op, options).run, autocast), tensors, needs)
     vars(handle.untyped_storage())["popcorn_tape"] = tape
     return [*outputs, handle]
 
@@ -156,11 +170,10 @@ def _backward(
 ) -> list[Tensor]:
     *outputs, handle = results
     tape = vars(handle.untyped_storage()).pop("popcorn_tape", None)
-    with _autograd():
-        if tape is None or not tape.fits([*tensors, *outputs]):  # as in a second backward, under retain_graph
-            tape = Tape()
-            outputs = tape.record(functools.partial(Options.decode(op, options).run, autocast), tensors, needs)
-        found = tape.gradients([*tensors, *outputs], grads)
+    if tape is None or not tape.fits([*tensors, *outputs]):  # as in a second backward, under retain_graph
+        tape, run = Tape(), functools.partial(Options.decode(op, options).run, autocast)
+        outputs = _with_autograd(tape.record, run, tensors, needs)
+    found = _with_autograd(tape.gradients, [*tensors, *outputs], grads)
     wanted = [x for x, need in zip(tensors, needs, strict=True) if need]
     return _fresh(list(map(_laid_out_like, wanted, found)), [*tensors, *results, *grads])
 

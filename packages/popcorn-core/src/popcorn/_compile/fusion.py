@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 from popcorn._dispatch.reference_trace import MIXED, POINTWISE
 from popcorn._records.record import REFERENCE, cost
+from popcorn._selection.estimate import Estimate
 from popcorn._selection.evidence import FAILED
 from popcorn._selection.ranking import NEEDS_CHECK, Verdict
 
 COMPILED = "inductor"  # the backend whose records say how fast the compiled reference is
 # Fused with a neighbour, such as the residual addition before a norm, a row op saves about one memory pass in four.
 _SHARE_LEFT_BY_FUSION = 0.75
-_BOUNDARY_HOST_MS = {False: 0.03, True: 0.3}  # for inference and for training, as measured on an AMD EPYC core
+_BOUNDARY_HOST_MS = {False: 0.02, True: 0.18}  # for inference and for training, as measured on an H100's host
 
 
 def kernel_wins(
@@ -27,9 +28,22 @@ def kernel_wins(
         return True
     ours, theirs = next(v for v in verdicts if v.name == winner).estimate, compiled and compiled.estimate
     if not (ours and theirs):
-        return kind == MIXED
+        is_small = grad and not dynamic and goal == "time" and ours and _is_quicker_inlined(verdicts, ours)
+        return kind == MIXED and not is_small
     if goal == "memory" and ours.peak_bytes is not None and theirs.peak_bytes is not None:
         return ours.peak_bytes < _SHARE_LEFT_BY_FUSION * theirs.peak_bytes
     # Inside a larger graph the compiled reference costs the host next to nothing.
-    behind_boundary = cost(ours.device_ms, ours.host_ms + _BOUNDARY_HOST_MS[grad])
-    return behind_boundary < _SHARE_LEFT_BY_FUSION * theirs.device_ms
+    return _behind_boundary(ours, grad) < _SHARE_LEFT_BY_FUSION * theirs.device_ms
+
+
+def _behind_boundary(kernel: Estimate, grad: bool) -> float:
+    return cost(kernel.device_ms, kernel.host_ms + _BOUNDARY_HOST_MS[grad])
+
+
+def _is_quicker_inlined(verdicts: Sequence[Verdict], kernel: Estimate) -> bool:
+    """Whether a GPU trains with the reference, even unfused, in less time than the kernel takes behind the boundary."""
+    timed = (v.estimate for v in verdicts if v.name == REFERENCE and not v.is_guess)
+    reference = next(timed, None)
+    if not reference or reference.nearest.stack.kind != "cuda":
+        return False
+    return reference.device_ms < _behind_boundary(kernel, grad=True)

@@ -127,6 +127,7 @@ class _Passes:
         self.needs = tuple(isinstance(x, Tensor) and x.requires_grad for x in args)
         self._backward, self._constants = backward, [None if isinstance(x, Tensor) else x for x in args]
         self.outputs = 0
+        self.tensor_outputs: set[int] = set()  # the positions of those that are not None
         self.backwards: dict[Hashable, Run] = {}
         self._refused: set[Hashable] = set()
 
@@ -207,6 +208,7 @@ class _TrainingRecorder(Recorder):
         returned = [None if y is None else slots.get(id(y), -1) for y in as_tuple(result)]
         if len(self.steps) > self._length or -1 in returned:
             self.refuse("work outside the passes")
+        self.passes.tensor_outputs = {slot for slot, y in enumerate(outputs) if y is not None}
         saving = f"ctx.to_save = {self.expression(tuple(self._residuals))}"
         lines = [*self.body([*outputs, *self._residuals]), saving, f"return {self.expression(self._outputs)}"]
         self.passes.forward = self.function(["ctx", *self._inputs], lines)

@@ -15,7 +15,7 @@ from popcorn.bench._cases.grid import template
 from popcorn.bench._grading.grader import Grader
 from popcorn.bench._grading.probes import probes
 from popcorn.impls import _inductor
-from popcorn.impls.flex import _kernel
+from popcorn.impls.flex import _attention, _kernel
 from popcorn.impls.flex._reach import BLOCK, bands, finished_blocks, neighbourhoods, padded_rows
 
 LENGTHS = dict.fromkeys(("kv_starts", "kv_ends", "q_starts", "q_ends"), True)
@@ -64,6 +64,24 @@ def test_new_sizes_masks_and_layouts_do_not_compile_again(compiles):
     try_out("attn", {"window": 3}, batch=3, seq=300, kv_seq=140, window=70)
     try_out("attn", {"causal": True, "window": 3}, batch=4, seq=256, kv_seq=512, window=200)
     assert compiles.frame_count == 1
+
+
+@pytest.mark.parametrize("limit", [1, 8])
+def test_a_new_setting_of_pytorch_compiles_neighborhood_attn_once_more_whatever_the_limit(compiles, limit):
+    def check(batch, seq, layout=torch.clone):
+        q, k, v = (torch.randn(batch, 2, seq, 16) for _ in range(3))
+        found = _attention.neighborhood_attn(layout(q), k, v, 7, 1, None)
+        torch.testing.assert_close(found, spec_of("neighborhood_attn").reference(q, k, v))
+
+    with torch._dynamo.config.patch(recompile_limit=limit):
+        check(2, 130)
+        torch.set_num_threads(2)
+        try:
+            for arguments in [(2, 130), (3, 260), (1, 140), (2, 150, lambda x: x.mT.contiguous().mT)]:
+                check(*arguments)
+        finally:
+            torch.set_num_threads(1)
+    assert compiles.frame_count == 2
 
 
 def listed(reach, name):

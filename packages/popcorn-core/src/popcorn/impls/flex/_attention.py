@@ -12,7 +12,7 @@ from popcorn._ops._diagnostics import without_gradient
 from popcorn._ops.attention import paired_segments
 from popcorn.impls._inductor import _unavailable
 from popcorn.impls._records import RECORDS
-from popcorn.impls.flex._kernel import Form, attend
+from popcorn.impls.flex._kernel import Form, attend, attend_to_views
 from popcorn.impls.flex._reach import bands, finished_blocks, neighbourhoods, padded_rows
 from popcorn.plugin import Backend, Rule
 
@@ -133,7 +133,7 @@ def neighborhood_attn(
 ) -> Tensor:
     reach = neighbourhoods(q.shape[2], kernel_size // 2 * dilation, dilation > 1, q.device)
     single_heads = (x.flatten(0, 1)[:, :, None] for x in (q, k, v))  # so that none has to be transposed
-    return attend(_form(q, softmax_scale)._replace(dilation=dilation), reach, *single_heads).view(q.shape)
+    return attend_to_views(_form(q, softmax_scale)._replace(dilation=dilation), reach, *single_heads).view(q.shape)
 
 
 @FLEX.implements(

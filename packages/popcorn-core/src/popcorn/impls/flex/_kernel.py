@@ -1,5 +1,6 @@
 """One compiled FlexAttention for each kind of call. Batch sizes, lengths and masks vary without compiling again."""
 
+import sys
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -106,3 +107,24 @@ def attend(
         result = compiled(tensors)
     _COMPILED[key] = compiled
     return result
+
+
+def attend_to_views(form: Form, reach: Reach, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """`attend` for views of tensors with other shapes. It marks the varying axes in every call.
+
+    A change of PyTorch's settings, such as its number of threads, compiles again. Without marks, Dynamo would then find
+    those axes one compile at a time, and also guard on the shapes of the tensors that are viewed.
+    """
+    tensors = {name: dense(x).view(-1).view(x.shape) for name, x in zip("qkv", (q, k, v), strict=True)}
+    tensors |= {"first": reach.first, "last": reach.last, **reach.tables}
+    key = (form, q.shape[1] < BLOCK, q.device, torch.is_grad_enabled(), *map(_kind, tensors, tensors.values()))
+    if (compiled := _COMPILED.get(key)) is None:
+        compiled = _COMPILED[key] = _compile(_formula(form))
+    for name, x in tensors.items():
+        _compat.maybe_mark_dynamic(x, _varying(name, x))
+    with torch.autocast(q.device.type, _AUTOCAST_DEFAULTS[q.device.type], enabled=False):
+        try:
+            return compiled(tensors)
+        except _compat.FailOnRecompileLimitHit:  # each combination of settings counts towards it
+            with _compat.config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize):
+                return compiled(tensors)

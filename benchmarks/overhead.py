@@ -59,12 +59,11 @@ def overheads(name: str, device: torch.device) -> tuple[float, float]:
     # The real key and lookup, ending in a function that does nothing, so that the kernel's noise stays out.
     router.cache.update(dict.fromkeys(router.cache, nothing))
     warm = microseconds(op, *values) - microseconds(nothing, *values)
-    router.cache.clear()
     misses = []
     for _ in range(50):
-        start = time.perf_counter()
-        router.explain(values, None, None, None)
-        misses.append((time.perf_counter() - start) * 1e6)
+        router.cache.clear()
+        first, second = (timeit.timeit(lambda: op(*values), number=1) for _ in range(2))
+        misses.append((first - second) * 1e6)
     return warm, statistics.median(misses)
 
 

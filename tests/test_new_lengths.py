@@ -132,3 +132,12 @@ def test_a_trace_whose_lengths_are_tensors_gets_the_reference(backend):
     op(x[:5], weight, backend=backend)
     traced = torch.jit.trace(lambda x: op(x, weight, backend=backend), x[:6])
     assert torch.equal(traced(x), op.reference(x, weight))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+def test_a_nested_tensor_is_refused_clearly(layout):
+    popcorn.kernels.rms_norm(torch.ones(2, 3, 8), torch.ones(8))
+    x = torch.nested.nested_tensor([torch.ones(3, 8), torch.ones(2, 8)], layout=layout)
+    with pytest.raises(TypeError, match=r"rms_norm: x must be .* got a nested tensor; pass x.values\(\)"):
+        popcorn.kernels.rms_norm(x, torch.ones(8))

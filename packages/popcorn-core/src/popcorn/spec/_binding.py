@@ -74,6 +74,11 @@ def _check_dtypes_and_devices(spec: Spec, tensors: Mapping[str, Any]) -> None:
             raise TypeError(
                 f"{spec.name}: {name} must be a tensor of shape [{declared.shape}], got {type(tensor).__name__}"
             )
+        if tensor.is_nested:
+            raise TypeError(
+                f"{spec.name}: {name} must be a tensor of shape [{declared.shape}], got a nested tensor; "
+                f"pass {name}.values(), with its offsets if the op takes packed sequences"
+            )
         if tensor.dtype not in declared.dtypes:
             allowed = " or ".join(map(dtype_name, declared.dtypes))
             raise TypeError(

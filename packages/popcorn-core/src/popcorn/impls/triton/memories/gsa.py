@@ -20,16 +20,14 @@ _STAGES = 2
 def _settings(k: Tensor, v: Tensor, s: Tensor, offsets: Tensor | None) -> tuple[int, int, int, tuple[int, ...]]:
     """Tokens in a chunk, sequences, the chunks' slots, and the kernels' constants."""
     chunk, (heads, slots), key_dim, value_dim = 128 // k.element_size(), s.shape[2:], k.shape[3], v.shape[3]
-    constants = (
-        heads,
-        slots,
-        key_dim,
-        value_dim,
-        padded(key_dim + value_dim),
-        chunk,
-        max(chunk, block_for(slots)),
-    )
+    constants = heads, slots, key_dim, value_dim, chunk, max(chunk, block_for(slots))
     return chunk, *count_slots(k, offsets, chunk), constants
+
+
+def _accumulate_sides(keys: Tensor, values: Tensor, key_dim: int, *arguments: Any) -> None:
+    # The keys go first, as their padding lands on the first columns of the leaving state's values.
+    accumulate(keys, *arguments)
+    accumulate(values, *arguments, skip=-key_dim)  # type: ignore[misc]
 
 
 def _fwd(
@@ -39,42 +37,37 @@ def _fwd(
     q, k, v, s, g = map(dense, (q, k, v, s, g))
     first, offsets = dense_if_given(first), dense_if_given(offsets)
     chunk, sequences, places, constants = _settings(k, v, s, offsets)
-    (batch, seq, heads, slots), width = s.shape, k.shape[3] + v.shape[3]
-    states = k.new_empty((places, heads, slots, padded(width)))
-    decays = k.new_empty((places, heads, slots), dtype=torch.float32)
-    halves = decays.new_empty((places, heads, 2, slots))
-    last = k.new_empty((sequences, heads, slots, width), dtype=torch.float32) if output_final_state else None
-    out = torch.empty_like(v)
+    (batch, seq, heads, slots), key_dim, value_dim = s.shape, k.shape[3], v.shape[3]
+    keys = k.new_empty((places, heads, slots, padded(key_dim)), dtype=torch.float32)
+    values = v.new_empty((places, heads, slots, padded(value_dim)))
+    decays, halves = keys.new_empty((places, heads, slots)), keys.new_empty((places, heads, 2, slots))
+    last = keys.new_empty((sequences, heads, slots, key_dim + value_dim)) if output_final_state else None
+    out, programs = torch.empty_like(v), places * heads
     shares, mixes = (torch.empty_like(s), s.new_empty((batch, seq, heads, chunk))) if any(needs) else (None, None)
-    write_kernel(
-        places * heads, 4, (k, v, s, g, offsets, states, decays, halves), (seq, sequences), (), constants, _STAGES
-    )
-    accumulate(states, decays, offsets, first, last, sequences, seq, chunk, False)
-    tensors = q, k, v, s, g, offsets, states, halves
-    read_kernel(
-        places * heads,
-        4,
-        (*tensors, out, shares, mixes, None, None, None),
-        (seq, sequences),
-        (scale,),
-        constants,
-        _STAGES,
-    )
-    return out if last is None else (out, last), (*tensors, decays, shares, mixes, first)
+    rounded = k.new_empty(keys.shape) if any(needs) and k.dtype != keys.dtype else None  # enough for the gradients
+    tensors: Tensors = k, v, s, g, offsets, keys, values, decays, halves
+    write_kernel(programs, 4, tensors, (seq, sequences), (), constants, _STAGES)
+    _accumulate_sides(keys, values, key_dim, decays, offsets, first, last, sequences, seq, chunk, False)
+    tensors = q, k, v, s, g, offsets, keys, values, halves, out, shares, mixes, rounded, None, None, None, None
+    read_kernel(programs, 4, tensors, (seq, sequences), (scale,), constants, _STAGES)
+    saved = q, k, v, s, g, offsets, keys if rounded is None else rounded, values, halves, decays, shares, mixes, first
+    return out if last is None else (out, last), saved
 
 
 def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *given: Any) -> Tensors:
-    q, k, v, s, g, offsets, states, _, decays, shares, mixes, first = saved
+    q, k, v, s, g, offsets, keys, values, halves, decays, shares, mixes, first = saved
     scale, output_final_state = given[-2:]
     d_out, d_last = dense(grads[0]), dense(grads[1]) if output_final_state else None
     chunk, sequences, places, constants = _settings(k, v, s, offsets)
     seq, programs = s.shape[1], places * s.shape[2]
-    dq, dk, dv, ds, dg, d_states, d_matches, key_mixes = map(torch.empty_like, (q, k, v, s, g, states, shares, mixes))
+    dq, dk, dv, ds, dg = map(torch.empty_like, (q, k, v, s, g))
+    d_keys, d_values, d_matches, key_mixes = map(torch.empty_like, (keys, values, shares, mixes))
     d_first = None if first is None else torch.empty_like(first)
-    tensors: Tensors = d_out, v, k, *saved[3:8], dq, d_matches, key_mixes, shares, q, d_states
+    swapped = d_out, v, k, s, g, offsets, values, keys, halves
+    tensors: Tensors = *swapped, dq, d_matches, key_mixes, None, shares, q, d_keys, d_values
     read_kernel(programs, 4, tensors, (seq, sequences), (scale,), constants, _STAGES)
-    accumulate(d_states, decays, offsets, d_last, d_first, sequences, seq, chunk, True)
-    tensors = *saved[:8], d_states, shares, mixes, d_matches, key_mixes, d_out, dk, dv, ds, dg
+    _accumulate_sides(d_keys, d_values, k.shape[3], decays, offsets, d_last, d_first, sequences, seq, chunk, True)
+    tensors = *saved[:9], d_keys, d_values, shares, mixes, d_matches, key_mixes, d_out, dk, dv, ds, dg
     write_gradients_kernel(programs, 4, tensors, (seq, sequences), (), constants, _STAGES)
     return dq, dk, dv, ds, dg, d_first
 

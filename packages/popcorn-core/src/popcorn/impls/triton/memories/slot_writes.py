@@ -10,7 +10,15 @@ import triton
 import triton.language as tl
 
 from popcorn._runtime.launch import Launcher
-from popcorn.impls.triton.memories.slot_tiles import load_halves, load_slots, match, own_chunk, put_sums, state_tile
+from popcorn.impls.triton.memories.slot_tiles import (
+    gate_errors,
+    load_halves,
+    load_slots,
+    match,
+    own_chunk,
+    put_sums,
+    state_tile,
+)
 from popcorn.impls.triton.recurrences.decay import (
     channel_decays,
     channel_gates,
@@ -26,20 +34,24 @@ from popcorn.impls.triton.recurrences.tiles import load_tile, narrowed, product,
 @Launcher
 @triton.jit(do_not_specialize=["seq", "sequences"])
 def write_kernel(
-    K, V, S, G, Offsets, Sums, Decays, Halves, seq, sequences,
-    HEADS: tl.constexpr, SLOTS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr,
+    K, V, S, G, Offsets, Keys, Values, Decays, Halves, seq, sequences,
+    HEADS: tl.constexpr, SLOTS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     CHUNK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     chunk = own_chunk(Offsets, seq, sequences, HEADS, CHUNK)
     if chunk[1] <= 0:
         return
     s, slot = load_slots(S, chunk, HEADS, SLOTS, CHUNK, BLOCK), tl.arange(0, BLOCK)
-    gates = channel_gates(load_slots(G, chunk, HEADS, SLOTS, CHUNK, BLOCK), s.dtype)
-    closed = (s * channel_decays(gates, CHUNK)[1]).to(s.dtype)
-    put_sums(K, Sums, closed, chunk, HEADS, SLOTS, KEY_DIM, WIDTH)
-    put_sums(V, Sums + KEY_DIM, closed, chunk, HEADS, SLOTS, VALUE_DIM, WIDTH)
+    g = load_slots(G, chunk, HEADS, SLOTS, CHUNK, BLOCK)
+    gates = channel_gates(g, s.dtype)
     first_half, second_half = half_sums(gates, CHUNK)
-    tl.store(Decays + chunk[2] * SLOTS + slot, tl.exp2(first_half + second_half), slot < SLOTS)
+    closed, whole = s * channel_decays(gates, CHUNK)[1], first_half + second_half
+    if s.dtype == tl.float16:
+        errors = gate_errors(g, gates)
+        closed, whole = closed * channel_decays(errors, CHUNK)[1], whole + tl.sum(errors.to(tl.float32), 0)
+    put_sums(K, Keys, closed, chunk, HEADS, SLOTS, KEY_DIM)
+    put_sums(V, Values, closed.to(s.dtype), chunk, HEADS, SLOTS, VALUE_DIM)
+    tl.store(Decays + chunk[2] * SLOTS + slot, tl.exp2(whole), slot < SLOTS)
     tl.store(Halves + chunk[2] * (2 * SLOTS) + slot, first_half, slot < SLOTS)
     tl.store(Halves + chunk[2] * (2 * SLOTS) + SLOTS + slot, second_half, slot < SLOTS)
 
@@ -47,7 +59,7 @@ def write_kernel(
 @triton.jit
 def _through_state(
     X, Y, Mixes, State, DState, DY, closed, to_state, kept, chunk,
-    HEADS: tl.constexpr, SLOTS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
+    HEADS: tl.constexpr, SLOTS: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
     """Stores the gradient of Y. Adds the products of the last state's gradient with Y, and with the first state."""
     CHUNK: tl.constexpr = closed.shape[0]
@@ -56,7 +68,7 @@ def _through_state(
     for block in range(0, DIM, CHUNK):
         x = load_tile(X, chunk[0], chunk[1], row, block + col, HEADS, DIM)
         y = load_tile(Y, chunk[0], chunk[1], row, block + col, HEADS, DIM)
-        at, inside = state_tile(chunk, block + col, SLOTS, DIM, WIDTH, closed.shape[1])
+        at, inside = state_tile(chunk, block + col, SLOTS, DIM, closed.shape[1])
         d_state = tl.load(DState + at, inside, 0.0)
         kept = product(tl.load(State + at, inside, 0.0), tl.trans(d_state), kept)
         to_state = product(y, tl.trans(d_state), to_state)
@@ -68,7 +80,7 @@ def _through_state(
 @triton.jit
 def _through_reads(
     X, Y, State, Weights, S, G, first_half, second_half, ds, net, chunk,
-    HEADS: tl.constexpr, SLOTS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
+    HEADS: tl.constexpr, SLOTS: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
     """Adds what the chunk's own tokens read on one side."""
     CHUNK: tl.constexpr = ds.shape[0]
@@ -79,7 +91,7 @@ def _through_reads(
         load_slots(S, chunk, HEADS, SLOTS, CHUNK, BLOCK),
         load_slots(Weights, chunk, HEADS, SLOTS, CHUNK, BLOCK),
     )
-    earlier, own, matches = match(X, Y, State, chunk, HEADS, SLOTS, DIM, WIDTH, CHUNK, BLOCK)
+    earlier, own, matches = match(X, Y, State, None, chunk, HEADS, SLOTS, DIM, CHUNK, BLOCK)
     ds += own * widened(weights)
     if is_mild(first_half, second_half, dtype):
         exponent = from_middles(gates, CHUNK // 2, CHUNK)
@@ -105,9 +117,9 @@ def _through_reads(
 @Launcher
 @triton.jit(do_not_specialize=["seq", "sequences"])
 def write_gradients_kernel(
-    Q, K, V, S, G, Offsets, States, Halves, DStates, Shares, Mixes, DMatches, KeyMixes, DOut, DK, DV, DS, DG,
-    seq, sequences,
-    HEADS: tl.constexpr, SLOTS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr,
+    Q, K, V, S, G, Offsets, Keys, Values, Halves, DKeys, DValues, Shares, Mixes, DMatches, KeyMixes, DOut,
+    DK, DV, DS, DG, seq, sequences,
+    HEADS: tl.constexpr, SLOTS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     CHUNK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = Q.dtype.element_ty
@@ -119,22 +131,18 @@ def write_gradients_kernel(
     to_end = channel_decays(channel_gates(load_slots(G, chunk, HEADS, SLOTS, CHUNK, BLOCK), dtype), CHUNK)[1]
     closed = narrowed(load_slots(S, chunk, HEADS, SLOTS, CHUNK, BLOCK) * to_end, dtype)
     ds, kept = tl.zeros((CHUNK, BLOCK), tl.float32), tl.zeros((BLOCK, BLOCK), tl.float32)
-    ds, kept = _through_state(
-        Q, K, KeyMixes, States, DStates, DK, closed, ds, kept, chunk, HEADS, SLOTS, KEY_DIM, WIDTH
-    )
-    ds, kept = _through_state(
-        DOut, V, Mixes, States + KEY_DIM, DStates + KEY_DIM, DV, closed, ds, kept, chunk, HEADS, SLOTS, VALUE_DIM, WIDTH
-    )
+    ds, kept = _through_state(Q, K, KeyMixes, Keys, DKeys, DK, closed, ds, kept, chunk, HEADS, SLOTS, KEY_DIM)
+    ds, kept = _through_state(DOut, V, Mixes, Values, DValues, DV, closed, ds, kept, chunk, HEADS, SLOTS, VALUE_DIM)
     net = tl.where(row < chunk[1] - 1, -widened(closed) * ds, 0.0)
     kept = tl.sum(tl.where(slot[:, None] == slot[None, :], kept, 0.0), 0) * tl.exp2(first_half + second_half)
     # The last token's `net` reaches every gate of the chunk.
     net += tl.where(row == chunk[1] - 1, (kept - tl.sum(net, 0))[None, :], 0.0)
 
     ds, net = _through_reads(
-        Q, K, States, DMatches, S, G, first_half, second_half, ds * to_end, net, chunk, HEADS, SLOTS, KEY_DIM, WIDTH
+        Q, K, Keys, DMatches, S, G, first_half, second_half, ds * to_end, net, chunk, HEADS, SLOTS, KEY_DIM
     )
     ds, net = _through_reads(
-        DOut, V, States + KEY_DIM, Shares, S, G, first_half, second_half, ds, net, chunk, HEADS, SLOTS, VALUE_DIM, WIDTH
+        DOut, V, Values, Shares, S, G, first_half, second_half, ds, net, chunk, HEADS, SLOTS, VALUE_DIM
     )
     store_tile(DS, chunk[0], chunk[1], row, slot[None, :], HEADS, SLOTS, ds)
     store_tile(DG, chunk[0], chunk[1], row, slot[None, :], HEADS, SLOTS, sums_from(net, dtype, CHUNK))

@@ -1,7 +1,8 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 """ABC as gated slot attention. With u_t = s_t − z_(t−1), a token writes σ(u_t) and keeps σ(−u_t) of the slot.
 
-The two shares add up to 1 whatever the rounding of z, and their gradients vanish where one token dominates.
+The two shares add up to 1 whatever the rounding of z, and their gradients vanish where one token dominates. Both are
+float32, since their gradients cancel in that of s.
 """
 
 from typing import Any
@@ -91,16 +92,16 @@ def _fwd(
     needs: Needs, s: Tensor, first: Tensor | None, offsets: Tensor | None, output_final_state: bool
 ) -> tuple[Tensors, Tensors]:
     s, first, offsets = dense(s), dense_if_given(first), dense_if_given(offsets)
-    writes, g, last = torch.empty_like(s), torch.empty_like(s, dtype=torch.float32), None
+    (writes, g), last = (torch.empty_like(s, dtype=torch.float32) for _ in range(2)), None
     if output_final_state:
         last = g.new_empty((len(s) if offsets is None else len(offsets) - 1, *s.shape[2:]))
     launch_walk(_shares_kernel, (s, writes, g, first, last), offsets)
-    return (writes, g) if last is None else (writes, g, last), (writes, g, first, offsets)
+    return (writes, g) if last is None else (writes, g, last), (s, writes, g, first, offsets)
 
 
 def _bwd(needs: Needs, grads: Tensors, saved: Tensors, *constants: Any) -> Tensors:
-    (writes, g, first, offsets), (d_writes, dg, *d_last) = saved, map(dense, grads)
-    ds, d_first = torch.empty_like(d_writes), None if first is None else torch.empty_like(first)
+    (s, writes, g, first, offsets), (d_writes, dg, *d_last) = saved, map(dense, grads)
+    ds, d_first = torch.empty_like(s), None if first is None else torch.empty_like(first)
     launch_walk(_gradient_kernel, (writes, g, d_writes, dg, ds, d_last[0] if d_last else None, d_first), offsets)
     return ds, d_first
 

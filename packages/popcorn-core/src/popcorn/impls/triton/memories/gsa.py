@@ -43,7 +43,7 @@ def _fwd(
     decays, halves = keys.new_empty((places, heads, slots)), keys.new_empty((places, heads, 2, slots))
     last = keys.new_empty((sequences, heads, slots, key_dim + value_dim)) if output_final_state else None
     out, programs = torch.empty_like(v), places * heads
-    shares, mixes = (torch.empty_like(s), s.new_empty((batch, seq, heads, chunk))) if any(needs) else (None, None)
+    shares, mixes = (k.new_empty(s.shape), k.new_empty((batch, seq, heads, chunk))) if any(needs) else (None, None)
     rounded = k.new_empty(keys.shape) if any(needs) and k.dtype != keys.dtype else None  # enough for the gradients
     tensors: Tensors = k, v, s, g, offsets, keys, values, decays, halves
     write_kernel(programs, 4, tensors, (seq, sequences), (), constants, _STAGES)

@@ -43,14 +43,14 @@ def write_kernel(
         return
     s, slot = load_slots(S, chunk, HEADS, SLOTS, CHUNK, BLOCK), tl.arange(0, BLOCK)
     g = load_slots(G, chunk, HEADS, SLOTS, CHUNK, BLOCK)
-    gates = channel_gates(g, s.dtype)
+    gates = channel_gates(g, K.dtype.element_ty)
     first_half, second_half = half_sums(gates, CHUNK)
     closed, whole = s * channel_decays(gates, CHUNK)[1], first_half + second_half
-    if s.dtype == tl.float16:
+    if K.dtype.element_ty == tl.float16:
         errors = gate_errors(g, gates)
         closed, whole = closed * channel_decays(errors, CHUNK)[1], whole + tl.sum(errors.to(tl.float32), 0)
     put_sums(K, Keys, closed, chunk, HEADS, SLOTS, KEY_DIM)
-    put_sums(V, Values, closed.to(s.dtype), chunk, HEADS, SLOTS, VALUE_DIM)
+    put_sums(V, Values, closed.to(V.dtype.element_ty), chunk, HEADS, SLOTS, VALUE_DIM)
     tl.store(Decays + chunk[2] * SLOTS + slot, tl.exp2(whole), slot < SLOTS)
     tl.store(Halves + chunk[2] * (2 * SLOTS) + slot, first_half, slot < SLOTS)
     tl.store(Halves + chunk[2] * (2 * SLOTS) + SLOTS + slot, second_half, slot < SLOTS)

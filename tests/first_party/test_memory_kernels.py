@@ -12,6 +12,7 @@ from first_party.without_gpu import CPU, run
 from popcorn._registry import IMPLEMENTATIONS, runner
 from popcorn.bench._cases.inputs import draw
 from popcorn.bench._cases.text import parse_case
+from popcorn.bench._grading.probes import probes
 from popcorn.bench._grading.problem import Problem
 from support.processes import run_python
 
@@ -49,7 +50,22 @@ def test_chunks_states_and_packing_pass_in_the_interpreter():
 def test_extreme_inputs_pass_in_the_interpreter():
     pytest.importorskip("triton")
     printed = run_python("-m", "first_party.test_memory_kernels", TRITON_INTERPRET="1")
-    assert printed.count("passes") == len(EXTREMES)
+    assert printed.count("passes") == len(EXTREMES) + 2
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(
+    ("hazard", "text"),
+    [
+        ("large values", "seq=131,q_heads=16,kv_heads=16,key_dim=128,value_dim=128,slots=32"),
+        ("a long memory", f"seq=256,q_heads=4,kv_heads=4,key_dim=256,value_dim=256,slots=64,{STATE},grad"),
+    ],
+)
+def test_gsa_passes_with_large_logits_in_bfloat16(hazard, text):
+    spec = popcorn.KERNELS["gsa"]._spec
+    case = parse_case(spec, f"batch=1,{GSA}=bf16,{text}")
+    (probe,) = [probe for probe in probes(spec, case, torch.device("cuda", 0)) if probe.name == hazard]
+    assert probe.run(runner(spec, IMPLEMENTATIONS["gsa"]["popcorn"])) <= 1
 
 
 def test_kernels_compile_for_hopper_without_a_race(tmp_path):
@@ -110,6 +126,18 @@ EXTREMES = [
 ]
 
 
+def _check_large_logits(op, text):
+    """Logits in the hundreds cost the output no accuracy. The harness allows more, as the reference rounds them."""
+    spec = popcorn.KERNELS[op]._spec
+    arguments = draw(spec, parse_case(spec, f"batch=1,seq=150,key_dim=9,value_dim=20,slots=12,{text}"), CPU)
+    arguments["q"] *= 100
+    found = runner(spec, IMPLEMENTATIONS[op]["popcorn"])(*arguments.values())
+    exact = spec.reference(*(x.double() if torch.is_tensor(x) else x for x in arguments.values()))
+    roundings = ((found - exact).norm(dim=-1) / exact.norm(dim=-1)).max() * 2**11
+    assert roundings < 3, f"{op} is off by {roundings:.1f} roundings"
+    print(f"{op} passes with large logits: {roundings:.1f} roundings", flush=True)
+
+
 def main():
     warnings.simplefilter("ignore")
     complete_the_interpreter()
@@ -122,6 +150,8 @@ def main():
         extreme(arguments)
         error = Problem(spec, arguments, True).attempt(runner(spec, IMPLEMENTATIONS[op]["popcorn"]))
         print(f"{op} passes with {extreme.__name__}: {error:.2f} of the allowance", flush=True)
+    _check_large_logits("gsa", f"q_heads=1,kv_heads=1,{GSA}=fp16")
+    _check_large_logits("abc", f"heads=1,{ABC}=fp16")
 
 
 if __name__ == "__main__":

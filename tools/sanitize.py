@@ -14,7 +14,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -23,7 +23,7 @@ import popcorn
 from popcorn._errors import unknown
 from popcorn._records.record import Stack, stack_of
 from popcorn._registry import IMPLEMENTATIONS, limit_facts, runner, unsupported
-from popcorn._runtime import driver, nvrtc
+from popcorn._runtime import driver, nvrtc, nvrtc_cache
 from popcorn._runtime.tuning import architecture
 from popcorn.bench._cases.grid import edge_cases, modes, other_options, template
 from popcorn.bench._cases.inputs import draw
@@ -104,9 +104,29 @@ def race(device: torch.device) -> None:
 CONTROLS = {"memcheck": (overrun, "Invalid __global__ read"), "racecheck": (race, "Race reported")}
 
 
+def with_every_lane_arriving(sources: Mapping[str, str]) -> dict[str, str]:
+    """racecheck does not see that one lane's arrival at a barrier after `__syncwarp` stands for its whole warp.
+
+    In these sources all 32 lanes arrive there, and any other arrival counts 32 times.
+    """
+    if "hopper_ptx.cuh" not in sources or "grouped_ptx.cuh" in sources:  # which has an arrival of its own
+        return dict(sources)
+    more = '{ asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], 31;" ::"r"(shared_address(this)) : "memory");'
+    edits = {"@p mbarrier.arrive": "mbarrier.arrive", '"r"(arrivals)': '"r"(32 * arrivals)'}
+    edits |= {f"{head} {{": f"{head} {more}" for head in ("void arrive()", "(int bytes)", "arrive_after_floats()")}
+    header = sources["hopper_ptx.cuh"]
+    for old, new in edits.items():
+        before, after = header.split(old)
+        header = before + new + after
+    return {**sources, "hopper_ptx.cuh": header}
+
+
 def run_inside(tool: str, ops: Sequence[str]) -> None:
     """Without ops, this runs the tool's control."""
     device = torch.device("cuda", 0)
+    if tool == "racecheck":
+        build = nvrtc_cache.build
+        nvrtc_cache.build = lambda folder, sources, *rest: build(folder, with_every_lane_arriving(sources), *rest)
     if not ops:
         CONTROLS[tool][0](device)
     for op in set(ops):

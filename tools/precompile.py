@@ -15,6 +15,7 @@ import warnings
 from collections.abc import Callable, Collection, Hashable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from popcorn._autograd import as_tuple
 from popcorn._errors import one_line
 from popcorn._records.record import Stack
 from popcorn._registry import IMPLEMENTATIONS
-from popcorn._runtime import launch, tuning
+from popcorn._runtime import launch, tensor_maps, tuning
 from popcorn._runtime.nvrtc_kernel import Kernel, Variant
 from popcorn.bench._cases.grid import TIERS, grid
 from popcorn.bench._cases.inputs import Arguments, Layout
@@ -47,6 +48,15 @@ KINDS = ("scalars", "autograd", "shapes", "layouts")  # the other hazards compil
 COMPILED: set[str] = set()
 
 
+class NoLaunch:
+    """Stands in for a CUDA kernel's `Launch`."""
+
+    function = SimpleNamespace(device=0)
+
+    def __call__(self, *arguments: object) -> None:
+        pass
+
+
 def pretend_to_be_on_hopper(with_fla: bool) -> None:
     """From here on, a launch only compiles, and an autotuner compiles each of its configurations."""
     sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -63,9 +73,9 @@ def pretend_to_be_on_hopper(with_fla: bool) -> None:
         tuner.fn.run(*args, **options, **config.all_kwargs())
         return [0.0, 0.0, 0.0]
 
-    def build_only(kernel: Kernel, device: int, variant: Variant, *sizes: int) -> Any:
+    def build_only(kernel: Kernel, device: int, variant: Variant, *sizes: int, **options: Any) -> Any:
         COMPILED.add(kernel.build(variant, HOPPER.arch).symbol)
-        return lambda *arguments: None
+        return NoLaunch()
 
     warnings.simplefilter("ignore")
     if with_fla:  # first, as it would go on to ask CUDA about a GPU that Triton claims
@@ -79,6 +89,7 @@ def pretend_to_be_on_hopper(with_fla: bool) -> None:
     _layout.multiprocessors, launch.can_start_early = lambda device: 132, lambda device: True
     Kernel.__call__, Kernel.resident = build_only, staticmethod(lambda launch: 2 * 132)
     teams.capacity, teams.multiprocessors = lambda device: teams.Capacity(16, SHARED_MEMORY), _layout.multiprocessors
+    tensor_maps._operand = lambda *tensor_map: b""
     tuning.architecture = lambda device: HOPPER.arch
     _probes.Problem, _probes.draw = Rehearsal, without_data
 

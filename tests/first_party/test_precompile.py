@@ -20,9 +20,16 @@ def test_a_case_and_its_hazards_are_compiled_into_the_cache(tmp_path):
 
 
 @pytest.mark.skipif(bool(nvrtc.unavailable([])), reason="NVRTC is not installed")
-def test_cuda_kernels_are_compiled_into_popcorns_cache(tmp_path):
+@pytest.mark.parametrize(
+    ("op", "case"),
+    [
+        ("swiglu", "rows=64,hidden=512,a+b=bf16"),
+        ("grouped_matmul", "tokens=256,groups=2,inner=128,cols=128,x+weight=bf16,offsets=int64"),  # with tensor maps
+    ],
+)
+def test_cuda_kernels_are_compiled_into_popcorns_cache(tmp_path, op, case):
     pytest.importorskip("triton")
-    command = [sys.executable, TOOL, "swiglu", "--backend=popcorn_cuda", "--case=rows=64,hidden=512,a+b=bf16"]
+    command = [sys.executable, TOOL, op, "--backend=popcorn_cuda", f"--case={case}"]
     printed = subprocess.check_output(command, env={**os.environ, "POPCORN_CACHE_DIR": str(tmp_path)}, text=True)
     assert (count := len([*tmp_path.glob("cuda/sm_90-*.kernel")]))
-    assert printed == f"swiglu popcorn_cuda: {count} kernels\n"
+    assert printed == f"{op} popcorn_cuda: {count} kernels\n"

@@ -31,5 +31,5 @@ def test_cuda_kernels_are_compiled_into_popcorns_cache(tmp_path, op, case):
     pytest.importorskip("triton")
     command = [sys.executable, TOOL, op, "--backend=popcorn_cuda", f"--case={case}"]
     printed = subprocess.check_output(command, env={**os.environ, "POPCORN_CACHE_DIR": str(tmp_path)}, text=True)
-    assert (count := len([*tmp_path.glob("cuda/sm_90-*.kernel")]))
+    assert (count := len([*tmp_path.glob("cuda/sm_90*.kernel")]))
     assert printed == f"{op} popcorn_cuda: {count} kernels\n"

@@ -169,7 +169,7 @@ def unsupported(spec: Spec, impl: Implementation, facts: Facts) -> str | None:
 @functools.lru_cache(maxsize=4096)
 def _parameters(spec: Spec, impl: Implementation) -> dict[str, inspect.Parameter | None]:
     """For each parameter of the op that the function takes, the function's own (None for *args)."""
-    names = [param.name for param in spec.params]
+    names = spec.names
     own = list(impl.signature.parameters.values()) if impl.signature else []
     named = [p for p in own if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     taken: dict[str, inspect.Parameter | None] = {}
@@ -190,9 +190,9 @@ def _parameters(spec: Spec, impl: Implementation) -> dict[str, inspect.Parameter
 @functools.lru_cache(maxsize=4096)
 def runner(spec: Spec, impl: Implementation) -> Callable[..., Any]:
     """The implementation as a function of all the op's arguments, by position."""
-    names, taken = [param.name for param in spec.params], _parameters(spec, impl)
+    names, taken = spec.names, _parameters(spec, impl)
     own = list(impl.signature.parameters.values()) if impl.signature else []
-    if list(taken) == names and [p for p in own if p.kind != p.KEYWORD_ONLY][: len(names)] == [*taken.values()]:
+    if tuple(taken) == names and [p for p in own if p.kind != p.KEYWORD_ONLY][: len(names)] == [*taken.values()]:
         return impl.function
     open_ended = not own or any(p.kind == p.VAR_POSITIONAL for p in own)
     passed = [

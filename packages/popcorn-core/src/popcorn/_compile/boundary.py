@@ -74,7 +74,7 @@ class Options:
 @functools.lru_cache(maxsize=4096)
 def _decode(router: Router, text: str) -> Options:
     found, params = json.loads(text), router.spec.params
-    places = tuple(map([param.name for param in params].index, found["tensors"]))
+    places = tuple(map(router.spec.names.index, found["tensors"]))
     given = dict.fromkeys(router.spec.tensors) | found["scalars"]
     arguments = tuple(given.get(param.name, param.default) for param in params)
     return Options(router, (*found["tensors"],), places, arguments, found["backend"], (*found["config"].items(),))

@@ -82,7 +82,7 @@ class Calls:
 
     def forward(self, number: int, values: Sequence[Any], again: Sequence[str], modes: Modes) -> Any:
         """Returns the outputs, and which of them want a gradient. `again` names arguments reused from the last call."""
-        arguments = dict(zip((param.name for param in self._spec.params), values, strict=True))
+        arguments = dict(zip(self._spec.names, values, strict=True))
         for name in again:
             earlier = self._runs[number - 1].arguments[name]
             bytes_of(earlier).copy_(bytes_of(arguments[name]))

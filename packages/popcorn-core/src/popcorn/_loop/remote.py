@@ -18,7 +18,7 @@ from popcorn.spec._contract import Spec
 
 class _Remote:
     def __init__(self, spec: Spec, child: Child) -> None:
-        self.child, self.names = child, [param.name for param in spec.params]
+        self.child, self.names = child, spec.names
         self.calls = 0
         self._last: tuple[Any, ...] = ()
 

@@ -71,7 +71,7 @@ def generate_call(spec: Spec, cache: Mapping[Any, Any], miss: Callable[..., Any]
         fill="".join(_FILL.format(name, ", ".join(wanted(make))) for name, make in spec.absent.items()),
         dual_level=DUAL_LEVEL,
         parameters=", ".join(p.name if p.default is REQUIRED else f"{p.name}=_{p.name}_" for p in spec.params),
-        values=", ".join(p.name for p in spec.params),
+        values=", ".join(spec.names),
         context=" _functional.scaled_dot_product_attention," * mixes_tokens(spec),  # `context_parallel` replaces it
         key=", ".join(map(_key, spec.params)),
     )

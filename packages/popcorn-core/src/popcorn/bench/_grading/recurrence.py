@@ -57,7 +57,7 @@ def can_decode(spec: Spec, case: Case) -> bool:
 
 def token_by_token(spec: Spec, fn: Function) -> Function:
     """`fn` on each token in turn, from the state that it returned last. Libraries have other kernels for this."""
-    names, along_seq, state = [param.name for param in spec.params], _seq_axes(spec), state_of(spec) or ""
+    names, along_seq, state = spec.names, _seq_axes(spec), state_of(spec) or ""
     first = next(name for name, i in along_seq.items() if spec.tensors[name].axes[i].text == "seq")
 
     def decode(*values: Any) -> tuple[Tensor, ...]:
